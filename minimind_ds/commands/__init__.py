@@ -1,0 +1,1 @@
+"""One file per subcommand: parse, call, print. Heavy imports wait until a command runs."""

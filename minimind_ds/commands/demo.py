@@ -1,0 +1,48 @@
+from __future__ import annotations
+
+from pathlib import Path
+
+from minimind_ds.config.settings import Settings, TrainSettings
+from minimind_ds.config.units import Count
+from minimind_ds.errors import Paused
+from minimind_ds.files import default_cache_dir
+
+PROMPTS = ("Return the", "This module provides")
+
+
+class Flags(Settings):
+    """Train a small model on Python's own documentation, and print what it writes."""
+
+    out: Path = Path("runs/demo")
+    """The run folder."""
+    steps: Count = 200
+    """Length of the run in optimizer steps."""
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds import launch_env
+    from minimind_ds.api import run_training
+    from minimind_ds.data.demo_text import write_demo_text
+
+    settings = TrainSettings(
+        data=[str(write_demo_text(default_cache_dir()))],
+        out=flags.out,
+        model="demo",
+        steps=flags.steps,
+        eval_every=max(1, flags.steps // 5),
+        max_seq_len=256,
+        tokens_per_step=4096,
+        lr=8e-3,
+        compile=False,  # compiling would take longer than it saves
+    )
+    if run_training(settings).status == "paused":
+        return Paused.exit_status
+    if launch_env.local_rank() == 0 and (flags.out / "model").is_dir():
+        from minimind_ds.model.generation import Sampling
+        from minimind_ds.tools.inference import LoadedModel
+
+        model, sampling = LoadedModel(str(flags.out)), Sampling(max_new_tokens=60, temperature=0.6, seed=0)
+        for prompt in PROMPTS:
+            print(f"\nsample: {prompt}{''.join(model.continue_text(prompt, sampling))}")
+        print(f"\nThe curves are in {flags.out / 'report.html'}")
+    return 0

@@ -1,0 +1,33 @@
+from __future__ import annotations
+
+from pydantic import Field, PositiveInt
+from tyro.conf import Positional
+
+from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
+from minimind_ds.config.settings import CacheSettings
+
+
+class Flags(CacheSettings):
+    """Loss, perplexity and bits per byte of a model on some data."""
+
+    model: Positional[str]
+    """A run folder, checkpoint, model folder, hub name or upstream .pth."""
+    data: list[str] = Field(min_length=1)
+    """Files, folders, globs, or one prepared store."""
+    tokenizer: str | None = None
+    """For a .pth, which comes with none."""
+    max_seq_len: PositiveInt | None = None
+    """Positions in a row. Default: what the model was trained with."""
+    as_json: JsonFlag = False
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds.data.cache import Cache
+    from minimind_ds.tools.inference import LoadedModel
+
+    figures = LoadedModel(flags.model, flags.tokenizer).evaluate(flags.data, Cache(flags, note), flags.max_seq_len)
+    if flags.as_json:
+        print_json(figures)
+    else:
+        print_table([(name, f"{value:,}" if name == "tokens" else f"{value:,.4f}") for name, value in figures.items()])
+    return 0

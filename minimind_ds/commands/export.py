@@ -1,0 +1,34 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from tyro.conf import Positional
+
+from minimind_ds.config.settings import Settings
+
+
+class Flags(Settings):
+    """Write a model for transformers, for upstream MiniMind, or for llama.cpp and ollama."""
+
+    model: Positional[str]
+    """A run folder, checkpoint, model folder, hub name or upstream .pth."""
+    out: Path
+    """The folder or file to write. It must not exist yet."""
+    format: Literal["hf", "pth", "gguf"] | None = None
+    """Default: by the ending of --out."""
+    dtype: Literal["f32", "f16", "bf16", "q8_0"] | None = None
+    """Default: f32 for hf, f16 for the others. q8_0 is for gguf."""
+    tokenizer: str | None = None
+    """For a .pth, which comes with none."""
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds.export.formats import export
+    from minimind_ds.model.folder import open_model
+    from minimind_ds.train.inputs import tokenizer_of
+
+    model = open_model(flags.model)
+    kind = flags.format or {".gguf": "gguf", ".pth": "pth"}.get(flags.out.suffix.lower(), "hf")
+    print("\n".join(export(model, tokenizer_of(model, flags.tokenizer), kind, flags.dtype, flags.out)))
+    return 0

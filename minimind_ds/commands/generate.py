@@ -1,0 +1,80 @@
+from __future__ import annotations
+
+import sys
+from collections.abc import Iterator
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from tyro.conf import Positional
+
+from minimind_ds.config.settings import Settings
+
+
+class Flags(Settings):
+    """Continue a text, or chat."""
+
+    model: Positional[str]
+    """A run folder, checkpoint, model folder, hub name or upstream .pth."""
+    prompt: str | None = None
+    """The text to continue or, with --chat, one question to answer."""
+    chat: bool = False
+    """Use the chat template. Without --prompt, read questions until the end of input; /clear forgets them."""
+    system: str | None = None
+    """A system message for --chat."""
+    tokenizer: str | None = None
+    """For a .pth, which comes with none."""
+    max_new_tokens: PositiveInt = 256
+    temperature: NonNegativeFloat = 0.8
+    """0 always takes the likeliest token."""
+    top_k: NonNegativeInt = 50
+    """Sample among this many tokens; 0 is all."""
+    top_p: float = Field(default=0.95, gt=0, le=1)
+    """Sample among the likeliest tokens that add up to this."""
+    seed: int | None = Field(default=None, ge=0, lt=2**63)
+    """Makes the sampling repeatable."""
+
+
+def _print_stream(parts: Iterator[str]) -> str:
+    text = ""
+    for part in parts:
+        print(part, end="", flush=True)
+        text += part
+    print()
+    return text
+
+
+def _valid_unicode(text: str) -> str:
+    """A terminal can deliver half a character, after a backspace over Chinese text."""
+    return text.encode(errors="ignore").decode()
+
+
+def _questions() -> Iterator[str]:
+    while True:
+        try:
+            if question := _valid_unicode(input("you> " if sys.stdin.isatty() else "")).strip():
+                yield question
+        except UnicodeDecodeError:
+            print("that line was not valid text; type it again", file=sys.stderr)
+        except EOFError:
+            return
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds.model.generation import Sampling
+    from minimind_ds.tools.inference import LoadedModel
+
+    model = LoadedModel(flags.model, flags.tokenizer)
+    sampling = Sampling(flags.max_new_tokens, flags.temperature, flags.top_k, flags.top_p, flags.seed)
+    prompt = _valid_unicode(flags.prompt or "")
+    if not flags.chat:
+        print(prompt, end="")
+        _print_stream(model.continue_text(prompt, sampling))
+        return 0
+    opening = [{"role": "system", "content": _valid_unicode(flags.system)}] if flags.system else []
+    messages = list(opening)
+    for question in [prompt] if prompt else _questions():
+        if question == "/clear":
+            messages = list(opening)
+            continue
+        messages.append({"role": "user", "content": question})
+        messages.append({"role": "assistant", "content": _print_stream(model.reply(messages, sampling))})
+    return 0

@@ -1,0 +1,95 @@
+"""The `minimind-ds` command: choose the subcommand, parse its flags, turn errors into exit statuses."""
+
+from __future__ import annotations
+
+import importlib
+import os
+import re
+import sys
+import time
+from contextlib import suppress
+from typing import NoReturn
+
+from minimind_ds import __version__, launch_env
+from minimind_ds.errors import InputError, MinimindError
+
+COMMANDS = {
+    "train": "pretrain or fine-tune; the same command again resumes",
+    "prepare": "tokenise files into a store, and show what they hold",
+    "plan": "batch arithmetic, memory, time and cost, without training",
+    "check": "lint DeepSpeed JSON files and take real steps with them",
+    "doctor": "check this machine or, under a launcher, the cluster",
+    "eval": "loss, perplexity and bits per byte of a model on some data",
+    "generate": "continue a text, or chat",
+    "export": "write a Hugging Face folder, an upstream .pth or a GGUF",
+    "report": "one HTML page on one or several runs",
+    "bench": "measure speed and memory on this device",
+    "demo": "train a small model on Python's own documentation",
+}
+USAGE = "usage: minimind-ds COMMAND [flags]; minimind-ds COMMAND --help lists the flags\n\n" + "\n".join(
+    f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()
+)
+# A launcher kills every rank when one fails, so the silent ones let the one that prints go first.
+SILENT_RANK_WAIT_SECONDS = 1.5
+
+
+def without_launcher_flags(arguments: list[str]) -> list[str]:
+    kept: list[str] = []
+    words = iter(arguments)
+    for word in words:
+        if re.fullmatch(r"--local[-_]rank", word):
+            next(words, None)
+        elif not re.fullmatch(r"--local[-_]rank=.*|--deepspeed", word):
+            kept.append(word)
+        elif word == "--deepspeed" and (following := next(words, None)):
+            # The Trainer's habit is `--deepspeed FILE`.
+            kept += [following] if following.startswith("-") else ["--deepspeed-config", following]
+    return [word for word in kept if not re.fullmatch(r"--local[-_]rank=.*", word)]
+
+
+def dispatch(arguments: list[str]) -> int:
+    name, *flags = without_launcher_flags(arguments) or ["--help"]
+    if name in ("-h", "--help", "--version"):
+        print(f"minimind-ds {__version__}" if name == "--version" else USAGE)
+        return 0
+    if name not in COMMANDS:
+        raise InputError(f"there is no command {name!r}\n{USAGE}")
+    from minimind_ds.commands.parsing import parse
+
+    command = importlib.import_module(f"minimind_ds.commands.{name}")
+    return int(command.run(parse(command.Flags, name, flags)))
+
+
+def main(arguments: list[str] | None = None) -> NoReturn:
+    # C++ stack traces from torch's networking would bury our own message.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    try:
+        status = dispatch(sys.argv[1:] if arguments is None else arguments)
+    except MinimindError as error:
+        status = error.exit_status
+        _report(str(error), prints=launch_env.local_rank() == 0 or not error.on_every_rank)
+        if not error.on_every_rank:
+            os._exit(status)  # tidying up would wait for ranks that are gone
+    except BrokenPipeError:
+        os._exit(1)
+    except OSError as error:
+        status = InputError.exit_status
+        _report(f"{error.filename}: {error.strerror}" if error.filename else str(error), prints=True)
+    except KeyboardInterrupt:
+        status = 130
+    if cluster := sys.modules.get("minimind_ds.train.cluster"):
+        cluster.disconnect()
+    for stream in (sys.stdout, sys.stderr):
+        try:
+            stream.flush()
+        except OSError:  # the terminal is gone, and Python would turn that into status 120
+            os._exit(status)
+    sys.exit(status)
+
+
+def _report(message: str, prints: bool) -> None:
+    if not prints:
+        time.sleep(SILENT_RANK_WAIT_SECONDS)
+        return
+    with suppress(OSError):
+        print(f"error: {message}", file=sys.stderr, flush=True)

@@ -1,0 +1,69 @@
+from __future__ import annotations
+
+from pathlib import Path
+
+from pydantic import NonNegativeInt, PositiveInt
+from tyro.conf import Positional
+
+from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
+from minimind_ds.config.recipe import DEFAULT_MAX_SEQ_LEN
+from minimind_ds.config.settings import CacheSettings
+from minimind_ds.errors import InputError
+
+
+class Flags(CacheSettings):
+    """Tokenise files into a store that `train --data` takes, and show what they hold."""
+
+    paths: Positional[list[str]]
+    """Files, folders or globs. Given a store, it only shows it."""
+    out: Path | None = None
+    """The store's folder. Default: the cache that `train` uses."""
+    tokenizer: str | None = None
+    """A SentencePiece .model, a tokenizer.json, their folder, a run folder or a hub name. Else one is trained."""
+    vocab_size: PositiveInt = 6400
+    """The size of a tokenizer that is trained."""
+    max_seq_len: PositiveInt | None = None
+    """The row length for which cut conversations are reported. The store suits any length."""
+    show: NonNegativeInt = 0
+    """Print this many documents, with the tokens that are trained on marked."""
+    as_json: JsonFlag = False
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds.data.cache import Cache, prepared_store
+    from minimind_ds.data.store import is_store
+    from minimind_ds.data.summary import summarise, with_mask
+    from minimind_ds.data.tokenizer import load_tokenizer
+
+    out = flags.out
+    if not flags.paths:
+        raise InputError("name the files to prepare")
+    if out and prepared_store(flags.paths):
+        raise InputError(f"{flags.paths[0]} is a store already. Leave --out out to show it.")
+    if out and out.exists() and not is_store(out) and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} is not empty, and is not a token store. Choose another --out.")
+    cache = Cache(flags, note)
+    tokenizer = (
+        load_tokenizer(flags.tokenizer) if flags.tokenizer else cache.tokenizer_for(flags.paths, flags.vocab_size)
+    )
+    store = cache.store_for(flags.paths, tokenizer, out)
+    facts = summarise(store, flags.max_seq_len or DEFAULT_MAX_SEQ_LEN[store.kind])
+    samples = [with_mask(store, document) for document in range(min(flags.show, len(store)))]
+    for message in facts["notes"]:
+        note(f"warning: {message}")
+    if flags.as_json:
+        print_json({**facts, "samples": samples})
+        return 0
+    print_table(
+        [
+            ("store", store.path),
+            ("records", ", ".join(f"{count:,} of {style}" for style, count in facts["records"].items())),
+            ("documents", f"{facts['documents']:,}"),
+            ("tokens", f"{facts['tokens']:,}, of which {facts['targets']:,} are targets"),
+            ("lengths", ", ".join(f"{name} {length:,}" for name, length in facts["lengths"].items())),
+            ("fingerprint", f"{facts['fingerprint']} (tokenizer {facts['tokenizer_fingerprint']})"),
+        ]
+    )
+    for number, sample in enumerate(samples):
+        print(f"\ndocument {number}; ⟦targets⟧ are marked\n{sample}")
+    return 0

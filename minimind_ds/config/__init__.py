@@ -1,0 +1,1 @@
+"""Run settings, the DeepSpeed JSON and batch arithmetic. Imports neither torch nor deepspeed."""

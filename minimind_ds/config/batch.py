@@ -1,0 +1,84 @@
+"""Batch arithmetic: a step's rows, and how ranks and micro-batches divide them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.errors import InputError
+
+KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+DEFAULT_MICRO_BATCH_SIZE = 8
+DEFAULT_ACCUMULATION_STEPS = 2
+
+
+def ceil_div(numerator: int, denominator: int) -> int:
+    return -(-numerator // denominator)
+
+
+@dataclass(frozen=True)
+class BatchSize:
+    rows_per_step: int
+    micro_batch_cap: int
+    ranks: int
+
+    @property
+    def rows_per_rank(self) -> int:
+        return ceil_div(self.rows_per_step, self.ranks)
+
+    @property
+    def accumulation_steps(self) -> int:
+        return ceil_div(self.rows_per_rank, self.micro_batch_cap)
+
+    @property
+    def micro_batch_size(self) -> int:
+        """The cap, lowered so that the micro-batches are even: 9 rows under a cap of 8 go as 5 and 4."""
+        return ceil_div(self.rows_per_rank, self.accumulation_steps)
+
+    def capped(self, rows: int) -> BatchSize:
+        return replace(self, micro_batch_cap=min(rows, self.micro_batch_cap))
+
+    def describe(self) -> str:
+        product = self.micro_batch_size * self.accumulation_steps * self.ranks
+        terms = f"micro-batch {self.micro_batch_size} x accumulation {self.accumulation_steps} x ranks {self.ranks}"
+        filler = f", less {product - self.rows_per_step} of filler" if product != self.rows_per_step else ""
+        return f"{self.rows_per_step} rows a step = {terms}{filler}"
+
+
+def _stated(file: DeepSpeedFile) -> list[int | None]:
+    return [int(file.get(key, 0)) or None for key in KEYS]
+
+
+def implied_ranks(file: DeepSpeedFile) -> int | None:
+    total, micro, accumulation = _stated(file)
+    return max(1, total // (micro * accumulation)) if total and micro and accumulation else None
+
+
+def resolve(
+    file: DeepSpeedFile,
+    ranks: int,
+    micro_batch_size: int | None = None,
+    accumulation_steps: int | None = None,
+    rows_per_step: int | None = None,
+) -> BatchSize:
+    """The arguments beat the file, and the file beats the defaults."""
+    total, micro, accumulation = _stated(file)
+    if total and not micro:
+        micro = ceil_div(total, ranks * (accumulation or 1))
+    cap = micro_batch_size or micro or DEFAULT_MICRO_BATCH_SIZE
+    if rows_per_step:
+        return BatchSize(rows_per_step, cap, ranks)
+    if accumulation_steps or not total:
+        return BatchSize(cap * (accumulation_steps or accumulation or DEFAULT_ACCUMULATION_STEPS) * ranks, cap, ranks)
+    if not micro_batch_size:
+        _require_product(file, total, cap, accumulation or ceil_div(total, cap * ranks), ranks)
+    return BatchSize(total, cap, ranks)
+
+
+def _require_product(file: DeepSpeedFile, total: int, micro: int, accumulation: int, ranks: int) -> None:
+    product = micro * accumulation * ranks
+    if product != total:
+        raise InputError(
+            f"{file.path}: train_batch_size is {total}, but micro-batch {micro} x accumulation {accumulation} x "
+            f"ranks {ranks} = {product}. Remove train_batch_size or set it to {product}, or pass --tokens-per-step."
+        )

@@ -1,0 +1,37 @@
+"""Memory and dense 16-bit peak (fp32 accumulation) of common cards, from their makers' data sheets."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Card:
+    memory_gib: int
+    peak_tflops: float
+    has_bf16: bool = True
+
+
+CARDS = {
+    "3060": Card(12, 25.5),
+    "3090": Card(24, 71),
+    "4060": Card(8, 30.2),
+    "4090": Card(24, 165),
+    "5090": Card(32, 209.5),
+    "t4": Card(16, 65, has_bf16=False),
+    "v100": Card(16, 125, has_bf16=False),
+    "a10": Card(24, 125),
+    "l4": Card(24, 121),
+    "a100": Card(40, 312),
+    "h100-pcie": Card(80, 756),
+    "h100": Card(80, 989),
+    "h200": Card(141, 989),
+}
+
+
+def find_card(name: str) -> Card | None:
+    words = set(re.split(r"[\s_-]+|(?<=rtx)", name.lower()))
+    if words & {"ti", "laptop", "nvl"}:
+        return None  # other chips under the same number
+    return next((card for key, card in CARDS.items() if words.issuperset(key.split("-"))), None)

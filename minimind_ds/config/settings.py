@@ -1,0 +1,186 @@
+"""Every setting of a run, declared once. The command line is made from these models."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+    model_validator,
+)
+
+from minimind_ds.config.units import Count, Memory, Seconds
+
+Batching = Literal["packed", "bucketed", "padded"]
+OptimizerName = Literal["adamw", "muon"]
+Schedule = Literal["cosine", "linear", "wsd", "constant"]
+RateScaling = Literal["none", "linear", "sqrt"]
+PrecisionFlag = Literal["auto", "bf16", "fp16", "fp32"]
+
+
+def _text(value: Any) -> Any:
+    return str(value) if isinstance(value, Path) else value
+
+
+def _several(value: Any) -> Any:
+    return [value] if isinstance(value, str | Path) else value
+
+
+# A path, a glob or a hub name: Python callers may pass a Path.
+Name = Annotated[str, BeforeValidator(_text)]
+Names = Annotated[list[Name], BeforeValidator(_several)]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+
+class ReadSettings(Settings):
+    text_field: str | None = None
+    """The key or column that holds the text. By default the kind of record is detected."""
+    text_split: Literal["line", "paragraph", "file"] = "line"
+    """What one document is in a plain text file."""
+    encoding: str | None = None
+    """The encoding of files that are neither UTF-8 nor marked by a BOM, such as gbk."""
+    skip_bad: bool = False
+    """Count bad records and go on."""
+    split_markers: bool = True
+    """Take <s>...</s> and <|im_start|>...<|im_end|> around a text as document boundaries."""
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str | None) -> str | None:
+        if name is None:
+            return None
+        try:
+            "".encode(name)
+            codec = codecs.lookup(name).name
+        except LookupError:
+            raise ValueError(f"unknown encoding {name!r}; try gbk, big5 or cp1252") from None
+        # Files called GBK often hold characters that only its superset has.
+        return "gb18030" if codec in ("gbk", "gb2312") else codec
+
+    def reading(self) -> ReadSettings:
+        return ReadSettings(**{name: getattr(self, name) for name in ReadSettings.model_fields})
+
+
+class CacheSettings(ReadSettings):
+    cache_dir: Path | None = None
+    """Where token stores are kept. Default: ~/.cache/minimind-ds."""
+
+
+class JobSettings(CacheSettings):
+    """What `train` and `plan` share. None leaves the choice to the JSON, the checkpoint or the recipe."""
+
+    deepspeed_config: Name = "zero2.json"
+    """A DeepSpeed JSON file, or the name of a shipped one."""
+    data: Names = Field(default_factory=list)
+    """Training data: files, folders, globs, or one prepared store."""
+    valid: Names = Field(default_factory=list)
+    """Held-out data. Without it a small part of --data is held out."""
+    model: Name | None = None
+    """26m (default), 64m, 104m, demo, tiny, or a config.json."""
+    init_from: Name | None = None
+    """Start from a run folder, model folder, hub name or upstream .pth."""
+    tokenizer: Name | None = None
+    """A SentencePiece .model, a tokenizer.json, their folder or a hub name. Else one is trained."""
+    steps: Count | None = None
+    """Length of the run in optimizer steps."""
+    epochs: PositiveInt | None = None
+    """Length of the run in passes over the data. Default: 1."""
+    tokens: Count | None = None
+    """Length of the run in target tokens, such as 1B."""
+    micro_batch_size: PositiveInt | None = None
+    """Rows a rank computes at once, at most."""
+    accumulation_steps: PositiveInt | None = None
+    """Micro-batches a rank adds up in a step."""
+    tokens_per_step: Count | None = None
+    """Step size over all ranks; accumulation is derived from it."""
+    max_seq_len: Annotated[int, Field(ge=8, le=131072)] | None = None
+    """Positions in a row. Default: 512 for text, 1024 for conversations."""
+    batching: Batching = "packed"
+    """How a step's documents are laid out. The update is the same."""
+    precision: PrecisionFlag | None = None
+    """Default: the JSON's, where the device has it."""
+    gradient_checkpointing: bool = False
+    """Recompute activations in the backward pass, to save memory."""
+    optimizer: OptimizerName | None = None
+    """Default: muon for text, adamw for conversations."""
+    lr: PositiveFloat | None = None
+    """Peak learning rate, on AdamW's scale for both optimizers."""
+    weight_decay: NonNegativeFloat | None = None
+    """Decoupled decay of all weights but the norms'."""
+    schedule: Schedule | None = None
+    """How the rate falls after the warm-up."""
+    warmup_steps: NonNegativeInt | None = None
+    """Steps over which the rate rises to its peak."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """Seeds the weights and the order of the data. Default: 0."""
+    lr_scaling: RateScaling | None = None
+    """Scale the rate with the step size. Default: none."""
+    lr_reference_tokens: Count | None = None
+    """The step size at which --lr holds unscaled."""
+    price_per_hour: PositiveFloat | None = None
+    """What the whole job costs an hour, for a cost estimate."""
+
+    @model_validator(mode="after")
+    def _no_rivals(self) -> JobSettings:
+        problems = []
+        for rivals in (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step")):
+            given = [flag_name(name) for name in rivals if getattr(self, name) is not None]
+            if len(given) > 1:
+                problems.append(f"{' and '.join(given)} set the same thing; give one of them")
+        if problems:
+            raise ValueError("; ".join(problems))
+        return self
+
+
+class TrainSettings(JobSettings):
+    """Pretrain on text or fine-tune on conversations. The same command again resumes."""
+
+    data: Names = Field(min_length=1)
+    """Training data: files, folders, globs, or one prepared store."""
+    out: Path
+    """The run folder."""
+    resume: Literal["auto", "require"] = "auto"
+    """`require` fails if there is no checkpoint to resume from."""
+    stop_after: Count | None = None
+    """Save and stop at this step, leaving the schedule as it is."""
+    time_limit: Seconds | None = None
+    """Save and stop before this much time has passed, such as 2h."""
+    compile: bool = True
+    """Compile the model's blocks with torch.compile."""
+    save_every: Count | None = None
+    """Steps between checkpoints. Default: every 10 minutes."""
+    eval_every: Count | None = None
+    """Steps between held-out evaluations. Default: a tenth of the run, at least 200."""
+    memory_limit: Memory = 0.8
+    """A share of the device or a size; above it the micro-batch is halved."""
+    grad_norm_warning: PositiveFloat = 10.0
+    """Warn when the gradient norm, before clipping, is above this."""
+    target_perplexity: Annotated[float, Field(gt=1)] | None = None
+    """Report when the held-out perplexity first falls to this."""
+    stop_at_target: bool = False
+    """End the run at --target-perplexity."""
+    report_to: list[Literal["tensorboard", "wandb", "swanlab", "none"]] = ["tensorboard"]
+    """Where curves go besides metrics.jsonl."""
+
+    @model_validator(mode="after")
+    def _target_given(self) -> TrainSettings:
+        if self.stop_at_target and self.target_perplexity is None:
+            raise ValueError("--stop-at-target needs --target-perplexity")
+        return self
+
+
+def flag_name(field: str) -> str:
+    return "--" + field.replace("_", "-")

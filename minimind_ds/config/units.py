@@ -1,0 +1,69 @@
+"""Counts, durations and sizes as people type and read them."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field
+from tyro.constructors import PrimitiveConstructorSpec
+
+COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+SECOND_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+SIZE_UNITS = {"": 1, "m": 10**6, "mb": 10**6, "g": 10**9, "gb": 10**9, "mib": 2**20, "gib": 2**30}
+
+
+def _quantity(value: Any, units: dict[str, int], examples: str) -> Any:
+    if not isinstance(value, str):
+        return value
+    match = re.fullmatch(r"(\d*\.?\d+(?:e\d{1,2})?)\s*([a-z]*)", value.strip().lower().replace("_", ""))
+    if not match or match[2] not in units:
+        raise ValueError(f"cannot read {value!r}; write it like {examples}")
+    return float(match[1]) * units[match[2]]
+
+
+def parse_count(value: Any) -> Any:
+    count = _quantity(value, COUNT_UNITS, "16384, 500k, 20M or 1B")
+    return round(count) if isinstance(value, str) else count
+
+
+def parse_seconds(value: Any) -> Any:
+    if isinstance(value, str) and (clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)):
+        return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
+    return _quantity(value, SECOND_UNITS, "90s, 45m, 2h or 01:30:00")
+
+
+def parse_memory(value: Any) -> Any:
+    """Up to 1 is a share of the device; anything larger is bytes."""
+    amount = _quantity(value, {**SIZE_UNITS, "%": 1}, "0.8, 80% or 6GB")
+    if isinstance(value, str) and value.strip().endswith("%"):
+        amount /= 100
+    if isinstance(amount, int | float) and 1 < amount < 10**6:
+        raise ValueError(f"{value!r} is neither a share up to 1 nor a size such as 6GB")
+    return amount
+
+
+def _flag(metavar: str, parse: Callable[[Any], Any]) -> PrimitiveConstructorSpec[Any]:
+    return PrimitiveConstructorSpec(
+        nargs=1,
+        metavar=metavar,
+        instance_from_str=lambda words: parse(words[0]),
+        is_instance=lambda value: isinstance(value, int | float),
+        str_from_instance=lambda value: [str(value)],
+    )
+
+
+Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count), _flag("N", parse_count)]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _flag("TIME", parse_seconds)]
+Memory = Annotated[float, Field(gt=0), BeforeValidator(parse_memory), _flag("SHARE|SIZE", parse_memory)]
+
+
+def show_bytes(count: float) -> str:
+    return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
+
+
+def show_seconds(seconds: float) -> str:
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

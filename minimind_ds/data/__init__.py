@@ -1,0 +1,1 @@
+"""From the user's files to micro-batches: readers, tokenizer, token store, sampler, collation."""

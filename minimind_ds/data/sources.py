@@ -1,0 +1,124 @@
+"""From what the user named to open text: folders, globs, compression and encodings."""
+
+from __future__ import annotations
+
+import codecs
+import glob
+import gzip
+import io
+import re
+import sys
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from minimind_ds.errors import InputError
+
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
+
+HEAD_BYTES = 1 << 16
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".md", ".csv", ".tsv", ".parquet")
+# Files that travel with a data set and are no part of it.
+COMPANIONS = re.compile(r"(readme|license|licence)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+NOT_DATA = (
+    (rb"version https://git-lfs", "is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file."),
+    (rb"(?i)\s*<(!doctype html|html)", "is a web page, probably a failed download. Download the raw file again."),
+    (rb"PK\x03\x04", "is a zip archive or an Excel workbook. Unpack it, or save it as CSV."),
+    (rb"\xfd7zXZ|BZh\d1AY|7z\xbc\xaf|Rar!|(?s:.{257})ustar", "is an archive. Unpack it: only gzip and zstd are read."),
+)
+
+
+def data_suffix(path: Path) -> str:
+    inner = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
+    return inner.suffix.lower()
+
+
+def expand(names: Sequence[str]) -> list[Path]:
+    files: dict[Path, Path] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not matches:
+            raise InputError(f"{name}: no such file or folder")
+        for match in matches:
+            if not match.is_dir() and not match.is_file():
+                raise InputError(f"{match} is a pipe or a device. Data is read more than once, so save it to a file.")
+            for file in _data_files(match) if match.is_dir() else [match]:
+                files.setdefault(file.resolve(), file)
+    return list(files.values())
+
+
+def _data_files(folder: Path) -> list[Path]:
+    files = [
+        file
+        for file in sorted(folder.rglob("*"))
+        if file.is_file()
+        and data_suffix(file) in DATA_SUFFIXES
+        and not COMPANIONS.fullmatch(file.name)
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    ]
+    if not files:
+        raise InputError(f"{folder} holds no data files ({', '.join(DATA_SUFFIXES)}, plain or compressed)")
+    return files
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
+    """The decompressed stream, and a function that tells how much of the file on disk has been read."""
+    try:
+        with path.open("rb") as raw:
+            magic = raw.peek(4)[:4]
+            stream: Any = raw
+            if magic.startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=raw)
+            elif magic == b"\x28\xb5\x2f\xfd":
+                stream = zstd.ZstdFile(raw)
+            yield stream, raw.tell
+    except EOFError:
+        raise InputError(f"{path} is cut off: the archive ends early. Download or copy it again.") from None
+    except (gzip.BadGzipFile, zlib.error, zstd.ZstdError) as error:
+        raise InputError(f"{path} is a damaged archive ({error}). Download or copy it again.") from None
+    except UnicodeError as error:
+        raise InputError(f"{path} cannot be decoded ({error}). It may be cut off, or need --encoding.") from None
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+
+
+def read_head(path: Path) -> bytes:
+    with open_bytes(path) as (stream, _):
+        head = stream.read(HEAD_BYTES)
+    for pattern, problem in NOT_DATA:
+        if re.match(pattern, head.removeprefix(codecs.BOM_UTF8)):
+            raise InputError(f"{path} {problem}")
+    return head
+
+
+def encoding_of(path: Path, head: bytes, other_encoding: str | None) -> str:
+    for mark, encoding in BOMS:
+        if head.startswith(mark):
+            return encoding
+    if other_encoding is None:
+        if head.count(0) > len(head) // 10:
+            raise InputError(f"{path} is binary, or UTF-16 with no BOM. For the latter pass --encoding utf-16-le.")
+        return "utf-8"
+    # One folder may mix UTF-8 with the named encoding, which would read UTF-8 as nonsense without an error.
+    is_utf8 = not head.isascii() and "\ufffd" not in head.decode("utf-8", "replace")[:-1]
+    return "utf-8" if is_utf8 else other_encoding
+
+
+def as_text(stream: IO[bytes], encoding: str) -> TextIO:
+    # Undecodable bytes become surrogates, so that the record holding them can be named or skipped.
+    return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")

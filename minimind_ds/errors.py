@@ -1,0 +1,35 @@
+"""Failures that reach the user as one message and an exit status, with no traceback."""
+
+from __future__ import annotations
+
+
+class MinimindError(Exception):
+    exit_status = 1
+    # Every rank meets most errors alike, and then only one of them prints it.
+    on_every_rank = True
+
+
+class InputError(MinimindError):
+    """Bad input or settings. The message names the file, line or key, and the fix."""
+
+    exit_status = 2
+
+
+class RunError(MinimindError):
+    """A run or a check failed."""
+
+
+class RankError(RunError):
+    """A failure that the other ranks know nothing of."""
+
+    on_every_rank = False
+
+
+class Paused(MinimindError):
+    """A signal or the time limit stopped the run, and the same command continues it."""
+
+    exit_status = 75
+
+
+def missing_extra(package: str, purpose: str) -> InputError:
+    return InputError(f"{purpose} needs the {package} package. Install it with: pip install {package}")

@@ -1,0 +1,157 @@
+"""GGUF for llama.cpp, written directly, and a Modelfile for ollama."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from minimind_ds.data.chat import ChatFormat
+from minimind_ds.data.tokenizer import BYTE_TOKEN, Tokenizer
+from minimind_ds.errors import InputError, missing_extra
+from minimind_ds.files import atomic_file
+from minimind_ds.model.folder import SavedModel, Weights
+
+try:
+    import gguf
+except ImportError:
+    raise missing_extra("gguf", "--format gguf") from None
+
+Q8_BLOCK = 32
+FILE_TYPES = {
+    "f32": gguf.LlamaFileType.ALL_F32,
+    "f16": gguf.LlamaFileType.MOSTLY_F16,
+    "q8_0": gguf.LlamaFileType.MOSTLY_Q8_0,
+}
+
+
+def write_gguf(path: Path, model: SavedModel, weights: Weights, tokenizer: Tokenizer, dtype: str) -> None:
+    shape, is_chat = model.shape, model.trained.get("kind") != "text"
+    architecture = gguf.MODEL_ARCH.QWEN3 if shape.qk_norm else gguf.MODEL_ARCH.LLAMA
+    with atomic_file(path) as partial:
+        writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[architecture])
+        writer.add_name(path.stem)
+        writer.add_file_type(FILE_TYPES[dtype])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        writer.add_context_length(shape.max_positions)
+        writer.add_embedding_length(shape.hidden_size)
+        writer.add_block_count(shape.layers)
+        writer.add_feed_forward_length(shape.intermediate_size)
+        writer.add_head_count(shape.heads)
+        writer.add_head_count_kv(shape.kv_heads)
+        writer.add_key_length(shape.head_dim)
+        writer.add_value_length(shape.head_dim)
+        writer.add_rope_dimension_count(shape.head_dim)
+        writer.add_rope_freq_base(shape.rope_theta)
+        writer.add_layer_norm_rms_eps(shape.eps)
+        writer.add_vocab_size(shape.vocab_size)
+        _add_tokenizer(writer, tokenizer, shape.vocab_size, is_chat)
+        names = gguf.get_tensor_name_map(architecture, shape.layers)
+        for name, tensor in weights.items():
+            if not shape.qk_norm and name.endswith(("q_proj.weight", "k_proj.weight")):
+                tensor = _interleaved(tensor, shape.head_dim)
+            _add_tensor(writer, str(names.get_name(name, try_suffixes=(".weight",))), tensor.numpy(), dtype)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+
+def _interleaved(projection: Tensor, head_dim: int) -> Tensor:
+    """llama.cpp's Llama rotates neighbouring pairs, where ours rotates the two halves of a head."""
+    return projection.view(-1, 2, head_dim // 2, projection.shape[1]).transpose(1, 2).reshape(projection.shape)
+
+
+def _add_tensor(writer: Any, name: str, array: Any, dtype: str) -> None:
+    if array.ndim == 1 or dtype == "f32":
+        writer.add_tensor(name, array)
+    elif dtype == "q8_0" and array.shape[1] % Q8_BLOCK == 0:
+        q8_0 = gguf.GGMLQuantizationType.Q8_0
+        writer.add_tensor(name, gguf.quants.quantize(array, q8_0), raw_dtype=q8_0)
+    else:
+        writer.add_tensor(name, array.astype(np.float16))
+
+
+def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, is_chat: bool) -> None:
+    spec, kinds = tokenizer.spec, gguf.TokenType
+    if spec["model"].get("type", "BPE") != "BPE":
+        raise InputError(f"llama.cpp cannot give the ids of a {spec['model']['type']} tokenizer; only BPE exports")
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in spec["model"]["merges"]]
+    tokens, types = [f"[PAD{index}]" for index in range(vocab_size)], [kinds.UNUSED] * vocab_size
+    for token, index in tokenizer.vocabulary.items():
+        is_byte = not tokenizer.is_byte_level and BYTE_TOKEN.fullmatch(token)
+        tokens[index], types[index] = token, kinds.BYTE if is_byte else kinds.NORMAL
+    for added in spec["added_tokens"]:
+        types[added["id"]] = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
+    if tokenizer.is_byte_level:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_pre_tokenizer_name(spec))
+        writer.add_token_merges([" ".join(pair) for pair in merges])
+    else:
+        _add_sentencepiece(writer, spec, tokens, merges)
+        tokens = [token.replace(" ", "▁") for token in tokens]
+    writer.add_token_list(tokens)
+    writer.add_token_types(types)
+    writer.add_bos_token_id(tokenizer.bos_id)
+    writer.add_eos_token_id(tokenizer.eos_id)
+    # A document starts with BOS; a chat template writes its own opening.
+    writer.add_add_bos_token(not is_chat)
+    writer.add_add_eos_token(False)
+    if is_chat:
+        writer.add_chat_template(tokenizer.chat_template)
+
+
+def _add_sentencepiece(writer: Any, spec: dict[str, Any], tokens: list[str], merges: list[list[str]]) -> None:
+    steps = json.dumps([spec["normalizer"], spec["pre_tokenizer"]])
+    if not spec["model"].get("byte_fallback") or any(name in steps for name in ("Precompiled", "NFK", "Lowercase")):
+        raise InputError("this tokenizer normalises text or has no byte fallback, so llama.cpp would give other ids")
+    # llama.cpp merges by score, so a token scores by the first merge that makes it.
+    ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
+    writer.add_tokenizer_model("llama")
+    writer.add_tokenizer_pre("default")
+    writer.add_token_scores([-float(ranks.get(token, len(merges))) for token in tokens])
+    writer.add_add_space_prefix("Prepend" in steps or '"first"' in steps or '"always"' in steps)
+    if (unknown := spec["model"].get("unk_token")) in tokens:
+        writer.add_unk_token_id(tokens.index(unknown))
+
+
+def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
+    """llama.cpp knows word splitters only by name. A wrong name would give other ids with no error."""
+    splitter = spec["pre_tokenizer"] or {}
+    steps = splitter.get("pretokenizers", [splitter])
+    kinds, last = [step.get("type") for step in steps], steps[-1]
+    if not last.get("add_prefix_space") and (spec["normalizer"] or {"type": "NFC"})["type"] == "NFC":
+        if kinds == ["ByteLevel"] and last.get("use_regex", True):
+            return "gpt-2"
+        if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
+            return "smollm"
+        if kinds == ["Split", "ByteLevel"] and r"?\p{L}+|\p{N}| ?" in steps[0]["pattern"].get("Regex", ""):
+            return "qwen2"
+    raise InputError(f"llama.cpp has no known match for this tokenizer's word splitting ({kinds}); export hf instead")
+
+
+def modelfile(gguf_name: str, model: SavedModel, tokenizer: Tokenizer) -> str:
+    lines = [f"FROM {json.dumps('./' + gguf_name, ensure_ascii=False)}"]
+    if model.trained.get("kind") == "text":
+        lines.append('TEMPLATE """{{ .Prompt }}"""')
+    else:
+        chat = ChatFormat(tokenizer)
+        lines.append(f'TEMPLATE """{_ollama_template(chat)}"""')
+        lines += [f"PARAMETER stop {json.dumps(tokenizer.decode([token]))}" for token in chat.stop_ids]
+    if "max_seq_len" in model.trained:
+        lines.append(f"PARAMETER num_ctx {model.trained['max_seq_len']}")
+    return "\n".join(lines) + "\n"
+
+
+def _ollama_template(chat: ChatFormat) -> str:
+    """One exchange as the model's own template writes it, with ollama's variables for the messages."""
+    system, prompt, response = (
+        {"role": role, "content": f"{{{{ .{variable} }}}}"}
+        for role, variable in (("system", "System"), ("user", "Prompt"), ("assistant", "Response"))
+    )
+    with_system, without = (chat.text([*opening, prompt, response]) for opening in ([system], []))
+    (opening, _, _), (default_opening, _, rest) = (text.partition(prompt["content"]) for text in (with_system, without))
+    return "{{ if .System }}" + opening + "{{ else }}" + default_opening + "{{ end }}" + prompt["content"] + rest

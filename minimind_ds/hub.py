@@ -1,0 +1,29 @@
+"""A local path, or a model's name on the Hugging Face hub."""
+
+from __future__ import annotations
+
+import re
+from pathlib import Path
+
+from minimind_ds.errors import InputError
+
+TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja"]
+MODEL_FILES = [*TOKENIZER_FILES, "config.json", "model*.safetensors", "model.safetensors.index.json"]
+
+
+def locate(name: str | Path, patterns: list[str]) -> Path:
+    path = Path(name).expanduser()
+    if path.exists():
+        return path
+    looks_local = path.parent.is_dir() or path.suffix in (".json", ".model", ".pth")
+    if looks_local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)):
+        raise InputError(f"{name} does not exist. Give a path, or a hub name such as owner/model.")
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(str(name), allow_patterns=patterns))
+    except Exception as error:
+        raise InputError(
+            f"{name} is no local path, and the hub did not supply it ({type(error).__name__}). "
+            "Check the name, or set HF_ENDPOINT to a mirror."
+        ) from None

@@ -1,0 +1,1 @@
+"""The transformer, its attention kernels, generation and model folders."""

@@ -1,0 +1,147 @@
+"""Models on disk: Hugging Face folders (ours included), run folders, checkpoints and upstream .pth files."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from minimind_ds import hub
+from minimind_ds.errors import InputError
+from minimind_ds.files import read_json, require_format, write_json
+from minimind_ds.model.presets import ModelShape, read_shape
+from minimind_ds.model.transformer import tensor_shapes
+
+FORMAT_VERSION = 1
+WEIGHTS = "model.safetensors"
+OUR_KEY = "minimind_ds"
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
+UPSTREAM_HEADS = 8  # a .pth does not record it, and every upstream dense model has eight
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    path: Path  # a model folder, or a .pth file
+    shape: ModelShape
+    # For our own models: the row length and the kind of data that they were last trained on.
+    trained: dict[str, Any]
+
+    def weights(self) -> Weights:
+        weights = _read_pth(self.path) if self.path.is_file() else _read_safetensors(self.path)
+        if self.shape.tied_embeddings and HEAD in weights and EMBEDDING in weights:
+            if not torch.equal(weights[HEAD], weights[EMBEDDING]):
+                raise InputError(f"{self.path}: the config ties the embeddings, but {HEAD} differs from them")
+            del weights[HEAD]
+        expected = tensor_shapes(self.shape)
+        problems = [f"{name} is missing" for name in expected if name not in weights]
+        problems += [
+            f"{name} is {list(tensor.shape)}, not {list(expected[name])}" if name in expected else f"{name} is unknown"
+            for name, tensor in weights.items()
+            if tensor.shape != expected.get(name)
+        ]
+        if problems:
+            raise InputError(f"{self.path} does not fit a dense Llama or Qwen3 model: {'; '.join(problems[:4])}")
+        return {name: weights[name].float() for name in expected}
+
+
+def numbered_checkpoints(run: Path) -> list[Path]:
+    """Newest first."""
+    found = [path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
+
+
+def open_model(name: str | Path) -> SavedModel:
+    """A run folder stands for its final model or, while it is unfinished, for its newest checkpoint."""
+    path = hub.locate(name, hub.MODEL_FILES)
+    if path.is_file() and path.suffix in (".pth", ".pt"):
+        return SavedModel(path, _infer_shape(_read_pth(path), path), {})
+    if (path / "run.json").is_file():
+        finished = read_json(path / "run.json").get("status") == "finished"
+        final = [path / "model"] if (path / "model").is_dir() else []
+        candidates = final + numbered_checkpoints(path) if finished else numbered_checkpoints(path) + final
+        if not candidates:
+            raise InputError(f"the run in {path} has saved no model or checkpoint yet")
+        path = candidates[0]
+    if not (path / "config.json").is_file():
+        raise InputError(f"{path} is not a model: expected a run folder, a folder with config.json, or a .pth file")
+    trained = read_json(path / "config.json").get(OUR_KEY, {})
+    if trained:
+        require_format(trained, FORMAT_VERSION, path / "config.json")
+    return SavedModel(path, read_shape(path / "config.json"), trained)
+
+
+def save_tensors(tensors: Weights, path: Path) -> None:
+    try:
+        save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from None
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves the file readable by its owner alone
+
+
+def save_model(
+    folder: Path, shape: ModelShape, weights: Weights, bos_id: int, stop_ids: list[int], trained: dict[str, Any]
+) -> None:
+    tokens = {"bos_token_id": bos_id, "eos_token_id": stop_ids[0] if len(stop_ids) == 1 else stop_ids}
+    dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
+    ours = {**trained, "format_version": FORMAT_VERSION}
+    write_json(folder / "config.json", {**shape.to_config(), **tokens, "torch_dtype": dtype, OUR_KEY: ours})
+    write_json(folder / "generation_config.json", tokens)
+    save_tensors(weights, folder / WEIGHTS)
+
+
+def _read_safetensors(folder: Path) -> Weights:
+    files = [folder / WEIGHTS] if (folder / WEIGHTS).is_file() else sorted(folder.glob("model-*.safetensors"))
+    if not files:
+        raise InputError(f"{folder} holds no {WEIGHTS}. Save the model again with safetensors.")
+    try:
+        return {name: tensor for file in files for name, tensor in load_file(file).items() if "inv_freq" not in name}
+    except SafetensorError as error:
+        raise InputError(f"the weights in {folder} are damaged or cut off ({error})") from None
+
+
+def _read_pth(path: Path) -> Weights:
+    try:
+        saved = torch.load(path, map_location="cpu", weights_only=True)
+    except Exception as error:  # a damaged or hostile pickle fails in many ways
+        raise InputError(
+            f"{path} is not a file of plain tensors ({type(error).__name__}); no code in it was run"
+        ) from None
+    if isinstance(saved, dict) and isinstance(saved.get("model"), dict):
+        saved = saved["model"]  # upstream's resume files
+    if not isinstance(saved, dict) or not all(isinstance(tensor, Tensor) for tensor in saved.values()):
+        raise InputError(f"{path} is not a state dict")
+    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in saved.items()}
+
+
+def _infer_shape(weights: Weights, path: Path) -> ModelShape:
+    if any(".experts." in name for name in weights):
+        raise InputError(f"{path} is a mixture-of-experts model, which is not supported")
+    first = "model.layers.0."
+    try:
+        vocab_size, hidden_size = weights[EMBEDDING].shape
+        queries, keys, gate = (
+            len(weights[f"{first}{name}_proj.weight"]) for name in ("self_attn.q", "self_attn.k", "mlp.gate")
+        )
+    except KeyError as missing:
+        raise InputError(f"{path} is not a MiniMind2 or minimind-3 model: it has no {missing}") from None
+    norm = weights.get(f"{first}self_attn.q_norm.weight")
+    head_dim = queries // UPSTREAM_HEADS if norm is None else len(norm)
+    return ModelShape(
+        hidden_size=hidden_size,
+        layers=sum(name.endswith(".input_layernorm.weight") for name in weights),
+        heads=queries // head_dim,
+        kv_heads=keys // head_dim,
+        head_dim=head_dim,
+        intermediate_size=gate,
+        qk_norm=norm is not None,
+        eps=1e-5 if norm is None else 1e-6,
+        vocab_size=vocab_size,
+        tied_embeddings=torch.equal(weights.get(HEAD, weights[EMBEDDING]), weights[EMBEDDING]),
+    )

@@ -1,0 +1,122 @@
+"""A model's shape: the presets, and their translation to and from a Hugging Face config.json."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from minimind_ds.errors import InputError
+from minimind_ds.files import read_json
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    hidden_size: int
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    intermediate_size: int
+    qk_norm: bool = False
+    eps: float = 1e-5
+    vocab_size: int = 6400
+    rope_theta: float = 1e6
+    tied_embeddings: bool = True
+    max_positions: int = 32768
+
+    @property
+    def block_matrix_parameters(self) -> int:
+        return self.hidden_size * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.intermediate_size)
+
+    @property
+    def parameters(self) -> int:
+        block = self.block_matrix_parameters + 2 * self.hidden_size + 2 * self.head_dim * self.qk_norm
+        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        return self.layers * block + embeddings + self.hidden_size
+
+    def flops_per_token(self, context: float) -> float:
+        """Forward and backward matmuls, for a token that attends to `context` positions."""
+        weights = self.layers * self.block_matrix_parameters + self.vocab_size * self.hidden_size
+        return 6 * weights + 12 * self.layers * self.heads * self.head_dim * context
+
+    def holding(self, tokens: int) -> ModelShape:
+        return replace(self, vocab_size=max(self.vocab_size, tokens))
+
+    def to_config(self) -> dict[str, Any]:
+        family = "Qwen3" if self.qk_norm else "Llama"
+        return {
+            "architectures": [f"{family}ForCausalLM"],
+            "model_type": family.lower(),
+            **{theirs: getattr(self, ours) for ours, theirs in CONFIG_KEYS.items()},
+            "hidden_act": "silu",
+            "attention_bias": False,
+        }
+
+
+CONFIG_KEYS = {
+    "hidden_size": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "intermediate_size": "intermediate_size",
+    "eps": "rms_norm_eps",
+    "vocab_size": "vocab_size",
+    "rope_theta": "rope_theta",
+    "tied_embeddings": "tie_word_embeddings",
+    "max_positions": "max_position_embeddings",
+}
+PRESETS = {
+    "26m": ModelShape(512, 8, 8, 2, 64, 1408),
+    "64m": ModelShape(768, 8, 8, 4, 96, 2432, qk_norm=True, eps=1e-6),
+    "104m": ModelShape(768, 16, 8, 2, 96, 2048),
+    "demo": ModelShape(128, 4, 2, 1, 64, 384, vocab_size=2048),
+    "tiny": ModelShape(32, 2, 4, 2, 8, 64, vocab_size=512),
+}
+DEFAULT_PRESET = "26m"
+# The only value of each key that this transformer computes.
+REQUIRED_VALUES = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1.0,
+    "quantization_config": None,
+    "rope_type": "default",
+}
+
+
+def named_shape(name: str) -> ModelShape:
+    if name.lower() in PRESETS:
+        return PRESETS[name.lower()]
+    path = Path(name).expanduser()
+    if not path.exists():
+        raise InputError(f"--model {name} is neither a config.json nor a preset ({', '.join(PRESETS)})")
+    return read_shape(path / "config.json" if path.is_dir() else path)
+
+
+def read_shape(path: Path) -> ModelShape:
+    config = {key: value for key, value in read_json(path).items() if value is not None}
+    family = config.get("model_type", "llama")
+    if family not in ("llama", "qwen3"):
+        raise InputError(f"{path}: model_type {family} is not supported; only llama and qwen3 are")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    config |= {"rope_type": rope.get("type", "default"), **rope}
+    if refused := [f"{key}={config[key]}" for key, ours in REQUIRED_VALUES.items() if config.get(key, ours) != ours]:
+        raise InputError(f"{path}: {', '.join(refused)} cannot be computed exactly here")
+    # These defaults are transformers', so that a sparse file means the same to both.
+    values: dict[str, Any] = {"eps": 1e-6, "rope_theta": 1e4, "tied_embeddings": False, "max_positions": 2048}
+    values |= {ours: config[theirs] for ours, theirs in CONFIG_KEYS.items() if theirs in config}
+    for ours, theirs in CONFIG_KEYS.items():
+        if ours == "kv_heads":
+            values.setdefault(ours, values["heads"])
+        elif ours == "head_dim":
+            values.setdefault(ours, 128 if family == "qwen3" else values["hidden_size"] // values["heads"])
+        kinds = (int, float) if ours in ("eps", "rope_theta") else int
+        if ours != "tied_embeddings" and not (isinstance(values.get(ours), kinds) and values[ours] > 0):
+            raise InputError(f"{path}: {theirs} must be a positive number, not {values.get(ours)!r}")
+    if values["heads"] % values["kv_heads"] or values["head_dim"] % 2:
+        raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+    return ModelShape(qk_norm=family == "qwen3", **values)

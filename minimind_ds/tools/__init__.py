@@ -1,0 +1,1 @@
+"""What surrounds a run: check, doctor, plan, bench and report."""

@@ -1,0 +1,2 @@
+def leave_report(out, warn):
+    pass

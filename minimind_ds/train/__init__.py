@@ -1,0 +1,1 @@
+"""The training run: ranks, engine, step, loop, checkpoints, guards and metrics."""

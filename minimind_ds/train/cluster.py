@@ -1,0 +1,164 @@
+"""The ranks of a job, and the few things that they tell each other outside DeepSpeed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import pickle
+import socket
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from minimind_ds.errors import InputError, MinimindError, RankError, RunError
+from minimind_ds.train import device as devices
+from minimind_ds.train import rendezvous
+from minimind_ds.train.heartbeat import Heartbeat, lost_contact
+from minimind_ds.train.signals import StopRequest
+
+Value = TypeVar("Value")
+LINK_FAILURE_SIGNS = ("gloo", "Connection reset", "Connection closed", "NCCL")
+STORE_VALUE_BYTES = 1 << 22  # the store refuses values over 8 MB
+
+
+@dataclass
+class Cluster:
+    """The defaults are one rank alone, for which nothing needs setting up."""
+
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    store: dist.Store | None = None
+    heartbeat: Heartbeat | None = None
+    _rounds: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value. It polls the store, so it can wait for hours, where a collective would time out."""
+        if self.store is None or self.size == 1:
+            return [value]
+        store, prefix, data = self.store, f"gather/{next(self._rounds)}", pickle.dumps(value)
+        starts = range(0, len(data), STORE_VALUE_BYTES)
+        for part, start in enumerate(starts):
+            store.set(f"{prefix}/{self.rank}/{part}", data[start : start + STORE_VALUE_BYTES])  # type: ignore[arg-type]
+        store.set(f"{prefix}/{self.rank}", str(len(starts)))
+        keys = [f"{prefix}/{rank}" for rank in range(self.size)]
+        pause = 0.001
+        while not store.check(keys):
+            time.sleep(pause := min(0.1, pause * 1.5))
+        return [
+            pickle.loads(b"".join(store.get(f"{key}/{part}") for part in range(int(store.get(key))))) for key in keys
+        ]
+
+    def together(self, work: Callable[[], Value]) -> Value:
+        """Do `work` on every rank. If it fails on any, all raise the same error."""
+        result: Any = None
+        failure = None
+        try:
+            result = work()
+        except MinimindError as error:
+            failure = error
+        failures = self.gather(failure)
+        for rank, found in enumerate(failures):
+            if found:
+                kind = RunError if isinstance(found, RankError) else type(found)
+                raise kind(f"on rank {rank}: {found}" if rank else str(found))
+        return result
+
+    def from_leader(self, work: Callable[[], Value]) -> Value:
+        result: Any = self.together(lambda: work() if self.is_leader else None)
+        return self.gather(result)[0]
+
+    def require_same(self, facts: dict[str, Any]) -> None:
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            if differing := [f"{key} ({first[key]} and {theirs[key]})" for key in first if first[key] != theirs[key]]:
+                raise InputError(
+                    f"ranks 0 and {rank} differ in {', '.join(differing)}. Give every node the same files and flags."
+                )
+
+    def exchange(self, values: Sequence[float], on_device: torch.Tensor | None = None) -> torch.Tensor:
+        """A [ranks, values] table on the host, with `on_device` as its last column. One synchronisation."""
+        row = torch.tensor(values, dtype=torch.float64, device=self.device)
+        if on_device is not None:
+            row = torch.cat([row, on_device.double().view(1)])
+        table = row.new_zeros(self.size, len(row))
+        table[self.rank] = row
+        if self.size > 1:
+            dist.all_reduce(table)
+        return table.cpu()
+
+
+@functools.cache
+def _connect() -> Cluster:
+    """Once a process: several runs may follow each other in it."""
+    rendezvous.discover()
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    store = rendezvous.open_store()
+    cluster = Cluster(rank, size, store=dist.PrefixStore("minimind-ds", store))
+    # The first rank of each node is local rank 0, also where containers on one machine share its name.
+    hosts = cluster.gather((socket.gethostname(), os.environ["LOCAL_RANK"] == "0"))
+    cluster.local_size = sum(name == hosts[rank][0] for name, _ in hosts)
+    cluster.device = cluster.together(lambda: devices.pick(int(os.environ["LOCAL_RANK"])))
+    os.environ.setdefault("DS_ACCELERATOR", cluster.device.type)
+    devices.tune_host(cluster.device, cluster.local_size)
+    if not dist.is_initialized():
+        rendezvous.choose_interface(on_one_host=sum(first for _, first in hosts) == 1)
+        dist.init_process_group(
+            "nccl" if cluster.device.type == "cuda" else "gloo",
+            store=dist.PrefixStore("group", store),
+            rank=rank,
+            world_size=size,
+            timeout=rendezvous.COLLECTIVE_TIMEOUT,
+        )
+    return cluster
+
+
+_visits = itertools.count()
+
+
+@contextmanager
+def join(stop: StopRequest) -> Iterator[Cluster]:
+    cluster = _connect()
+    if cluster.size > 1 and cluster.store is not None:
+        own_connection = cluster.store.clone()  # type: ignore[attr-defined]
+        beats = dist.PrefixStore(f"heartbeat/{next(_visits)}", own_connection)
+        cluster.heartbeat = Heartbeat(beats, cluster.rank, cluster.size, stop)
+    try:
+        yield cluster
+    except MinimindError as error:
+        if error.on_every_rank:
+            _leave(cluster)
+        raise
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or any(sign in str(error) for sign in LINK_FAILURE_SIGNS):
+            raise RankError(lost_contact(f"rank {cluster.rank}: {str(error).splitlines()[0][-160:]}")) from None
+        raise
+    else:
+        _leave(cluster)
+    finally:
+        if cluster.heartbeat:
+            cluster.heartbeat.end()
+
+
+def _leave(cluster: Cluster) -> None:
+    """Rank 0 hosts the store, and launchers kill all ranks when one fails, so none leaves before the others."""
+    cluster.exchange([0])
+    if cluster.heartbeat:
+        cluster.heartbeat.end()
+    cluster.exchange([0])
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,111 @@
+"""Find the other ranks, whichever launcher started this one, and set the variables that DeepSpeed reads."""
+
+from __future__ import annotations
+
+import os
+import socket
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from minimind_ds import launch_env
+from minimind_ds.errors import InputError
+
+LOOPBACK = "127.0.0.1"
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def discover() -> None:
+    """Afterwards RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT are all set."""
+    environment = os.environ
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        environment.setdefault("LOCAL_RANK", str(launch_env.local_rank()))
+    elif launch_env.under_srun() and not launch_env.under_mpi():
+        _from_slurm()
+    elif launch_env.under_mpi():
+        _from_mpi()
+    else:
+        environment.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    if environment["WORLD_SIZE"] == "1":
+        environment.setdefault("MASTER_ADDR", LOOPBACK)
+        environment.setdefault("MASTER_PORT", "0")  # a lone rank opens no port
+    if "MASTER_ADDR" not in environment:
+        raise InputError("several ranks were started, but MASTER_ADDR is not set. Set it to the first node's address.")
+    environment.setdefault("MASTER_PORT", "29500")
+
+
+def _from_slurm() -> None:
+    # With --gpus-per-task each rank sees only the one GPU that the scheduler chose for it.
+    local_rank = "0" if torch.cuda.device_count() == 1 else os.environ["SLURM_LOCALID"]
+    os.environ.update(
+        RANK=os.environ["SLURM_PROCID"], WORLD_SIZE=os.environ["SLURM_STEP_NUM_TASKS"], LOCAL_RANK=local_rank
+    )
+    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        os.environ.setdefault("MASTER_ADDR", LOOPBACK)
+
+
+def _from_mpi() -> None:
+    from mpi4py import MPI
+
+    world = MPI.COMM_WORLD
+    node = world.Split_type(MPI.COMM_TYPE_SHARED)
+    master = None
+    if world.rank == 0:
+        address = LOOPBACK if node.size == world.size else _own_address()
+        master = os.environ.get("MASTER_ADDR", address), os.environ.get("MASTER_PORT", str(free_port()))
+    address, port = world.bcast(master)
+    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(node.rank))
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
+    node.Free()
+
+
+def _interfaces() -> dict[str, str]:
+    return {
+        address.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family == socket.AF_INET
+    }
+
+
+def _own_address() -> str:
+    named = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("NCCL_SOCKET_IFNAME", "")
+    outward = [(name, address) for address, name in _interfaces().items() if not address.startswith("127.")]
+    preferred = [address for name, address in outward if name.startswith(tuple(named.split(",")))]
+    return next(iter(preferred + [address for _, address in outward]), LOOPBACK)
+
+
+def choose_interface(on_one_host: bool) -> None:
+    """Gloo binds whatever the host name resolves to, which is often wrong. Use the route to the master instead."""
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    own = LOOPBACK
+    if not on_one_host:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            if probe.connect_ex((os.environ["MASTER_ADDR"], 9)) == 0:  # sends nothing
+                own = probe.getsockname()[0]
+        if own.startswith("127."):
+            own = _own_address()
+    if name := _interfaces().get(own):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def open_store() -> dist.Store:
+    if os.environ["WORLD_SIZE"] == "1":
+        return dist.HashStore()
+    try:
+        return next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))[0]
+    except dist.DistError as error:
+        where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+        raise InputError(
+            f"the ranks could not meet at {where} ({str(error).splitlines()[0]}). "
+            "Check the address, or choose a free --master_port."
+        ) from None

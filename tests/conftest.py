@@ -1,0 +1,77 @@
+import json
+import os
+
+import pytest
+import torch
+from helpers import conversations, sentences, train, write_jsonl
+from hypothesis import settings
+
+from minimind_ds.commands.main import dispatch
+from minimind_ds.data.tokenizer import load_tokenizer
+from minimind_ds.data.tokenizer_training import train_tokenizer
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "text.jsonl", sentences(200))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    return write_jsonl(tmp_path_factory.mktemp("corpus") / "chats.jsonl", conversations(120))
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    return train_tokenizer(sentences(200), 400)
+
+
+@pytest.fixture(scope="session")
+def byte_level_tokenizer(tmp_path_factory):
+    """Made like MiniMind's: byte-level BPE, with three special tokens and plain added ones."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+    engine = Tokenizer(models.BPE())
+    engine.pre_tokenizer, engine.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    specials, alphabet = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=specials, initial_alphabet=alphabet)
+    engine.train_from_iterator(sentences(200), trainer)
+    engine.add_tokens(["<think>", "</think>"])
+    folder = tmp_path_factory.mktemp("byte-level")
+    engine.save(str(folder / "tokenizer.json"))
+    return load_tokenizer(folder)
+
+
+@pytest.fixture(scope="session")
+def trained_run(corpus, tmp_path_factory):
+    """Trained until its greedy continuations are decided by a wide margin."""
+    out = tmp_path_factory.mktemp("trained") / "run"
+    train(corpus, out, steps=60, lr=2e-2, eval_every=20)
+    return out
+
+
+@pytest.fixture
+def cli(capsys):
+    """Run a command in this process. Returns its output, parsed if --json was given."""
+
+    def call(*words, status=0):
+        capsys.readouterr()
+        assert dispatch(list(map(str, words))) == status
+        output = capsys.readouterr().out
+        return json.loads(output) if "--json" in words else output
+
+    return call

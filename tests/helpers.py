@@ -1,0 +1,165 @@
+"""What many tests share: small corpora, quick runs, and real processes."""
+
+import contextlib
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from minimind_ds import TrainSettings, run_training
+from minimind_ds.run_files import read_lines
+from minimind_ds.train.rendezvous import free_port
+
+ROOT = Path(__file__).parent.parent
+SCRIPT = str(ROOT / "launch/train.py")
+CLI = [sys.executable, "-m", "minimind_ds"]
+DEEPSPEED = [sys.executable, "-m", "deepspeed.launcher.runner"]
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
+WORDS = "the model reads a row of tokens and learns what comes next 模型 学习 下一个 词 ， 。 def return x + 1".split()
+QUICK = {"model": "tiny", "max_seq_len": 32, "compile": False, "precision": "fp32", "report_to": ["none"]}
+
+
+def sentences(count, seed=0, longest=60):
+    rng = random.Random(seed)
+    starts = [rng.randrange(len(WORDS)) for _ in range(count)]
+    return [" ".join(WORDS[(start + i) % len(WORDS)] for i in range(rng.randint(1, longest))) for start in starts]
+
+
+def write_jsonl(path, records):
+    lines = (json.dumps({"text": r} if isinstance(r, str) else r, ensure_ascii=False) + "\n" for r in records)
+    path.write_text("".join(lines), encoding="utf-8")
+    return path
+
+
+def conversations(count, seed=0):
+    said = iter(sentences(4 * count, seed, longest=6))
+    roles = ["user", "assistant"] * 2
+    return [{"messages": [{"role": r, "content": next(said)} for r in roles[: 2 + i % 2 * 2]]} for i in range(count)]
+
+
+def ds_json(path, stage=2, **values):
+    zero = {"stage": stage, **values.pop("zero", {})}
+    path.write_text(json.dumps({"zero_optimization": zero, **values}))
+    return str(path)
+
+
+def settings(data, out, **changes):
+    return TrainSettings(**{**QUICK, "data": data, "out": out, **changes})
+
+
+def train(data, out, **changes):
+    return run_training(settings(data, out, **changes))
+
+
+def flags(data, out, **changes):
+    words = []
+    for name, value in {**QUICK, "data": data, "out": out, **changes}.items():
+        flag = name.replace("_", "-")
+        if isinstance(value, bool):
+            words.append(f"--{flag}" if value else f"--no-{flag}")
+        elif value is not None:
+            words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
+    return words
+
+
+def metrics(out, key=None):
+    records = read_lines(Path(out) / "metrics.jsonl")
+    return [record[key] for record in records] if key else records
+
+
+def status(out):
+    return json.loads((Path(out) / "run.json").read_text())["status"]
+
+
+def saved_steps(out):
+    return sorted(int(p.name[5:]) for p in Path(out).glob("checkpoints/step-*") if p.name[5:].isdigit())
+
+
+def final_weights(out):
+    return load_file(Path(out) / "model/model.safetensors")
+
+
+def same_weights(first, second):
+    ours, theirs = final_weights(first), final_weights(second)
+    return ours.keys() == theirs.keys() and all(torch.equal(ours[name], theirs[name]) for name in ours)
+
+
+def environment(**extra):
+    """Training inside the test process sets rank variables, which a child must not inherit."""
+    clean = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
+    paths = {
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])),
+    }
+    return {**clean, **paths, **{name: str(value) for name, value in extra.items()}}
+
+
+def run(command, timeout=240, check=True, env=None, **options):
+    with started(command, env, **options) as process:
+        code = process.wait(timeout)
+        assert code == 0 or not check, process.output()
+        return subprocess.CompletedProcess(command, code, process.output())
+
+
+@contextlib.contextmanager
+def started(command, env=None, **options):
+    """A process with its output in a file. It and its descendants are ended with the block."""
+    with tempfile.NamedTemporaryFile() as log:
+        options = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL, **options}
+        process = subprocess.Popen(list(map(str, command)), env=env or environment(), start_new_session=True, **options)
+        process.output = lambda: Path(log.name).read_text(errors="replace")
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()
+
+
+@contextlib.contextmanager
+def started_ranks(count, command, **variables):
+    """Ranks with no launcher above them, so that each one's exit status can be seen."""
+    shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **variables}
+    with contextlib.ExitStack() as stack:
+        yield [
+            stack.enter_context(started(command, environment(RANK=rank, LOCAL_RANK=rank, **shared)))
+            for rank in range(count)
+        ]
+
+
+def on_ranks(count, function, *arguments):
+    """Call a test module's function on each of `count` ranks. Starting ranks is slow, so it should do a lot."""
+    program = "import json, runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]](*json.loads(sys.argv[3]))"
+    command = [sys.executable, "-c", program, function.__code__.co_filename, function.__name__]
+    with started_ranks(count, [*command, json.dumps(arguments, default=str)]) as ranks:
+        wait_for(lambda: all(r.poll() is not None for r in ranks) or any(r.poll() for r in ranks), seconds=400)
+        assert [rank.poll() for rank in ranks] == [0] * count, "\n".join(rank.output()[-3000:] for rank in ranks)
+        return ranks[0].output()
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def wait_for_step(out, step, process):
+    wait_for(lambda: len(metrics(out)) >= step or process.poll() is not None)
+    assert process.poll() is None, process.output()
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

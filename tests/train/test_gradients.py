@@ -1,0 +1,166 @@
+"""The one idea: however a step is divided, its gradient is plain PyTorch's on the undivided batch."""
+
+import itertools
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import torch.distributed as dist
+from helpers import ds_json, final_weights, metrics, on_ranks, settings, train
+
+from minimind_ds import run_training
+from minimind_ds.data.cache import Cache
+from minimind_ds.data.sampler import Sampler
+from minimind_ds.model.transformer import Transformer, initial_weights
+from minimind_ds.tools.reference import first_step_errors
+from minimind_ds.train.checkpoint import read_checkpoint
+from minimind_ds.train.device import EMULATE_PRECISION
+from minimind_ds.train.inputs import find_origin, load_data
+
+BATCHINGS = ("packed", "bucketed", "padded")
+EIGHT_ROWS = 8 * 32
+
+
+def errors(data, out, **changes):
+    chosen = settings(data, out, steps=1, **changes)
+    run_training(chosen)
+    return first_step_errors(chosen)
+
+
+def assert_exact(found, case=None):
+    assert max(found.gradient, found.norm, found.loss) < 1e-5, (found, case)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@pytest.mark.parametrize("batching", BATCHINGS)
+@pytest.mark.parametrize(("micro", "accumulation"), [(8, 1), (2, 4)])
+def test_one_rank(corpus, tmp_path, stage, batching, micro, accumulation):
+    file = ds_json(
+        tmp_path / "ds.json", stage, train_micro_batch_size_per_gpu=micro, gradient_accumulation_steps=accumulation
+    )
+    assert_exact(errors(corpus, tmp_path / "run", deepspeed_config=file, batching=batching))
+    resolved = json.loads((tmp_path / "run/run.json").read_text())["deepspeed_config"]
+    assert (resolved["train_micro_batch_size_per_gpu"], resolved["gradient_accumulation_steps"]) == (micro, accumulation)
+
+
+def every_layout(corpus, chats, folder):
+    folder = Path(folder)
+    cases = [{"deepspeed_config": f"zero{s}.json", "batching": b} for s, b in itertools.product((1, 2, 3), BATCHINGS)]
+    cases += [{"deepspeed_config": f"zero{stage}.json", "gradient_checkpointing": True} for stage in (2, 3)]
+    cases += [{"deepspeed_config": "zero2_offload.json"}, {"tokens_per_step": 32}, {"data": chats}]
+    for number, case in enumerate(cases):
+        options = {"data": corpus, "micro_batch_size": 2, "tokens_per_step": EIGHT_ROWS, **case}
+        assert_exact(errors(out=folder / str(number), **options), case)
+    for optimizer, stage in itertools.product(("adamw", "muon"), ("2", "3", "2_offload")):
+        out = folder / f"{optimizer}{stage}"
+        file = ds_json(folder / f"clip{dist.get_rank()}.json", **CLIPPED[stage], gradient_clipping=0.1)
+        follows_plain_pytorch(corpus, out, optimizer, deepspeed_config=file)
+
+
+CLIPPED = {"2": {"stage": 2}, "3": {"stage": 3}, "2_offload": {"zero": {"offload_optimizer": {"device": "cpu"}}}}
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_several_ranks(corpus, chats, tmp_path, ranks):
+    on_ranks(ranks, every_layout, corpus, chats, tmp_path)
+
+
+def newton_schulz(matrix):
+    x = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
+    x = x / x.norm()
+    for _ in range(5):
+        gram = x @ x.T
+        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
+    return x.T if matrix.shape[0] > matrix.shape[1] else x
+
+
+def follows_plain_pytorch(corpus, out, optimizer, **changes):
+    """Three clipped steps, against torch's AdamW and a textbook Muon."""
+    options = {"steps": 3, "lr": 1e-2, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0.5}
+    chosen = settings(corpus, out, optimizer=optimizer, tokens_per_step=EIGHT_ROWS, micro_batch_size=2, **options, **changes)
+    run_training(chosen)
+    cache = Cache(chosen)
+    origin = find_origin(chosen, cache, None)
+    documents = load_data(chosen, cache, origin, None).train
+    start = initial_weights(origin.shape, 0)
+    model = Transformer(origin.shape, start)
+    named = dict(model.named_parameters())
+    momenta = {n: torch.zeros_like(p) for n, p in named.items() if optimizer == "muon" and "proj" in n}
+    groups = [{"params": [p], "weight_decay": 0.5 * (p.ndim > 1)} for n, p in named.items() if n not in momenta]
+    adamw = torch.optim.AdamW(groups, lr=1e-2, betas=(0.9, 0.95))
+    for step, logged_norm in zip(Sampler(documents, 0).epoch_steps(8), metrics(out, "grad_norm"), strict=False):
+        for piece in np.concatenate(step.rows).tolist():
+            inputs, targets = (torch.from_numpy(ids)[None] for ids in documents.read(*piece))
+            (model(inputs, targets, torch.arange(inputs.shape[1])[None]) / step.targets).backward()
+        norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
+        assert norm > 0.1
+        assert logged_norm == pytest.approx(norm, rel=1e-4)
+        adamw.step()
+        for name, momentum in momenta.items():
+            gradient, (rows, columns) = named[name].grad, momentum.shape
+            update = newton_schulz(gradient + 0.95 * momentum.mul_(0.95).add_(gradient))
+            size = 0.2 * (origin.shape.hidden_size * max(1, rows / columns)) ** 0.5
+            named[name].data.mul_(1 - 1e-2 * 0.5).sub_(1e-2 * size * update)
+        model.zero_grad()
+    for name, got in final_weights(out).items():
+        assert (got - named[name]).norm() < 1e-3 * (named[name] - start[name]).norm(), name
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+def test_the_update_is_plain_pytorchs(corpus, tmp_path, optimizer):
+    file = ds_json(tmp_path / "ds.json", gradient_clipping=0.1)
+    follows_plain_pytorch(corpus, tmp_path / "run", optimizer, deepspeed_config=file)
+
+
+def test_compiled_blocks_with_checkpointing(corpus, tmp_path):
+    assert_exact(errors(corpus, tmp_path, compile=True, gradient_checkpointing=True))
+    assert "matmul attention, compiled" in (tmp_path / "run.json").read_text() or torch.cuda.is_available()
+
+
+@pytest.mark.parametrize("section", [{"torch_autocast": {"enabled": True, "dtype": "bf16"}}, {"bf16": {"enabled": True}}])
+def test_bf16_with_64_accumulation_steps_is_as_near_to_fp32_as_with_one(corpus, tmp_path, monkeypatch, section):
+    monkeypatch.setenv(EMULATE_PRECISION, "1")
+    options = {"deepspeed_config": ds_json(tmp_path / "ds.json", **section), "precision": None, "tokens_per_step": 64 * 32}
+    one, many = (errors(corpus, tmp_path / str(rows), micro_batch_size=rows, **options).gradient for rows in (64, 1))
+    assert 1e-4 < one < 2e-2
+    assert many < 1.1 * one
+
+
+def test_fp16_gradient_is_unscaled(corpus, tmp_path):
+    found = errors(corpus, tmp_path, precision="fp16")
+    assert 1e-5 < found.gradient < 5e-3
+    assert metrics(tmp_path, "loss_scale") == [65536]
+
+
+def count_reduced_elements(corpus, folder):
+    counted = []
+
+    def counting(collective):
+        def call(tensor, *arguments, **options):
+            counted.append(tensor.numel())
+            return collective(tensor, *arguments, **options)
+
+        return call
+
+    from deepspeed.comm.torch import TorchBackend
+
+    original = TorchBackend.all_reduce
+    TorchBackend.all_reduce = lambda self, tensor, *a, **k: counting(original.__get__(self))(tensor, *a, **k)
+    for precision in ("fp32", "bf16"):
+        counted.clear()
+        out = Path(folder) / precision
+        train(corpus, out, steps=2, micro_batch_size=1, accumulation_steps=4, precision=precision)
+        tensors = read_checkpoint(out / "checkpoints/step-2").tensors()
+        parameters = sum(tensor.numel() for name, tensor in tensors.items() if name.endswith(".weight"))
+        assert sum(count for count in counted if count > 1) == 2 * parameters
+
+
+def test_the_default_file_reduces_the_gradient_once_a_step(corpus, tmp_path):
+    on_ranks(2, count_reduced_elements, corpus, tmp_path)
+
+
+def test_the_short_last_step_of_an_epoch_is_a_mean_over_its_own_tokens(corpus, tmp_path):
+    assert_exact(errors(corpus, tmp_path, tokens_per_step=100_000, micro_batch_size=64))
+    assert metrics(tmp_path, "tokens")[0] < 20_000
