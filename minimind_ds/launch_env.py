@@ -1,9 +1,14 @@
-"""Which rank this process is, as far as its launcher's environment tells. Light enough for `--help`."""
+"""What a launcher's environment says of this process, and how to launch a job. Light enough for `--help`."""
 
 from __future__ import annotations
 
 import os
+import socket
+import sys
+from pathlib import Path
 
+LOOPBACK = "127.0.0.1"
+RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
 MPI_SIZES = ("OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
@@ -19,3 +24,22 @@ def under_mpi() -> bool:
 def local_rank() -> int:
     names = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"] + ["SLURM_LOCALID"] * under_srun()
     return next((int(os.environ[name]) for name in names if name in os.environ), 0)
+
+
+def free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+def deepspeed_command(ranks: int) -> list[str]:
+    """The launcher, held to this machine whatever hostfile the cluster has."""
+    no_hostfile = ["--hostfile", os.devnull, "--master_addr", LOOPBACK, "--master_port", str(free_port())]
+    return [sys.executable, "-m", "deepspeed.launcher.runner", *no_hostfile, "--num_gpus", str(ranks)]
+
+
+def child_environment(**extra: str) -> dict[str, str]:
+    """For a job of its own, which finds this package even in a bare checkout."""
+    environment = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
+    paths = [str(Path(__file__).parent.parent), environment.get("PYTHONPATH")]
+    return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}

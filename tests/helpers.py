@@ -15,16 +15,18 @@ import psutil
 import torch
 from safetensors.torch import load_file
 
-from minimind_ds import TrainSettings, run_training
+from minimind_ds import TrainSettings
+from minimind_ds.launch_env import child_environment, free_port
 from minimind_ds.run_files import read_lines
-from minimind_ds.train.rendezvous import free_port
+from minimind_ds.train.cluster import join
+from minimind_ds.train.run import Run
+from minimind_ds.train.signals import StopRequest
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = str(ROOT / "launch/train.py")
 CLI = [sys.executable, "-m", "minimind_ds"]
 DEEPSPEED = [sys.executable, "-m", "deepspeed.launcher.runner"]
-RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
-WORDS = "the model reads a row of tokens and learns what comes next 模型 学习 下一个 词 ， 。 def return x + 1".split()
+WORDS = ["the", "model", "reads", "a", "row", "of", "tokens", "and", "learns", "what", "comes", "next", "模型", "学习", "下一个", "词", "，", "。", "def", "return", "x", "+", "1"]
 QUICK = {"model": "tiny", "max_seq_len": 32, "compile": False, "precision": "fp32", "report_to": ["none"]}
 
 
@@ -57,7 +59,9 @@ def settings(data, out, **changes):
 
 
 def train(data, out, **changes):
-    return run_training(settings(data, out, **changes))
+    """As `run_training`, less the second that the report's charts take."""
+    with StopRequest(changes.get("time_limit")) as stop, join(stop) as cluster:
+        return Run(settings(data, out, **changes), cluster, stop).execute()
 
 
 def flags(data, out, **changes):
@@ -94,11 +98,10 @@ def same_weights(first, second):
 
 
 def environment(**extra):
-    """Training inside the test process sets rank variables, which a child must not inherit."""
-    clean = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
+    clean = child_environment()
     paths = {
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": f"{ROOT / 'tests'}{os.pathsep}{clean['PYTHONPATH']}",
     }
     return {**clean, **paths, **{name: str(value) for name, value in extra.items()}}
 

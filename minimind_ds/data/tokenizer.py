@@ -54,7 +54,8 @@ class Tokenizer:
 
     @cached_property
     def spec(self) -> dict[str, Any]:
-        return dict(json.loads(self.definition))
+        optional = {"added_tokens": [], "normalizer": None, "pre_tokenizer": None, "decoder": None}
+        return {**optional, **json.loads(self.definition)}
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -165,7 +166,7 @@ def _parts(text: str) -> Iterator[str]:
 
 def from_sentencepiece(model: bytes, origin: str) -> Tokenizer:
     definition, bos, eos = sentencepiece_model.convert(model, origin)
-    return Tokenizer(definition, bos, eos, sentencepiece=model)
+    return Tokenizer(json.dumps(json.loads(definition), ensure_ascii=False), bos, eos, sentencepiece=model)
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
@@ -178,9 +179,7 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         path = found
     if path.suffix != ".json":
         return from_sentencepiece(path.read_bytes(), str(path))
-    spec: dict[str, Any] = {"added_tokens": [], "normalizer": None, "pre_tokenizer": None, "decoder": None}
-    spec |= read_json(path)
-    definition = json.dumps(spec, ensure_ascii=False)
+    definition = json.dumps(read_json(path), ensure_ascii=False)
     try:
         vocabulary = tokenizers.Tokenizer.from_str(definition).get_vocab()
     except Exception as error:  # tokenizers raises nothing narrower

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import torch
+
+from minimind_ds.model import attention
 from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.transformer import Transformer, initial_weights
 
 
 def activation_bytes(
@@ -19,3 +23,24 @@ def activation_bytes(
     blocks = shape.layers * shape.hidden_size * value_bytes + block if checkpointing else shape.layers * block
     head = (2 * shape.hidden_size + shape.vocab_size) * value_bytes
     return rows * length * (blocks + head)
+
+
+def saved_bytes(shape: ModelShape, rows: int, length: int, device: torch.device, dtype: torch.dtype) -> int:
+    """What autograd really keeps on this device's fast path, weights and their 16-bit copies aside."""
+    model = Transformer(shape, initial_weights(shape, 0)).to(device)
+    model.kernel = attention.fastest(device, dtype, compiled=True)
+    model.set_compiled(True)
+    weight_sizes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
+    storages: dict[int, int] = {}
+
+    def count(tensor: torch.Tensor) -> torch.Tensor:
+        if tuple(sorted(tensor.shape)) not in weight_sizes:
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    positions = torch.arange(length, device=device).repeat(rows, 1)
+    boundaries = torch.arange(rows + 1, device=device, dtype=torch.int32) * length
+    autocast = torch.autocast(device.type, torch.bfloat16, enabled=dtype != torch.float32)
+    with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor), autocast:
+        model(positions % shape.vocab_size, positions % shape.vocab_size, positions, boundaries)
+    return sum(storages.values())

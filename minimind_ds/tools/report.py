@@ -1,2 +1,103 @@
-def leave_report(out, warn):
-    pass
+"""One self-contained HTML page on one or several runs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import jinja2
+
+from minimind_ds.config.units import show_seconds
+from minimind_ds.files import atomic_file
+from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
+from minimind_ds.tools.charts import Curve, colour, svg_chart
+from minimind_ds.tools.diagnosis import Records, diagnose, series
+
+SHOWN_EVENTS, SHOWN_SAMPLES = 100, 5
+# Metric, title, and the factor that gives the title's unit.
+CHARTS = (
+    ("loss", "Training loss", 1),
+    ("valid_loss", "Held-out loss", 1),
+    ("valid_bits_per_byte", "Held-out bits per byte", 1),
+    ("grad_norm", "Gradient norm, before clipping", 1),
+    ("lr", "Learning rate", 1),
+    ("tokens_per_second", "Tokens a second", 1),
+    ("memory_bytes", "Peak memory, GB", 1e-9),
+    ("fill", "Fill, %", 100),
+    ("data_wait", "Waiting for data, %", 100),
+    ("flops_share", "Share of peak FLOPs, %", 100),
+    ("loss_scale", "fp16 loss scale", 1),
+)
+
+
+@dataclass(frozen=True)
+class RunView:
+    folder: Path
+    info: dict[str, Any]
+    metrics: Records
+    events: Records
+
+    @classmethod
+    def read(cls, folder: Path) -> RunView:
+        return cls(folder, read_run(folder), read_lines(folder / METRICS), read_lines(folder / EVENTS))
+
+    @property
+    def troubles(self) -> list[tuple[str, str]]:
+        return list(diagnose(self.metrics, self.info.get("settings", {}).get("grad_norm_warning", 10.0)))
+
+    def curve(self, key: str, factor: float) -> Curve:
+        tokens = itertools.accumulate(record["tokens"] for record in self.metrics)
+        points = [(x, r[key] * factor) for x, r in zip(tokens, self.metrics, strict=True) if r.get(key) is not None]
+        return [x for x, _ in points], [y for _, y in points]
+
+    def headline(self) -> dict[str, str]:
+        def last(key: str, style: str) -> str:
+            values = series(self.metrics, key)
+            return format(values[-1], style) if values else "-"
+
+        return {
+            "status": self.info.get("status", "starting"),
+            "step": last("step", ","),
+            "tokens": f"{sum(series(self.metrics, 'tokens')):,}",
+            "time": show_seconds(max(series(self.metrics, "seconds"), default=0)),
+            "tokens/s": f"{median(series(self.metrics, 'tokens_per_second') or [0]):,.0f}",
+            "loss": last("loss", ".4f"),
+            "held-out loss": last("valid_loss", ".4f"),
+            "perplexity": last("valid_perplexity", ",.1f"),
+            "bits a byte": last("valid_bits_per_byte", ".3f"),
+        }
+
+    def samples(self) -> Records:
+        return [event for event in self.events if event["kind"] == "sample"][-SHOWN_SAMPLES:]
+
+    def incidents(self) -> Records:
+        return [event for event in self.events if event["kind"] not in ("sample", "documents")][-SHOWN_EVENTS:]
+
+
+def write_report(folders: Sequence[Path], out: Path) -> list[RunView]:
+    runs = [RunView.read(folder) for folder in folders]
+    charts = {}
+    for key, title, factor in CHARTS:
+        curves = [run.curve(key, factor) for run in runs]
+        if any(xs for xs, _ in curves):
+            charts[title] = svg_chart(curves, "tokens")
+    names = sorted({name for run in runs for name in run.info.get("settings", {})})
+    settings = {name: [str(run.info.get("settings", {}).get(name)) for run in runs] for name in names}
+    source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
+    template = jinja2.Environment(autoescape=True).from_string(source)
+    with atomic_file(out) as partial:
+        page = template.render(runs=runs, charts=charts, settings=settings, colour=colour)
+        partial.write_text(page, encoding="utf-8", errors="replace")
+    return runs
+
+
+def leave_report(folder: Path, warn: Callable[[str], None]) -> None:
+    """At the end of a run, whose outcome a failure here must not change."""
+    try:
+        write_report([folder], folder / "report.html")
+    except Exception as error:
+        warn(f"cannot write {folder / 'report.html'} ({error}); `minimind-ds report` tries again")

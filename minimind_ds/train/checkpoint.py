@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,6 +54,13 @@ def read_checkpoint(path: Path, verify_files: bool = True) -> Checkpoint:
     return Checkpoint(path, RunState.model_validate(body["state"]))
 
 
+def _is_healthy(path: Path) -> bool:
+    try:
+        return read_checkpoint(path, verify_files=False).state.guard.healthy
+    except Damaged:
+        return False
+
+
 class Checkpoints:
     def __init__(self, run: Path, warn: Callable[[str], None]) -> None:
         self.run, self.folder, self.warn = run, run / "checkpoints", warn
@@ -61,7 +68,7 @@ class Checkpoints:
     def path(self, step: int) -> Path:
         return self.folder / f"step-{step}"
 
-    def newest(self, healthy_only: bool = False) -> Checkpoint | None:
+    def newest(self, suits: Callable[[RunState], bool] = lambda state: True) -> Checkpoint | None:
         """The newest that is whole. Damaged ones before it are set aside, so that their steps can be saved again."""
         damaged = {}
         for path in numbered_checkpoints(self.run):
@@ -70,7 +77,7 @@ class Checkpoints:
             except Damaged as problem:
                 damaged[path] = problem
                 continue
-            if found.state.guard.healthy or not healthy_only:
+            if suits(found.state):
                 for bad, cause in damaged.items():
                     self.warn(f"checkpoint {bad} is damaged ({cause}); using {path.name}")
                     aside = bad.with_name(f"{bad.name}.damaged")
@@ -104,11 +111,8 @@ class Checkpoints:
     def prune(self, best_step: int | None, keep: int = KEPT) -> None:
         paths = numbered_checkpoints(self.run)
         kept = {*paths[:keep], self.path(best_step) if best_step is not None else None}
-        for path in paths:
-            with suppress(Damaged):
-                if read_checkpoint(path, verify_files=False).state.guard.healthy:
-                    kept.add(path)
-                    break
+        # Two, since the update just before the newest may prove to be the one that did the damage.
+        kept.update(itertools.islice(filter(_is_healthy, paths), min(2, keep)))
         self._remove([path for path in paths if path not in kept])
 
     def remove_after(self, step: int) -> None:

@@ -28,9 +28,13 @@ EMULATE_PRECISION = "MINIMIND_DS_EMULATE_PRECISION"
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
+def _cpu_requested() -> bool:
+    return os.environ.get("DS_ACCELERATOR") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+
+
 def unusable_gpu() -> str | None:
-    """Why torch cannot use a GPU that this machine has. Hiding the GPUs is how one asks for the CPU."""
-    if torch.cuda.is_available() or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+    """Why torch cannot use a GPU that this machine has. None too if the user asked for the CPU."""
+    if _cpu_requested() or torch.cuda.is_available():
         return None
     if not shutil.which("nvidia-smi"):
         return None
@@ -48,13 +52,13 @@ def unusable_gpu() -> str | None:
     else:
         cause = f"torch is built for CUDA {torch.version.cuda}. Update the driver, or install torch for an older CUDA."
     found = listing.stdout.strip().splitlines()[0]
-    return f"there is a GPU ({found}) that torch cannot use: {cause} To train on the CPU, set CUDA_VISIBLE_DEVICES=''."
+    return f"there is a GPU ({found}) that torch cannot use: {cause} To train on the CPU, set DS_ACCELERATOR=cpu."
 
 
 def pick(local_rank: int = 0) -> torch.device:
     if problem := unusable_gpu():
         raise InputError(problem)
-    if not torch.cuda.is_available():
+    if _cpu_requested() or not torch.cuda.is_available():
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise InputError(

@@ -35,7 +35,9 @@ class DivergenceGuard(BaseModel):
 
     @property
     def healthy(self) -> bool:
-        return not self.non_finite and not self.high_loss
+        """Whether the latest step was a good one."""
+        good_step = self.last_good.step if self.last_good else 0
+        return all(bad.step < good_step for bad in (*self.non_finite, *self.high_loss))
 
     @property
     def trouble(self) -> str | None:
@@ -65,6 +67,7 @@ class DivergenceGuard(BaseModel):
         culprit = [self.last_good] if self.high_loss and self.last_good else []
         offending = [(span.start, span.end) for span in (*culprit, *self.non_finite, *self.high_loss)]
         carried = {
+            "non_finite": [],
             "non_finite_steps": self.non_finite_steps,
             "loss_scale_skips": self.loss_scale_skips,
             "rollbacks": self.rollbacks + 1,

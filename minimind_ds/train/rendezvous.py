@@ -12,15 +12,9 @@ import torch.distributed as dist
 
 from minimind_ds import launch_env
 from minimind_ds.errors import InputError
+from minimind_ds.launch_env import LOOPBACK, free_port
 
-LOOPBACK = "127.0.0.1"
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
-
-
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind((LOOPBACK, 0))
-        return int(probe.getsockname()[1])
 
 
 def discover() -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -140,7 +141,9 @@ class Run:
             console.on_warning(message)
         self._cleanup.enter_context(deepspeed_log(self.settings.out / "logs" / f"rank-{cluster.rank}.log", console))
         torch.manual_seed(job.sampler.seed)
+        started = time.monotonic()
         memory = ready_model(job, cluster, console, self.stop)
+        warm_up_seconds = round(time.monotonic() - started, 1)
         parameters = job.origin.shape.parameters
         config = engine_config.build(job.file, memory.size, job.precision, job.recipe.gradient_clipping, parameters)
         engine = self._cleanup.enter_context(closing(Engine(memory.model, config, job.recipe, job.precision, cluster)))
@@ -155,7 +158,8 @@ class Run:
         if changes:
             journal.announce("change", f"changed since the checkpoint: {'; '.join(changes)}")
         if self.folder:
-            self.folder.update(**overview.resolved(job, memory, cluster, config))
+            timing = {"warm_up_seconds": warm_up_seconds, "ready_at": round(time.time(), 1)}
+            self.folder.update(**overview.resolved(job, memory, cluster, config), **timing)
         journal.continue_from(state.step)
         return Loop(job, state, Stepper(engine, memory, job.data.train, self.stop), saver, journal)
 

@@ -83,7 +83,14 @@ class Saver:
 
     def roll_back(self, state: RunState) -> RunState:
         """Return to the last healthy checkpoint, or to the start, and record there what to pass over."""
-        target = self.cluster.from_leader(lambda: self.checkpoints.newest(healthy_only=True))
+        # The last good step's own update is suspect, so its checkpoint is the second choice.
+        suspect = state.guard.last_good.step if state.guard.last_good else None
+        target = self.cluster.from_leader(
+            lambda: (
+                self.checkpoints.newest(lambda saved: saved.guard.healthy and saved.step != suspect)
+                or self.checkpoints.newest(lambda saved: saved.guard.healthy)
+            )
+        )
         earlier = continued_state(self.job, target.state)[0] if target else self.job.new_state()
         earlier.guard = state.guard.rolled_back_to(earlier.guard)
         earlier.position = self.job.sampler.beyond(earlier.position, earlier.guard.passed_over)

@@ -46,11 +46,14 @@ def fragments(engine: Any) -> list[Fragment]:
     group_of = {id(parameter): index for index, group in enumerate(zero.bit16_groups) for parameter in group}
     found = []
     for name, parameter in parameters:
-        flat, mapping = zero.single_partition_of_fp32_groups[group_of[id(parameter)]], parameter._hp_mapping
-        place = (0, 0, 0)
-        if mapping is not None:
-            place = (mapping.hp_fragment_address.start, mapping.lp_fragment_address.start, mapping.hp_fragment.numel())
-        found.append(Fragment(name, parameter.shape, flat, *place))
+        group = group_of[id(parameter)]
+        flat = zero.single_partition_of_fp32_groups[group]
+        # Weights are views of one buffer, cut evenly among the ranks. DeepSpeed's own map of this, behind its
+        # safe_get_* functions, is wrong under round_robin_gradients.
+        offset = parameter.storage_offset() - zero.bit16_groups_flat[group].storage_offset()
+        offset -= engine.global_rank * flat.numel()
+        count = max(0, min(flat.numel(), offset + parameter.numel()) - max(0, offset))
+        found.append(Fragment(name, parameter.shape, flat, max(0, offset), max(0, -offset), count))
     return found
 
 

@@ -10,7 +10,6 @@ import torch
 import torch.distributed as dist
 from helpers import ds_json, final_weights, metrics, on_ranks, settings, train
 
-from minimind_ds import run_training
 from minimind_ds.data.cache import Cache
 from minimind_ds.data.sampler import Sampler
 from minimind_ds.model.transformer import Transformer, initial_weights
@@ -24,9 +23,8 @@ EIGHT_ROWS = 8 * 32
 
 
 def errors(data, out, **changes):
-    chosen = settings(data, out, steps=1, **changes)
-    run_training(chosen)
-    return first_step_errors(chosen)
+    train(data, out, steps=1, **changes)
+    return first_step_errors(settings(data, out, **changes))
 
 
 def assert_exact(found, case=None):
@@ -42,7 +40,10 @@ def test_one_rank(corpus, tmp_path, stage, batching, micro, accumulation):
     )
     assert_exact(errors(corpus, tmp_path / "run", deepspeed_config=file, batching=batching))
     resolved = json.loads((tmp_path / "run/run.json").read_text())["deepspeed_config"]
-    assert (resolved["train_micro_batch_size_per_gpu"], resolved["gradient_accumulation_steps"]) == (micro, accumulation)
+    assert (resolved["train_micro_batch_size_per_gpu"], resolved["gradient_accumulation_steps"]) == (
+        micro,
+        accumulation,
+    )
 
 
 def every_layout(corpus, chats, folder):
@@ -59,7 +60,11 @@ def every_layout(corpus, chats, folder):
         follows_plain_pytorch(corpus, out, optimizer, deepspeed_config=file)
 
 
-CLIPPED = {"2": {"stage": 2}, "3": {"stage": 3}, "2_offload": {"zero": {"offload_optimizer": {"device": "cpu"}}}}
+CLIPPED = {
+    "2": {"zero": {"round_robin_gradients": True}},
+    "3": {"stage": 3},
+    "2_offload": {"zero": {"offload_optimizer": {"device": "cpu"}}},
+}
 
 
 @pytest.mark.parametrize("ranks", [2, 3])
@@ -79,8 +84,8 @@ def newton_schulz(matrix):
 def follows_plain_pytorch(corpus, out, optimizer, **changes):
     """Three clipped steps, against torch's AdamW and a textbook Muon."""
     options = {"steps": 3, "lr": 1e-2, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0.5}
-    chosen = settings(corpus, out, optimizer=optimizer, tokens_per_step=EIGHT_ROWS, micro_batch_size=2, **options, **changes)
-    run_training(chosen)
+    train(corpus, out, optimizer=optimizer, tokens_per_step=EIGHT_ROWS, micro_batch_size=2, **options, **changes)
+    chosen = settings(corpus, out)
     cache = Cache(chosen)
     origin = find_origin(chosen, cache, None)
     documents = load_data(chosen, cache, origin, None).train
@@ -119,10 +124,16 @@ def test_compiled_blocks_with_checkpointing(corpus, tmp_path):
     assert "matmul attention, compiled" in (tmp_path / "run.json").read_text() or torch.cuda.is_available()
 
 
-@pytest.mark.parametrize("section", [{"torch_autocast": {"enabled": True, "dtype": "bf16"}}, {"bf16": {"enabled": True}}])
+@pytest.mark.parametrize(
+    "section", [{"torch_autocast": {"enabled": True, "dtype": "bf16"}}, {"bf16": {"enabled": True}}]
+)
 def test_bf16_with_64_accumulation_steps_is_as_near_to_fp32_as_with_one(corpus, tmp_path, monkeypatch, section):
     monkeypatch.setenv(EMULATE_PRECISION, "1")
-    options = {"deepspeed_config": ds_json(tmp_path / "ds.json", **section), "precision": None, "tokens_per_step": 64 * 32}
+    options = {
+        "deepspeed_config": ds_json(tmp_path / "ds.json", **section),
+        "precision": None,
+        "tokens_per_step": 64 * 32,
+    }
     one, many = (errors(corpus, tmp_path / str(rows), micro_batch_size=rows, **options).gradient for rows in (64, 1))
     assert 1e-4 < one < 2e-2
     assert many < 1.1 * one

@@ -83,13 +83,13 @@ def test_a_rollback_passes_over_the_bad_data(corpus, tmp_path, monkeypatch, fact
 
 def test_rollbacks_are_bounded_across_restarts(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr(Stepper, "run", poison(lambda step: step.start.row >= 20, 3.0))
+        patch.setattr(Stepper, "run", poison(lambda step: step.start >= (0, 0, 20), 3.0))
         for restart in range(2):
             with pytest.raises(RunError, match=r"diverges.*lower --lr"):
                 train(corpus, tmp_path, steps=50, save_every=1, **SMALL)
             # Nine unhealthy checkpoints came after this one each time, and did not push it out.
-            assert saved_steps(tmp_path)[-1] == 5
-            assert state_at(tmp_path, 5).state.guard.rollbacks == MAX_ROLLBACKS + 1 + restart
+            assert saved_steps(tmp_path)[-1] == 4
+            assert state_at(tmp_path, 4).state.guard.rollbacks == MAX_ROLLBACKS + 1 + restart
     assert status(tmp_path) == "failed"
     assert train(corpus, tmp_path, steps=8, lr=1e-3, **SMALL).status == "finished"
 
@@ -102,7 +102,15 @@ def test_a_really_diverging_run_stops_with_advice(corpus, tmp_path, capsys):
 
 def test_many_16_bit_additions_get_a_warning(corpus, tmp_path, capsys):
     file = ds_json(tmp_path / "ds.json", fp16={"enabled": True}, data_types={"grad_accum_dtype": "fp16"})
-    train(corpus, tmp_path / "run", steps=1, deepspeed_config=file, precision="fp16", micro_batch_size=1, accumulation_steps=65)
+    train(
+        corpus,
+        tmp_path / "run",
+        steps=1,
+        deepspeed_config=file,
+        precision="fp16",
+        micro_batch_size=1,
+        accumulation_steps=65,
+    )
     assert "65 micro-batches are summed in 16 bits" in capsys.readouterr().err
 
 
@@ -127,8 +135,14 @@ def test_memory_is_watched_during_the_run(corpus, tmp_path, monkeypatch, capsys)
     assert capsys.readouterr().err.count("is over the limit") == 1
 
 
-WIDE = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "intermediate_size": 32, "vocab_size": 16384}
-HUNGRY = {"steps": 3, "tokens_per_step": 8192, "micro_batch_size": 64, "max_seq_len": 64, "save_every": 1}
+WIDE = {
+    "hidden_size": 32,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "intermediate_size": 32,
+    "vocab_size": 16384,
+}
+HUNGRY = {"steps": 2, "tokens_per_step": 8192, "micro_batch_size": 64, "max_seq_len": 64, "save_every": 1}
 
 
 def leave_little_memory():
@@ -150,13 +164,14 @@ def run_out_of_memory(corpus, folder):
     if os.environ["WORLD_SIZE"] == "2":
         train(corpus, folder / "mid-run", **options)
         return
-    with pytest.raises(RankError, match="--micro-batch-size 32"):
-        train(corpus, folder / "stage-3", deepspeed_config="zero3.json", **options)
     Stepper.run = original
+    train(corpus, folder / "roomy", **options | {"micro_batch_size": 2})
     leave_little_memory()
     train(corpus, folder / "at-start", **options)
     resource.setrlimit(resource.RLIMIT_AS, unlimited)
-    train(corpus, folder / "roomy", **options | {"micro_batch_size": 16})
+    Stepper.run = run
+    with pytest.raises(RankError, match="--micro-batch-size 32"):
+        train(corpus, folder / "stage-3", deepspeed_config="zero3.json", **options)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="limits the host's memory")

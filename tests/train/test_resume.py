@@ -44,7 +44,9 @@ def test_stopping_mid_epoch_and_at_its_edge_ends_in_an_identical_checkpoint(corp
     assert metrics(tmp_path / "parts", "loss") == metrics(tmp_path / "whole", "loss")
 
 
-@pytest.mark.parametrize("section", [{"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 20}}])
+@pytest.mark.parametrize(
+    "section", [{"bf16": {"enabled": True}}, {"fp16": {"enabled": True, "initial_scale_power": 20}}]
+)
 @pytest.mark.parametrize("stage", [2, 3])
 def test_16_bit_weights_and_the_loss_scale_resume_exactly(corpus, tmp_path, monkeypatch, section, stage):
     monkeypatch.setenv(EMULATE_PRECISION, "1")

@@ -26,8 +26,8 @@ from helpers import (
     wait_for_step,
 )
 
+from minimind_ds.launch_env import free_port
 from minimind_ds.train.heartbeat import PATIENCE_VARIABLE
-from minimind_ds.train.rendezvous import free_port
 from minimind_ds.train.signals import STOP_SIGNALS, StopRequest
 
 ENDLESS = {"steps": 100_000, "schedule": "constant", "warmup_steps": 0, "tokens_per_step": 256, "micro_batch_size": 2}
@@ -77,7 +77,9 @@ def test_ending_the_outer_deepspeed_process_saves_and_leaves_no_orphans(corpus, 
 
 def test_a_closed_terminal_saves(corpus, tmp_path):
     ours, theirs = pty.openpty()
-    with started(["setsid", "--ctty", "--wait", *command(corpus, tmp_path)], stdin=theirs, stdout=theirs, stderr=theirs) as job:
+    with started(
+        ["setsid", "--ctty", "--wait", *command(corpus, tmp_path)], stdin=theirs, stdout=theirs, stderr=theirs
+    ) as job:
         os.close(theirs)
         wait_for_step(tmp_path, 3, job)
         os.close(ours)
@@ -151,7 +153,9 @@ def test_a_full_disk_warns_and_keeps_the_last_checkpoint(corpus, tmp_path, capsy
         train(corpus, out, steps=6, stop_after=2)
         room = os.statvfs(tmp_path)
         (tmp_path / "ballast").write_bytes(bytes(room.f_bavail * room.f_frsize - 100_000))
-        result = run([sys.executable, SCRIPT, *flags(corpus, out, steps=6, save_every=2)], check=False, env=environment())
+        result = run(
+            [sys.executable, SCRIPT, *flags(corpus, out, steps=6, save_every=2)], check=False, env=environment()
+        )
         assert result.returncode == 1
         assert "Training goes on" in result.stdout
         assert "The checkpoint of step 2 is intact" in result.stdout

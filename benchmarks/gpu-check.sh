@@ -1,0 +1,19 @@
+#!/usr/bin/env bash
+# The GPU tests and a short benchmark, from the bare source tree: gpu-check.sh OUT_FOLDER [bench flags]
+# Each part has a time limit, so that the whole ends within 9 minutes and keeps what it has.
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+python=${PYTHON:-python3} out=$1 status=0
+shift
+mkdir -p "$out"
+export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
+"$python" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "error: torch sees no GPU")' || exit 2
+
+part() {
+  timeout "$2" "$python" "${@:3}" 2>&1 | tee "$out/$1.txt" || status=1
+}
+part doctor 20 -m minimind_ds doctor
+part tests 170 -m pytest -q -m gpu
+part bench 340 -m minimind_ds bench --peers benchmarks --out "$out" --suites speed --repeats 1 --micro-batch-sizes 128 \
+  --only minimind-ds "recipe, eager" "recipe, compiled" "Trainer, grouped" "$@"
+exit "$status"

@@ -1,0 +1,88 @@
+"""Peer: the Hugging Face Trainer, with documents grouped by length or flattened, with or without ZeRO-2."""
+
+from __future__ import annotations
+
+import tempfile
+from typing import Any
+
+import peer
+import torch
+from torch.nn.utils.rnn import pad_sequence
+from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
+
+ZERO2 = {
+    **dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"),
+    "bf16": {"enabled": "auto"},
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": 2**25, "overlap_comm": False},
+    "timers": {"throughput": {"enabled": False}},
+}
+
+
+def pad_to_longest(records: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
+    # Padding on the right needs no mask, which lets attention take its causal fast path.
+    rows = [torch.as_tensor(record["input_ids"]) for record in records]
+    return {"input_ids": pad_sequence(rows, True, 0), "labels": pad_sequence(rows, True, peer.IGNORE)}
+
+
+class Timing(TrainerCallback):
+    tokens = positions = 0
+
+    def on_train_begin(self, *arguments: Any, **options: Any) -> None:
+        self.recorder = peer.Recorder()
+
+    def on_step_end(self, *arguments: Any, **options: Any) -> None:
+        self.recorder.step(int(self.tokens), self.positions)
+        self.tokens = self.positions = 0
+
+
+class CountingTrainer(Trainer):
+    timing = Timing()
+
+    def training_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
+        self.timing.tokens += (inputs["labels"][:, 1:] != peer.IGNORE).sum()
+        self.timing.positions += inputs["labels"].numel()
+        return super().training_step(model, inputs, *arguments, **options)
+
+
+def main() -> None:
+    parser = peer.arguments()
+    parser.add_argument("--layout", choices=["grouped", "flattened"], required=True)
+    parser.add_argument("--zero2", action="store_true")
+    parser.add_argument("--local_rank", type=int)
+    args = parser.parse_args()
+    on_gpu = torch.cuda.is_available()
+    if args.zero2:
+        from minimind_ds.train.zero_internals import prepare_deepspeed
+
+        prepare_deepspeed(torch.device("cuda" if on_gpu else "cpu"))
+    model = peer.model(args.workload, args.seed)
+    if on_gpu and args.layout == "flattened":
+        model.set_attn_implementation("flex_attention")  # else one long row costs its length squared
+    with tempfile.TemporaryDirectory() as scratch:
+        settings = TrainingArguments(
+            scratch,
+            max_steps=args.steps,
+            per_device_train_batch_size=args.micro_batch_size,
+            gradient_accumulation_steps=max(1, round(args.documents_per_step / args.micro_batch_size)),
+            train_sampling_strategy="group_by_length" if args.layout == "grouped" else "random",
+            learning_rate=5e-4,
+            bf16=args.precision == "bf16",
+            use_cpu=not on_gpu and not args.zero2,
+            torch_compile=args.compile,
+            deepspeed=ZERO2 if args.zero2 else None,
+            save_strategy="no",
+            logging_strategy="no",
+            disable_tqdm=True,
+        )
+        CountingTrainer(
+            model,
+            settings,
+            data_collator=pad_to_longest if args.layout == "grouped" else DataCollatorWithFlattening(),
+            train_dataset=[{"input_ids": tokens.tolist()} for tokens in peer.documents(args.workload, "train")],
+            callbacks=[CountingTrainer.timing],
+        ).train()
+    CountingTrainer.timing.recorder.write(args.result)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,59 @@
+#!/usr/bin/env bash
+# No arguments: the demo. Flags, or `train`: training through the deepspeed launcher. Anything else passes through.
+# NNODES, NODE_RANK and MASTER_ADDR (and MASTER_PORT, NUM_GPUS) make it one node of several.
+set -euo pipefail
+
+fail() {
+  echo "error: $1" >&2
+  exit 2
+}
+
+# Started as root, become the owner of the mounted folder, so that what is written there is theirs.
+if [ "$(id -u)" -eq 0 ] && [ "$(stat -c %u .)" -ne 0 ]; then
+  exec setpriv --reuid "$(stat -c %u .)" --regid "$(stat -c %g .)" --clear-groups "$0" "$@"
+fi
+# A user that the image does not know has neither a name nor a home, and torch wants both.
+export USER=${USER:-trainer}
+[ -w "${HOME:-/nowhere}" ] || export HOME=/tmp
+# Token stores and compiled code outlive the container if they lie on the volume.
+[ ! -w . ] || export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$PWD/.cache}
+export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-${XDG_CACHE_HOME:-/tmp}/torchinductor}
+
+nodes=${NNODES:-1}
+case "${1:-demo}" in
+  -h | --help | --version) exec minimind-ds "$@" ;;
+  -*) set -- train "$@" ;;
+  train | demo) set -- "${@:-demo}" ;;
+  doctor) [ "$nodes" != 1 ] || exec minimind-ds "$@" ;;
+  prepare | plan | check | eval | generate | export | report | bench) exec minimind-ds "$@" ;;
+  *) exec "$@" ;;
+esac
+
+[[ " $* " != *" --help "* ]] || exec minimind-ds "$@"
+[ -w . ] || [[ " $* " == *" --out"* ]] || fail "$PWD is not writable by user $(id -u). Pass --user \"\$(id -u):\$(id -g)\" to docker run."
+ranks=${NUM_GPUS:-$(python3 -c 'import torch; print(max(1, torch.cuda.device_count()))')}
+[[ $nodes =~ ^[1-9][0-9]*$ && $ranks =~ ^[1-9][0-9]*$ ]] || fail "NNODES and NUM_GPUS must be whole numbers from 1"
+launcher=(deepspeed --master_port "${MASTER_PORT:-29500}")
+if [ "$nodes" -gt 1 ]; then
+  [ -n "${MASTER_ADDR:-}" ] || fail "NNODES is $nodes, so MASTER_ADDR must name the node of rank 0"
+  if ! [[ ${NODE_RANK:-} =~ ^[0-9]+$ ]] || [ "$NODE_RANK" -ge "$nodes" ]; then
+    fail "NNODES is $nodes, so NODE_RANK must be from 0 to $((nodes - 1))"
+  fi
+  hostfile=$(mktemp)
+  for ((node = 0; node < nodes; node++)); do echo "node$node slots=$ranks"; done >"$hostfile"
+  launcher+=(--hostfile "$hostfile" --no_ssh --node_rank "$NODE_RANK" --master_addr "$MASTER_ADDR")
+elif [ -n "${NUM_GPUS:-}" ] || [ -z "${CUDA_VISIBLE_DEVICES:-}" ]; then
+  launcher+=(--num_gpus "$ranks") # this flag would override a choice made in CUDA_VISIBLE_DEVICES
+fi
+
+# `deepspeed` dies of SIGTERM and leaves its ranks behind, and the container would end with it, in mid-save.
+# So it gets a process group of its own, the signal goes to the whole group, and this script waits for all of it.
+set -m
+"${launcher[@]}" --module minimind_ds "$@" </dev/null &
+group=$! stopped=0 status=0
+set +m
+trap 'stopped=1; kill -TERM -- "-$group" 2>/dev/null || true' TERM INT HUP USR1
+wait "$group" || status=$?
+while ps -A -o pgid=,stat= | grep -E "^ *$group +[^Z]" >/dev/null; do sleep 0.2 || true; done
+[ "$stopped" -eq 0 ] || status=75
+exit "$status"

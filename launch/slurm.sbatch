@@ -1,0 +1,27 @@
+#!/usr/bin/env bash
+# Train under Slurm: save before the time limit, and requeue until the run is finished.
+#
+#   sbatch --nodes 2 --ntasks-per-node 4 --gpus-per-node 4 launch/slurm.sbatch --data DATA --out RUN [flags]
+#
+# One task is one rank, on the GPUs that Slurm chose. Submit it with the environment active, so that
+# minimind-ds is on PATH. RUN must be on storage that every node sees, since a requeued job may land elsewhere.
+#SBATCH --job-name=minimind-ds
+#SBATCH --time=04:00:00
+#SBATCH --cpus-per-task=4
+#SBATCH --signal=USR1@120
+#SBATCH --requeue
+#SBATCH --open-mode=append
+set -euo pipefail
+
+MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)}
+export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
+
+status=0
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" minimind-ds train "$@" || status=$?
+
+# 75: saved and paused. srun reports the highest status of its tasks.
+if [ "$status" -eq 75 ]; then
+  echo "paused: requeueing job $SLURM_JOB_ID"
+  exec scontrol requeue "$SLURM_JOB_ID"
+fi
+exit "$status"

@@ -1,0 +1,130 @@
+from __future__ import annotations
+
+import tempfile
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, PositiveInt
+
+from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
+from minimind_ds.config.settings import CacheSettings, JobSettings, PrecisionFlag
+from minimind_ds.config.units import Count, show_bytes
+from minimind_ds.errors import InputError
+from minimind_ds.files import write_json
+
+Suite = Literal["speed", "techniques", "accumulation", "convergence"]
+
+
+class Flags(CacheSettings):
+    """Measure real tokens a second and memory on this device. Run nothing else meanwhile."""
+
+    data: list[str] = Field(default_factory=list)
+    """Text to train on. Default: the demo's."""
+    valid: list[str] = Field(default_factory=list)
+    """Held-out text, for the convergence suite."""
+    tokenizer: str | None = None
+    model: str = "26m"
+    max_seq_len: int = Field(default=512, ge=8)
+    precision: PrecisionFlag = "auto"
+    """For every contender."""
+    suites: list[Suite] = Field(default=["speed", "techniques"], min_length=1)
+    only: list[str] = Field(default_factory=list)
+    """Run only the contenders whose name holds one of these words."""
+    peers: Path | None = None
+    """The repository's benchmarks folder, to add the MiniMind recipe and the Trainer."""
+    tokens_per_step: Count | None = None
+    """Default: 8192 on a CPU, 65536 on a GPU."""
+    micro_batch_sizes: list[PositiveInt] = Field(default_factory=list)
+    """The speed suite gives each contender its best; the others take the first. Default: 8 2 on a CPU, else 128 32."""
+    steps: PositiveInt | None = None
+    """Timed steps a trial. Default: 3 on a CPU, 20 on a GPU."""
+    warm_up_steps: PositiveInt = 2
+    """Steps before the timed ones."""
+    repeats: PositiveInt = 3
+    """Trials of each contender, taken in turns."""
+    convergence_tokens: Count = 1_048_576
+    """Length of each run of the convergence suite."""
+    out: Path = Path("results/bench")
+    """Where bench.json and bench.png go."""
+    as_json: JsonFlag = False
+
+
+def _row(name: str, row: dict[str, Any]) -> list[str]:
+    if "error" in row:
+        return [name, "failed", *["-"] * (len(HEADER) - 1)]
+    return [
+        name,
+        f"{row['tokens_per_second']:,.0f}",
+        f"{row['slowest']:,.0f} to {row['fastest']:,.0f}" if row["trials"] > 1 else "-",
+        str(row["micro_batch_size"]),
+        show_bytes(row["memory_bytes"]),
+        f"{row['fill']:.1%}",
+        "-" if row["data_wait"] is None else f"{row['data_wait']:.2%}",
+        show_bytes(row["reduced_bytes"]) if row["reduced_bytes"] else "-",
+        f"{row['startup_seconds']:.0f} s",
+        f"{row['compile_seconds']:.0f} s",
+    ]
+
+
+HEADER = ["tokens/s", "spread", "micro-batch", "memory", "fill", "data wait", "reduced", "start-up", "compile"]
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds.config import precision
+    from minimind_ds.data.cache import Cache
+    from minimind_ds.data.demo_text import write_demo_text
+    from minimind_ds.tools.bench import runner, suites, workload
+    from minimind_ds.tools.bench.plot import plot
+    from minimind_ds.train import device as devices
+
+    if flags.peers and not (flags.peers / "trainer.py").is_file():
+        raise InputError(f"--peers {flags.peers} is not the repository's benchmarks folder")
+    cache, device = Cache(flags, note), devices.pick()
+    on_gpu = device.type == "cuda"
+    arithmetic, _ = precision.choose(flags.precision, None, devices.native_formats(device), not on_gpu)
+    shared = flags.model_dump(include=set(JobSettings.model_fields) - {"steps"})
+    settings = JobSettings(**shared | {"data": flags.data or [write_demo_text(cache.folder)]})
+    rows = max(1, (flags.tokens_per_step or (65536 if on_gpu else 8192)) // flags.max_seq_len)
+    title = f"{flags.model} on {devices.name(device)}, {arithmetic}, torch {version('torch')}"
+    results: dict[str, Any] = {"title": title, "flags": flags.model_dump(mode="json"), "suites": {}}
+    with tempfile.TemporaryDirectory(prefix="minimind-ds-bench-") as scratch:
+        work = workload.prepare(settings, cache, Path(scratch) / "workload")
+        bench = suites.Bench(
+            runner.Runner(work, flags.peers, arithmetic, rows, Path(scratch)),
+            device,
+            arithmetic,
+            flags.micro_batch_sizes or ([128, 32] if on_gpu else [8, 2]),
+            flags.steps or (20 if on_gpu else 3),
+            flags.warm_up_steps,
+            flags.repeats,
+            flags.only,
+            note,
+        )
+        for name in flags.suites:
+            arguments = [flags.convergence_tokens] * (name == "convergence")
+            results["suites"][name] = getattr(bench, name)(*arguments)
+            write_json(flags.out / "bench.json", results)
+    plot(results["suites"], title, flags.out / "bench.png")
+    if flags.as_json:
+        print_json(results)
+    else:
+        _print(results)
+    return int(any("error" in row for suite in results["suites"].values() for row in suite.get("table", {}).values()))
+
+
+def _print(results: dict[str, Any]) -> None:
+    print(results["title"])
+    for name, suite in results["suites"].items():
+        print()
+        if "table" in suite:
+            print_table([[name, *HEADER], *(_row(label, row) for label, row in suite["table"].items())])
+        if "matmul_flops" in suite:
+            flops, per_token = suite["matmul_flops"], suite["flops_per_token"]
+            print(
+                f"ceiling: {flops / 1e9:,.0f} GFLOP/s over {per_token / 1e6:,.1f} MFLOP = {flops / per_token:,.0f} tokens/s"
+            )
+        for label, points in suite.get("curves", {}).items():
+            print(f"{label}: held-out loss {points[-1]['valid_loss']:.4f} after {points[-1]['seconds']:,.0f} s")
+        for label, ratio in suite["ratios"].items():
+            print(f"{label}: {ratio:.2f}")

@@ -1,0 +1,39 @@
+from __future__ import annotations
+
+import os
+from dataclasses import asdict
+from pathlib import Path
+
+from minimind_ds import launch_env
+from minimind_ds.commands.output import JsonFlag, print_json, print_table
+from minimind_ds.config.settings import Settings
+from minimind_ds.files import default_cache_dir
+
+
+class Flags(Settings):
+    """Check versions, devices, compiler, memory, disk and MPI. Under a launcher, check every rank and the network."""
+
+    out: Path = Path("runs")
+    """Where runs will be written."""
+    cache_dir: Path | None = None
+    """Where token stores will be kept."""
+    as_json: JsonFlag = False
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds.tools.doctor import check_cluster, check_machine
+    from minimind_ds.train.cluster import join
+    from minimind_ds.train.signals import StopRequest
+
+    checks = check_machine({"--out": flags.out, "--cache-dir": flags.cache_dir or default_cache_dir()})
+    if "WORLD_SIZE" in os.environ or launch_env.under_mpi() or launch_env.under_srun():
+        with join(StopRequest()) as cluster:
+            checks = check_cluster(cluster, checks) if cluster.size > 1 else checks
+        if not cluster.is_leader:
+            return 0
+    healthy = all(check.level != "error" for check in checks)
+    if flags.as_json:
+        print_json({"ok": healthy, "checks": [asdict(check) for check in checks]})
+    else:
+        print_table([(c.level, c.name, f"{c.found} -> {c.fix}" if c.fix else c.found) for c in checks])
+    return 0 if healthy else 1

@@ -1,0 +1,49 @@
+from __future__ import annotations
+
+from pydantic import PositiveInt
+
+from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
+from minimind_ds.config.settings import JobSettings
+from minimind_ds.config.units import show_bytes, show_seconds
+
+
+class Flags(JobSettings):
+    """Batch arithmetic, memory, time and cost of a run, without training. --data adds steps and fill."""
+
+    ranks: PositiveInt | None = None
+    """How many GPUs. Default: what the JSON implies, else 1."""
+    card: str | None = None
+    """A card to estimate for, such as 3090, 4090, t4, a100 or h100."""
+    as_json: JsonFlag = False
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds.data.cache import Cache
+    from minimind_ds.tools.plan import ASSUMED_PEAK_SHARE, make_plan
+
+    plan = make_plan(flags, Cache(flags, note), flags.ranks, flags.card)
+    if flags.as_json:
+        print_json(plan)
+        return 0
+    rows = [
+        ("model", f"{plan['parameters']:,} parameters, {plan['precision']}, ZeRO-{plan['stage']}"),
+        ("batch", f"{plan['batch']}; {plan['tokens_per_step']:,} tokens"),
+        ("rate", f"{plan['lr']:.3g}, {plan['optimizer']}"),
+        ("steps", f"{plan['steps']:,}" if plan["steps"] else "give --data, --tokens or --steps"),
+        ("reductions", f"{plan['reductions_per_step']} a step"),
+        ("fill", ", ".join(f"{mode} {share:.1%}" for mode, share in plan["fill"].items()) or "give --data"),
+        ("memory a rank", ", ".join(f"{part} {show_bytes(size)}" for part, size in plan["memory_bytes"].items())),
+    ]
+    if seconds := plan["estimated_seconds"]:
+        rows.append(("time", f"about {show_seconds(seconds)}, assuming {ASSUMED_PEAK_SHARE:.0%} of the card's peak"))
+    if cost := plan["estimated_cost"]:
+        rows.append(("cost", f"about {cost:,.2f}"))
+    print_table(rows + [("note", message) for message in plan["notes"]])
+    print("\nthe same step, divided in other ways:")
+    fits = {None: "", True: "fits", False: "too large"}
+    ways = [
+        (way["micro_batch_size"], way["accumulation_steps"], show_bytes(way["memory_bytes"]), fits[way["fits"]])
+        for way in plan["splits"]
+    ]
+    print_table([("micro-batch", "accumulation", "memory", flags.card or ""), *ways])
+    return 0

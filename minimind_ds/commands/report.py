@@ -1,0 +1,38 @@
+from __future__ import annotations
+
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from minimind_ds.commands.output import JsonFlag, print_json
+from minimind_ds.config.settings import Settings
+from minimind_ds.errors import InputError
+
+
+class Flags(Settings):
+    """Write one HTML page on one or several runs, finished or not, and say what looks wrong."""
+
+    runs: Positional[list[Path]]
+    """Run folders."""
+    out: Path | None = None
+    """Default: report.html in the run folder or, for several runs, in the current one."""
+    as_json: JsonFlag = False
+
+
+def run(flags: Flags) -> int:
+    from minimind_ds.tools.report import write_report
+
+    if not flags.runs:
+        raise InputError("name at least one run folder")
+    out = flags.out or (flags.runs[0] if len(flags.runs) == 1 else Path()) / "report.html"
+    if out.suffix not in (".html", ".htm"):
+        raise InputError(f"--out {out} must end in .html")
+    runs = write_report(flags.runs, out)
+    if flags.as_json:
+        print_json({"report": out, "troubles": {str(run.folder): dict(run.troubles) for run in runs}})
+        return 0
+    for run in runs:
+        for trouble, advice in run.troubles:
+            print(f"{run.folder}: {trouble}. {advice}")
+    print(f"wrote {out}")
+    return 0

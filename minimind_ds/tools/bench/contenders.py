@@ -1,0 +1,69 @@
+"""Who takes part in each suite."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+OURS, OURS_MUON, RECIPE = "minimind-ds, AdamW", "minimind-ds, Muon", "MiniMind recipe, eager"
+TRAINER = "Trainer"
+ACCUMULATION_ROWS = 32
+
+
+@dataclass(frozen=True)
+class Contender:
+    name: str
+    flags: list[str] = field(default_factory=list)
+    peer_script: str | None = None  # in the peers' folder; None is minimind-ds itself
+    ranks: int = 1
+    rows_per_step: int | None = None
+    micro_batch_size: int | None = None
+
+
+def speed(with_peers: bool) -> list[Contender]:
+    ours = [Contender(OURS), Contender(OURS_MUON, ["--optimizer", "muon"])]
+    if not with_peers:
+        return ours
+    trainers = [
+        Contender(f"{TRAINER}, {layout}{label}", ["--compile", "--layout", layout, *zero], "trainer.py")
+        for layout in ("grouped", "flattened")
+        for label, zero in (("", []), (", ZeRO-2", ["--zero2"]))
+    ]
+    recipes = [
+        Contender(RECIPE, [], "minimind_recipe.py"),
+        Contender("MiniMind recipe, compiled", ["--compile"], "minimind_recipe.py"),
+    ]
+    return [*ours, *recipes, *trainers]
+
+
+def techniques(mixed_precision: bool, two_ranks: bool) -> list[Contender]:
+    """Each differs from the first in one thing."""
+    return [
+        Contender("default"),
+        Contender("not compiled", ["--no-compile"]),
+        Contender("bucketed", ["--batching", "bucketed"]),
+        Contender("padded", ["--batching", "padded"]),
+        Contender("padded, not compiled", ["--batching", "padded", "--no-compile"]),
+        *[Contender("fp32", ["--precision", "fp32"])] * mixed_precision,
+        Contender("gradient checkpointing", ["--gradient-checkpointing"]),
+        Contender("ZeRO-1", ["--deepspeed-config", "zero1.json"]),
+        Contender("ZeRO-3", ["--deepspeed-config", "zero3.json"]),
+        *[Contender("two ranks", ranks=2)] * two_ranks,
+    ]
+
+
+def accumulation() -> list[Contender]:
+    return [
+        Contender(f"{rows} rows x {ACCUMULATION_ROWS // rows}", rows_per_step=ACCUMULATION_ROWS, micro_batch_size=rows)
+        for rows in (32, 8, 4, 1)
+    ]
+
+
+def convergence(with_peers: bool) -> list[Contender]:
+    """The baseline first. Without the peers, minimind-ds plays the recipe itself."""
+    recipe_flags = "--lr 5e-4 --schedule cosine --warmup-steps 0 --weight-decay 0.01 --batching padded --no-compile"
+    baseline = (
+        Contender(RECIPE, [], "minimind_recipe.py")
+        if with_peers
+        else Contender("padded baseline", recipe_flags.split())
+    )
+    return [baseline, *speed(with_peers=False)]

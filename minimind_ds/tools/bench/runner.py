@@ -1,0 +1,105 @@
+"""Run one contender once, in a fresh process, and sum up its steps."""
+
+from __future__ import annotations
+
+import json
+import shutil
+import statistics
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from minimind_ds.config.precision import has_fp32_weights
+from minimind_ds.errors import RunError
+from minimind_ds.launch_env import child_environment, deepspeed_command
+from minimind_ds.model.presets import ModelShape
+from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
+from minimind_ds.tools.bench.contenders import Contender
+from minimind_ds.tools.bench.workload import Workload
+
+# The allocator settings that minimind-ds makes for itself on a CPU. The peers get them too.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+@dataclass(frozen=True)
+class Trial:
+    steps: list[dict[str, Any]]
+    startup_seconds: float  # until step 1 could begin, less compiling
+    compile_seconds: float  # trial passes before step 1; what step 1 itself compiles is added in `summarise`
+    reduced_bytes: int | None = None
+
+
+@dataclass(frozen=True)
+class Runner:
+    workload: Workload
+    peers: Path | None
+    precision: str
+    rows_per_step: int
+    scratch: Path
+
+    def run(self, contender: Contender, micro_batch_size: int, steps: int, eval_every: int | None = None) -> Trial:
+        rows = contender.rows_per_step or self.rows_per_step
+        out = self.scratch / str(time.monotonic_ns())
+        flags = ["--micro-batch-size", str(micro_batch_size), "--precision", self.precision]
+        flags += ["--steps", str(steps), "--eval-every", str(eval_every)] if eval_every else []
+        if contender.peer_script and self.peers:
+            flags += ["--workload", str(self.workload.folder), "--result", str(out), "--steps", str(steps)]
+            flags += ["--documents-per-step", str(self.workload.hand_to_peers(steps, rows))]
+            launcher = deepspeed_command(1) if "--zero2" in contender.flags else [sys.executable]
+            _execute([*launcher, str(self.peers / contender.peer_script), *flags, *contender.flags], contender)
+            result = json.loads(out.read_text())
+            return Trial(result["steps"], result["startup_seconds"], 0.0)
+        # Stopping short of the run's length spares the final evaluation.
+        flags += [] if eval_every else ["--steps", str(steps + 1), "--stop-after", str(steps)]
+        flags += ["--out", str(out), "--tokens-per-step", str(rows * self.workload.max_seq_len), "--optimizer", "adamw"]
+        launcher = [*deepspeed_command(contender.ranks), "--module"] if contender.ranks > 1 else [sys.executable, "-m"]
+        started = time.time()
+        _execute([*launcher, "minimind_ds", "train", *self.workload.train_flags, *flags, *contender.flags], contender)
+        run, warnings = read_run(out), [event["message"] for event in read_lines(out / EVENTS)]
+        if changed := [text for text in warnings if "The update stays the same" in text or "failed" in text]:
+            raise RunError(f"{contender.name} did not run as asked: {changed[0]}")
+        warm_up = run["warm_up_seconds"]
+        trial = Trial(read_lines(out / METRICS), run["ready_at"] - started - warm_up, warm_up, _reduced_bytes(run))
+        shutil.rmtree(out)
+        return trial
+
+
+def _reduced_bytes(run: dict[str, Any]) -> int:
+    """By arithmetic: the gradient once a step with fp32 weights, else once a micro-batch in 16 bits."""
+    parameters, settings = ModelShape(**run["model"]).parameters, run["settings"]
+    return parameters * (4 if has_fp32_weights(settings["precision"]) else 2 * settings["accumulation_steps"])
+
+
+def _execute(command: list[str], contender: Contender) -> None:
+    done = subprocess.run(command, env=child_environment(**ALLOCATOR), capture_output=True, text=True, check=False)
+    if done.returncode:
+        last_line = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
+        raise RunError(f"{contender.name} failed: {last_line}")
+
+
+def step_seconds(step: dict[str, Any]) -> float:
+    return float(step["tokens"] / step["tokens_per_second"])
+
+
+def summarise(trials: list[Trial], warm_up_steps: int) -> dict[str, Any]:
+    """A trial's rate is its real tokens over its time, after the warm-up steps."""
+    measured = [trial.steps[warm_up_steps:] for trial in trials]
+    rates = [sum(step["tokens"] for step in steps) / sum(map(step_seconds, steps)) for steps in measured]
+    steps, first = [step for steps in measured for step in steps], trials[0]
+    slower_start = sum(step_seconds(step) - step["tokens"] / rates[0] for step in first.steps[:warm_up_steps])
+    return {
+        "tokens_per_second": statistics.median(rates),
+        "slowest": min(rates),
+        "fastest": max(rates),
+        "trials": len(trials),
+        "memory_bytes": max(step["memory_bytes"] for step in steps),
+        "fill": statistics.harmonic_mean([step["fill"] for step in steps]),
+        "data_wait": statistics.mean(step["data_wait"] for step in steps) if "data_wait" in steps[0] else None,
+        "startup_seconds": statistics.median(trial.startup_seconds for trial in trials),
+        "compile_seconds": first.compile_seconds + max(0.0, slower_start),
+        "reduced_bytes": first.reduced_bytes,
+        "losses": [step["loss"] for step in first.steps if "loss" in step],
+    }

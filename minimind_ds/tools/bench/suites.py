@@ -1,0 +1,132 @@
+"""Run the suites, and work out the ratios."""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from minimind_ds.config.precision import Precision
+from minimind_ds.errors import RunError
+from minimind_ds.model.activations import saved_bytes
+from minimind_ds.tools.bench import contenders
+from minimind_ds.tools.bench.contenders import OURS, OURS_MUON, RECIPE, TRAINER, Contender
+from minimind_ds.tools.bench.runner import Runner, Trial, step_seconds, summarise
+from minimind_ds.tools.bench.workload import matmul_flops
+from minimind_ds.train.device import DTYPES
+
+EVALUATIONS = 16
+Table = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Bench:
+    runner: Runner
+    device: torch.device
+    precision: Precision
+    micro_batch_sizes: Sequence[int]
+    steps: int
+    warm_up_steps: int
+    repeats: int
+    only: Sequence[str]
+    say: Callable[[str], None]
+
+    def _table(self, everyone: list[Contender], sizes: Sequence[int]) -> Table:
+        """The first round tries every micro-batch size, and later rounds repeat each contender's best."""
+        trials: dict[str, tuple[int, list[Trial]]] = {}
+        table: Table = {}
+        chosen = [c for c in everyone if not self.only or any(word in c.name for word in self.only)]
+        for round_number, contender in itertools.product(range(self.repeats), chosen):
+            name = contender.name
+            untried = [contender.micro_batch_size] if contender.micro_batch_size else sizes
+            for size in untried if round_number == 0 else [trials[name][0]] if name in trials else []:
+                try:
+                    trial = self.runner.run(contender, size, self.warm_up_steps + self.steps)
+                except RunError as error:
+                    self.say(str(error))
+                    table.setdefault(name, {"error": str(error)})
+                    continue
+                rate = summarise([trial], self.warm_up_steps)["tokens_per_second"]
+                self.say(f"{name}, micro-batch {size}: {rate:,.0f} tokens/s")
+                if round_number:
+                    trials[name][1].append(trial)
+                elif name not in trials or rate > table[name]["tokens_per_second"]:
+                    trials[name] = (size, [trial])
+                table[name] = {"micro_batch_size": trials[name][0], **summarise(trials[name][1], self.warm_up_steps)}
+        return table
+
+    def speed(self) -> dict[str, Any]:
+        workload = self.runner.workload
+        steps = workload.first_steps(self.warm_up_steps + self.steps, self.runner.rows_per_step)
+        per_token = workload.shape.flops_per_token(statistics.mean(step.context for step in steps))
+        flops = matmul_flops(self.device, DTYPES[self.precision])
+        table = self._table(contenders.speed(self.runner.peers is not None), self.micro_batch_sizes)
+        rates = {name: row["tokens_per_second"] for name, row in table.items() if "error" not in row}
+        rivals = {
+            "share of the ceiling": flops / per_token,
+            "over the best Trainer": max((rate for name, rate in rates.items() if TRAINER in name), default=None),
+            "over the MiniMind recipe, eager": rates.get(RECIPE),
+        }
+        ratios = {name: rates[OURS] / rate for name, rate in rivals.items() if rate and OURS in rates}
+        return {"table": table, "matmul_flops": flops, "flops_per_token": per_token, "ratios": ratios}
+
+    def techniques(self) -> dict[str, Any]:
+        two_ranks = self.device.type == "cpu" or torch.cuda.device_count() > 1
+        table = self._table(contenders.techniques(self.precision != "fp32", two_ranks), self.micro_batch_sizes[:1])
+        workload = self.runner.workload
+        wide, mixed = (
+            saved_bytes(workload.shape, self.micro_batch_sizes[0], workload.max_seq_len, self.device, dtype)
+            for dtype in (torch.float32, torch.bfloat16)
+        )
+        ratios = {"activations, bf16 over fp32": mixed / wide}
+        ratios |= _ratio(
+            "packed over padded, not compiled", table, "default", "padded, not compiled", "tokens_per_second"
+        )
+        return {"table": table, "activation_bytes": {"fp32": wide, "bf16": mixed}, "ratios": ratios}
+
+    def accumulation(self) -> dict[str, Any]:
+        table = self._table(contenders.accumulation(), [])
+        return {
+            "table": table,
+            "ratios": _ratio("memory, 4 x 8 over 32 x 1", table, "4 rows x 8", "32 rows x 1", "memory_bytes"),
+        }
+
+    def convergence(self, tokens: int) -> dict[str, Any]:
+        steps = -(-tokens // (self.runner.rows_per_step * self.runner.workload.max_seq_len))
+        curves = {}
+        for contender in contenders.convergence(self.runner.peers is not None):
+            self.say(f"{contender.name}: {steps} steps")
+            trial = self.runner.run(contender, self.micro_batch_sizes[0], steps, max(1, steps // EVALUATIONS))
+            curves[contender.name] = curve(trial.steps)
+        return compare_curves(curves)
+
+
+def _ratio(label: str, table: Table, above: str, below: str, key: str) -> dict[str, float]:
+    values = [table.get(name, {}).get(key) for name in (above, below)]
+    return {label: values[0] / values[1]} if values[0] and values[1] else {}
+
+
+def curve(steps: list[dict[str, Any]]) -> list[dict[str, float]]:
+    """Held-out loss against tokens and training time, which leaves out start-up and evaluation."""
+    tokens, seconds = (
+        itertools.accumulate(step["tokens"] for step in steps),
+        itertools.accumulate(map(step_seconds, steps)),
+    )
+    return [
+        {"tokens": count, "seconds": elapsed, "valid_loss": step["valid_loss"]}
+        for step, count, elapsed in zip(steps, tokens, seconds, strict=True)
+        if step.get("valid_loss") is not None
+    ]
+
+
+def compare_curves(curves: dict[str, list[dict[str, float]]]) -> dict[str, Any]:
+    """How much sooner each run is first seen at the loss that the baseline, the first curve, ends at."""
+    end, ratios = next(iter(curves.values()))[-1], {}
+    for name in (OURS, OURS_MUON):
+        if reached := next((point for point in curves.get(name, []) if point["valid_loss"] <= end["valid_loss"]), None):
+            ratios[f"sooner to the baseline's loss: {name}"] = end["seconds"] / reached["seconds"]
+    return {"curves": curves, "ratios": ratios}

@@ -1,0 +1,43 @@
+"""Line charts as SVG that can stand inside a page."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Sequence
+
+import matplotlib
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter, MaxNLocator
+
+COLOURS = ("#1f6feb", "#d9480f", "#2b8a3e", "#862e9c", "#0b7285", "#c2255c", "#5c5f66", "#e67700")
+MAX_POINTS = 500
+Curve = tuple[Sequence[float], Sequence[float]]
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
+
+
+def thinned(values: Sequence[float]) -> list[float]:
+    """Means of neighbours, so that a page stays small however long the run."""
+    return [float(part.mean()) for part in np.array_split(np.asarray(values, float), min(len(values), MAX_POINTS))]
+
+
+def svg_chart(curves: Sequence[Curve], x_label: str) -> str:
+    figure = Figure(figsize=(4.4, 2.7))
+    axes = figure.add_axes((0.15, 0.18, 0.82, 0.76))
+    for index, (xs, ys) in enumerate(curves):
+        if xs:
+            axes.plot(thinned(xs), thinned(ys), color=colour(index), linewidth=1.3, marker="o" * (len(xs) < 25), ms=3)
+    axes.set_xlabel(x_label, fontsize=9)
+    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
+    axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+    axes.ticklabel_format(axis="y", useOffset=False)
+    axes.tick_params(labelsize=8)
+    axes.grid(alpha=0.25)
+    axes.spines[["top", "right"]].set_visible(False)
+    text = io.StringIO()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(text, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
+    return "<svg" + text.getvalue().partition("<svg")[2]

@@ -1,0 +1,96 @@
+import json
+import shutil
+import subprocess
+from dataclasses import replace
+
+import pytest
+import torch
+from helpers import final_weights, metrics, sentences, train
+
+from minimind_ds.errors import InputError
+from minimind_ds.model.generation import Sampling
+from minimind_ds.model.presets import PRESETS
+from minimind_ds.tools.inference import LoadedModel
+
+TEXTS = [
+    "你好，世界！模型 学习",
+    "def f(x):\n\treturn  x + 1  # the model\n\n",
+    "<|im_start|>user\nthe row<|im_end|>\n",
+]
+
+
+def test_transformers_loads_the_model_folder_as_it_is(trained_run, corpus, cli, tmp_path):
+    transformers = pytest.importorskip("transformers")
+    ours = LoadedModel(str(trained_run))
+    tokenizer = transformers.AutoTokenizer.from_pretrained(trained_run / "model")
+    model = transformers.AutoModelForCausalLM.from_pretrained(trained_run / "model")
+    for text in TEXTS:
+        assert tokenizer(text).input_ids == ours.tokenizer.with_specials.encode(text).ids
+        assert tokenizer.decode(tokenizer(text).input_ids) == text
+    assert model.generation_config.eos_token_id == tokenizer.eos_token_id == ours.tokenizer.eos_id
+    prompt = tokenizer("<|im_start|>the model", return_tensors="pt")
+    written = tokenizer.decode(model.generate(**prompt, max_new_tokens=9, do_sample=False)[0], skip_special_tokens=True)
+    assert (
+        cli("generate", trained_run, "--prompt", "the model", "--temperature", 0, "--max-new-tokens", 9)
+        == written + "\n"
+    )
+
+    texts = sentences(5, seed=3, longest=8)
+    (tmp_path / "valid.txt").write_text("\n".join(texts))
+    documents = [tokenizer(f"<|im_start|>{text}<|im_end|>", return_tensors="pt").input_ids for text in texts]
+    nats = sum(model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) for ids in documents)
+    figures = cli("eval", trained_run, "--data", tmp_path / "valid.txt", "--json")
+    assert figures["loss"] * figures["tokens"] == pytest.approx(nats, rel=1e-5)
+    assert figures["bits_per_byte"] == pytest.approx(nats / 0.693147 / len("".join(texts).encode()), rel=1e-5)
+
+
+def test_a_checkpoint_exports_in_a_chosen_dtype_and_nothing_is_overwritten(trained_run, cli, tmp_path):
+    checkpoint = trained_run / "checkpoints/step-40"
+    cli("export", checkpoint, "--out", tmp_path / "model", "--dtype", "bf16")
+    assert {tensor.dtype for tensor in final_weights(tmp_path).values()} == {torch.bfloat16}
+    with pytest.raises(InputError, match="exists"):
+        cli("export", checkpoint, "--out", tmp_path / "model")
+
+
+def test_a_pth_goes_out_and_comes_back_with_its_tokenizer(corpus, cli, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(replace(PRESETS["tiny"], heads=8, head_dim=4).to_config()))
+    train(corpus, tmp_path / "run", model=tmp_path / "config.json", steps=2)
+    assert "no upstream release" in cli("export", tmp_path / "run", "--out", tmp_path / "a.pth", "--dtype", "f32")
+    assert "lm_head.weight" in torch.load(tmp_path / "a.pth", weights_only=True)
+    with pytest.raises(InputError, match="--tokenizer"):
+        train(corpus, tmp_path / "from-pth", model=None, init_from=tmp_path / "a.pth")
+    train(corpus, tmp_path / "from-pth", model=None, init_from=tmp_path / "a.pth", tokenizer=tmp_path / "run", steps=1)
+    train(corpus, tmp_path / "from-run", model=None, init_from=tmp_path / "run", steps=1)
+    assert metrics(tmp_path / "from-pth", "loss") == metrics(tmp_path / "from-run", "loss")
+
+
+@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on PATH")
+@pytest.mark.parametrize("family", ["llama, our tokenizer", "qwen3, a tokenizer.json"])
+def test_llama_cpp_gives_the_same_ids_and_greedy_continuation(
+    family, trained_run, corpus, byte_level_tokenizer, cli, tmp_path
+):
+    if family.startswith("qwen3"):
+        byte_level_tokenizer.save(tmp_path)
+        (tmp_path / "config.json").write_text(json.dumps(replace(PRESETS["tiny"], qk_norm=True).to_config()))
+        trained_run = train(corpus, tmp_path / "run", model=tmp_path, tokenizer=tmp_path, steps=60, lr=2e-2).out
+    ours = LoadedModel(str(trained_run))
+
+    def llama(program, text, *options):
+        command = [program, "-m", gguf, "-p", text, "--no-escape", *options]
+        return subprocess.run(command, capture_output=True, text=True, check=True, stdin=subprocess.DEVNULL).stdout
+
+    for dtype in ("f16", "q8_0"):
+        gguf = tmp_path / f"{dtype}.gguf"
+        cli("export", trained_run, "--out", gguf, "--dtype", dtype)
+        wanted = "".join(ours.continue_text("the model", Sampling(max_new_tokens=12, temperature=0)))
+        assert len(wanted) > 20
+        got = llama(
+            "llama-completion", "the model", "-n", "12", "--temp", "0", "-c", "64", "-t", "1", "--no-display-prompt"
+        )
+        assert got.rstrip("\n") == wanted
+    for text in TEXTS:
+        assert (
+            json.loads(llama("llama-tokenize", text, "--ids", "--no-bos"))
+            == ours.tokenizer.with_specials.encode(text).ids
+        )
+    assert (tmp_path / "q8_0.Modelfile").read_text().startswith('FROM "./q8_0.gguf"')

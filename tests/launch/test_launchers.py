@@ -1,0 +1,164 @@
+import contextlib
+import os
+import shutil
+import sys
+
+import psutil
+import pytest
+from helpers import (
+    CLI,
+    DEEPSPEED,
+    ROOT,
+    SCRIPT,
+    environment,
+    flags,
+    metrics,
+    run,
+    sentences,
+    started,
+    started_ranks,
+    train,
+    wait_for_step,
+    write_jsonl,
+)
+
+from minimind_ds.launch_env import free_port
+
+RUN = {"steps": 3, "tokens_per_step": 256, "micro_batch_size": 2}
+
+
+def launcher(name):
+    return {
+        "deepspeed": [*DEEPSPEED, "--num_gpus", 2, "--master_port", free_port()],
+        "torchrun": [
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node",
+            2,
+            "--master-port",
+            free_port(),
+        ],
+    }[name]
+
+
+@pytest.mark.parametrize("name", ["deepspeed", "torchrun"])
+def test_the_script_gives_the_same_losses_under_each_launcher(corpus, tmp_path, name):
+    output = run([*launcher(name), SCRIPT, "--deepspeed", *flags(corpus, tmp_path / "run", **RUN)]).stdout
+    train(corpus, tmp_path / "alone", **RUN)
+    assert metrics(tmp_path / "run", "loss") == pytest.approx(metrics(tmp_path / "alone", "loss"), abs=1e-5)
+    assert output.count("8 rows a step = micro-batch 2 x accumulation 2 x ranks 2") == 1
+    assert "DeepSpeed" in (tmp_path / "run/logs/rank-0.log").read_text()
+    assert (tmp_path / "run/report.html").is_file()
+
+
+def test_plain_python_needs_no_mpi_or_compiler_and_listens_on_loopback_only(corpus, tmp_path):
+    env = environment(CXX="/no/compiler", TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor", DS_ACCELERATOR="cpu")
+    with started([sys.executable, SCRIPT, *flags(corpus, tmp_path / "run", steps=10_000, compile=True)], env) as job:
+        wait_for_step(tmp_path / "run", 1, job)
+        process = psutil.Process(job.pid)
+        assert {connection.laddr.ip for connection in process.net_connections()} <= {"127.0.0.1", "::1"}
+        assert not [library.path for library in process.memory_maps() if "mpi4py" in library.path]
+        assert "going on uncompiled" in job.output()
+
+
+def test_ranks_with_other_data_are_refused_in_one_message(tmp_path):
+    for rank in range(2):
+        write_jsonl(tmp_path / f"{rank}.jsonl", sentences(50, seed=rank))
+    command = [
+        "sh",
+        "-c",
+        f'exec "$@" --data {tmp_path}/$RANK.jsonl',
+        "sh",
+        *CLI,
+        "train",
+        *flags(None, tmp_path / "run"),
+    ]
+    with started_ranks(2, command) as ranks:
+        assert [rank.wait(120) for rank in ranks] == [2, 2]
+        output = "".join(rank.output() for rank in ranks)
+    assert output.count("ranks 0 and 1 differ in data") == 1
+    assert "Traceback" not in output
+
+
+def fake_programs(folder, **scripts):
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
+        (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}{os.pathsep}{environment()['PATH']}"}
+
+
+@pytest.mark.parametrize(("trained", "requeued", "status"), [(0, False, 0), (75, True, 0), (1, False, 1)])
+def test_the_slurm_script_requeues_only_a_paused_run(tmp_path, trained, requeued, status):
+    path = fake_programs(tmp_path, scontrol='echo "scontrol $*"', srun=f'printf "[%s]" "$@"; exit {trained}')
+    env = environment(SLURM_JOB_ID=7, SLURM_JOB_NODELIST="a", **path)
+    result = run([ROOT / "launch/slurm.sbatch", "--out", "my run"], env=env, check=False)
+    assert (result.returncode, "scontrol requeue 7" in result.stdout) == (status, requeued)
+    assert "[train][--out][my run]" in result.stdout
+
+
+def test_the_3090_recipe_stops_on_a_signal_and_ends_in_a_gguf(corpus, chats, tmp_path):
+    small = "--max-seq-len 64 --micro-batch-size 2 --no-compile --report-to none"
+    command = [ROOT / "launch/rtx3090.sh", corpus, chats, tmp_path / "my model"]
+    with started(command, environment(PRETRAIN_FLAGS=f"{small} --model tiny --steps 10000")) as script:
+        wait_for_step(tmp_path / "my model/pretrain", 2, script)
+        script.terminate()
+        assert script.wait(30) == 75
+    length = len(metrics(tmp_path / "my model/pretrain")) + 2
+    run(command, env=environment(PRETRAIN_FLAGS=f"{small} --steps {length}", CHAT_FLAGS=f"{small} --steps 2"))
+    assert (tmp_path / "my model/chat.gguf").read_bytes()[:4] == b"GGUF"
+    assert "<|im_start|>user\n{{ end }}{{ .Prompt }}<|im_end|>" in (tmp_path / "my model/chat.Modelfile").read_text()
+
+
+ENTRYPOINT = ROOT / "docker/entrypoint.sh"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "expected"),
+    [
+        ([], {}, "[--num_gpus][1][--module][minimind_ds][demo]"),
+        (["--data", "a b; $(c)"], {}, "[minimind_ds][train][--data][a b; $(c)]"),
+        (["check", "x.json"], {}, "minimind-ds [check][x.json]"),
+        (["echo", "anything"], {}, "anything"),
+        (["train"], {"NNODES": 2, "NODE_RANK": 1, "MASTER_ADDR": "a"}, "[--no_ssh][--node_rank][1][--master_addr][a]"),
+        (["train"], {"NNODES": 2, "NODE_RANK": 2, "MASTER_ADDR": "a"}, "NODE_RANK must be from 0 to 1"),
+        (["train"], {"NNODES": 2}, "MASTER_ADDR must name"),
+    ],
+)
+def test_the_entrypoint_routes_its_arguments(tmp_path, arguments, variables, expected):
+    path = fake_programs(
+        tmp_path, **dict.fromkeys(("deepspeed", "minimind-ds"), 'echo -n "${0##*/} "; printf "[%s]" "$@"')
+    )
+    result = run([ENTRYPOINT, *arguments], env=environment(NUM_GPUS=1, **path, **variables), cwd=tmp_path, check=False)
+    assert expected in result.stdout
+    assert result.returncode == (2 if "must" in expected else 0)
+
+
+def test_stopping_the_entrypoint_saves_before_it_ends(corpus, tmp_path):
+    env = environment(NUM_GPUS=2, MASTER_PORT=free_port())
+    with started([ENTRYPOINT, *flags(corpus, tmp_path / "run", steps=10_000)], env, cwd=tmp_path) as container:
+        wait_for_step(tmp_path / "run", 2, container)
+        descendants = psutil.Process(container.pid).children(recursive=True)
+        try:
+            container.terminate()
+            assert container.wait(30) == 75
+            assert (tmp_path / f"run/checkpoints/step-{len(metrics(tmp_path / 'run'))}").is_dir()
+        finally:
+            for process in descendants:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "hadolint docker/Dockerfile",
+        "actionlint .github/workflows/zero-configs.yml",
+        "docker-compose -f docker/compose.yaml config --quiet",
+    ],
+)
+def test_the_linters_of_the_deployment_files(command):
+    env = environment(DATA_DIR="/data")
+    if not shutil.which(command.split()[0], path=env["PATH"]):
+        pytest.skip(f"needs {command.split()[0]}")
+    assert not run(command.split(), env=env, cwd=ROOT).stdout

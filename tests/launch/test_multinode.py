@@ -1,0 +1,146 @@
+"""Two hosts, made as network namespaces. Each has its own name, cache and run folder, so nothing is shared."""
+
+import contextlib
+import json
+import os
+import shlex
+import shutil
+import subprocess
+import sys
+
+import pytest
+from helpers import DEEPSPEED, SCRIPT, environment, flags, metrics, run, started, status, train, wait_for, wait_for_step
+
+from minimind_ds.train.heartbeat import PATIENCE_VARIABLE
+
+ADDRESSES = ("10.77.0.1", "10.77.0.2")
+RUN = {"steps": 4, "tokens_per_step": 256, "micro_batch_size": 2}
+
+
+def needs(*programs):
+    missing = [name for name in programs if not shutil.which(name, path=f"{os.environ['PATH']}:/usr/sbin")]
+    return pytest.mark.skipif(bool(missing) or os.geteuid() != 0, reason=f"needs root and {', '.join(programs)}")
+
+
+class Hosts:
+    def __init__(self, folder):
+        self.folder, self.names = folder, [f"mds{os.getpid()}-{number}" for number in range(2)]
+        self.local, self.hostfile = folder / "local", folder / "hostfile"
+        self.hostfile.write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
+        for disk in (self.local, self.disk(0), self.disk(1)):
+            disk.mkdir()
+        (folder / "hosts").write_text(
+            "127.0.0.1 localhost\n" + "".join(f"{a} host{n}\n" for n, a in enumerate(ADDRESSES))
+        )
+
+    def disk(self, number):
+        """What that host sees as `local`."""
+        return self.folder / f"disk{number}"
+
+    def on(self, number, *command):
+        mounts = f"mount --bind {self.disk(number)} {self.local} && mount --bind {self.folder}/hosts /etc/hosts"
+        script = f'hostname host{number} && {mounts} && mount -t tmpfs tmpfs /run && mkdir /run/sshd && exec "$@"'
+        return ["ip", "netns", "exec", self.names[number], "unshare", "--uts", "sh", "-c", script, "sh", *command]
+
+    def link(self, state):
+        run(["ip", "-n", self.names[1], "link", "set", "eth0", state])
+
+    def flags(self, corpus, **changes):
+        return flags(corpus, self.local / "run", cache_dir=self.local / "cache", **RUN | changes)
+
+    @contextlib.contextmanager
+    def without_ssh(self, *command):
+        launcher = [*DEEPSPEED, "--hostfile", self.hostfile, "--no_ssh", "--master_addr", ADDRESSES[0], "--node_rank"]
+        env = environment(**{PATIENCE_VARIABLE: 15})
+        with contextlib.ExitStack() as stack:
+            yield [stack.enter_context(started(self.on(node, *launcher, node, *command), env)) for node in range(2)]
+
+
+@pytest.fixture
+def hosts(tmp_path):
+    made = Hosts(tmp_path)
+    first, second = made.names
+    try:
+        for name in made.names:
+            if subprocess.run(["ip", "netns", "add", name], capture_output=True).returncode:
+                pytest.skip("cannot make network namespaces here")
+        run(["ip", "link", "add", "eth0", "netns", first, "type", "veth", "peer", "eth0", "netns", second])
+        for name, address in zip(made.names, ADDRESSES, strict=True):
+            for words in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
+                run(["ip", "-n", name, *words.split()])
+        yield made
+    finally:
+        for name in made.names:
+            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+
+
+@pytest.fixture
+def ssh_environment(hosts, tmp_path):
+    """An sshd on each host, and an `ssh` on PATH that holds the key for them."""
+    key, wrapper = tmp_path / "key", tmp_path / "bin/ssh"
+    run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", key])
+    wrapper.parent.mkdir()
+    options = f"-F /dev/null -i {key} -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null -o LogLevel=error"
+    wrapper.write_text(f'#!/bin/sh\nexec {shlex.quote(shutil.which("ssh"))} {options} "$@"\n')
+    wrapper.chmod(0o755)
+    server = ["/usr/sbin/sshd", "-De", "-f", "/dev/null", "-h", key, f"-oAuthorizedKeysFile={key}.pub"]
+    server += ["-oStrictModes=no", "-oPidFile=none", "-oUsePAM=yes"]
+    with started(hosts.on(0, *server)) as first, started(hosts.on(1, *server)) as second:
+        wait_for(lambda: all("listening" in daemon.output() for daemon in (first, second)), seconds=20)
+        env = environment(OMPI_ALLOW_RUN_AS_ROOT=1, OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1)
+        yield env | {"PATH": f"{wrapper.parent}:{env['PATH']}"}
+
+
+def assert_single_host_losses(hosts, corpus, **changes):
+    out = hosts.disk(0) / "run"
+    train(corpus, hosts.folder / "alone", **RUN | changes)
+    assert json.loads((out / "run.json").read_text())["ranks"] == 2
+    assert metrics(out, "loss") == pytest.approx(metrics(hosts.folder / "alone", "loss"), abs=1e-4)
+    # The second host built a store of its own with the tokenizer that it was sent, and never had a checkpoint.
+    assert [path.name for path in (hosts.disk(1) / "cache").iterdir()] == ["stores"]
+    assert not (hosts.disk(1) / "run/checkpoints").exists()
+
+
+@needs("ip")
+def test_no_ssh_survives_a_cut_link(hosts, corpus):
+    long_run, out = {"steps": 10_000, "save_every": 2, "warmup_steps": 0}, hosts.disk(0) / "run"
+    with hosts.without_ssh(SCRIPT, *hosts.flags(corpus, **long_run)) as nodes:
+        wait_for_step(out, 4, nodes[0])
+        hosts.link("down")
+        assert [node.wait(60) for node in nodes] == [1, 1]
+        assert all("a link went down" in node.output() for node in nodes)
+    assert status(out) == "failed"
+    hosts.link("up")
+    long_run["stop_after"] = len(metrics(out)) + 3
+    with hosts.without_ssh(SCRIPT, *hosts.flags(corpus, resume="require", **long_run)) as nodes:
+        assert [node.wait(180) for node in nodes] == [0, 0], nodes[0].output()
+    assert_single_host_losses(hosts, corpus, **long_run)
+
+
+@needs("ip", "sshd", "pdsh")
+def test_a_hostfile_over_ssh(hosts, ssh_environment, corpus):
+    run(hosts.on(0, *DEEPSPEED, "--hostfile", hosts.hostfile, SCRIPT, *hosts.flags(corpus)), env=ssh_environment)
+    assert_single_host_losses(hosts, corpus)
+
+
+@needs("ip", "sshd", "mpirun")
+def test_the_openmpi_launcher(hosts, ssh_environment, corpus):
+    launcher = [*DEEPSPEED, "--hostfile", hosts.hostfile, "--launcher", "openmpi"]
+    run(hosts.on(0, *launcher, SCRIPT, *hosts.flags(corpus)), env=ssh_environment)
+    assert_single_host_losses(hosts, corpus)
+
+
+@needs("ip", "sshd", "mpirun")
+def test_doctor_times_the_network_under_mpirun(hosts, ssh_environment):
+    command = [
+        "mpirun",
+        "--hostfile",
+        hosts.hostfile,
+        "-x",
+        "PYTHONPATH",
+        sys.executable,
+        "-m",
+        "minimind_ds",
+        "doctor",
+    ]
+    assert "on 2 ranks" in run(hosts.on(0, *command), env=ssh_environment).stdout

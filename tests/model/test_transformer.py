@@ -1,0 +1,143 @@
+import json
+from dataclasses import replace
+
+import pytest
+import torch
+
+from minimind_ds.errors import InputError
+from minimind_ds.model import attention
+from minimind_ds.model.folder import open_model, save_model
+from minimind_ds.model.generation import Sampling, choose, generate
+from minimind_ds.model.presets import PRESETS, read_shape
+from minimind_ds.model.transformer import Transformer, initial_weights, tensor_shapes
+
+TINY = PRESETS["tiny"]
+CPU = torch.device("cpu")
+
+
+def lively(shape):
+    """Weights large enough for every part of the model to matter."""
+    generator = torch.Generator().manual_seed(0)
+    return {name: torch.randn(size, generator=generator) / 3 for name, size in tensor_shapes(shape).items()}
+
+
+def logits(model, inputs, positions=None, boundaries=None):
+    positions = torch.arange(inputs.shape[1]).expand_as(inputs) if positions is None else positions
+    return model.logits(model.hidden(inputs, positions, boundaries))
+
+
+@pytest.mark.parametrize(("name", "count"), [("26m", 25_829_888), ("64m", 63_912_192), ("104m", 104_030_976)])
+def test_parameter_counts(name, count):
+    assert PRESETS[name].parameters == sum(size.numel() for size in tensor_shapes(PRESETS[name]).values()) == count
+
+
+@pytest.mark.parametrize("changes", [{}, {"qk_norm": True, "head_dim": 16, "eps": 1e-6}, {"tied_embeddings": False}])
+def test_logits_are_transformers_in_both_directions(tmp_path, changes):
+    transformers = pytest.importorskip("transformers")
+    shape = replace(TINY, **changes)
+    save_model(tmp_path, shape, lively(shape), 1, [2], {})
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert type(theirs).__name__ == ("Qwen3ForCausalLM" if shape.qk_norm else "LlamaForCausalLM")
+    theirs.save_pretrained(tmp_path / "again", max_shard_size="50KB")
+    saved, inputs = open_model(tmp_path / "again"), torch.randint(512, (2, 100))
+    assert saved.shape == shape
+    torch.testing.assert_close(
+        logits(Transformer(shape, saved.weights()), inputs), theirs(inputs).logits, atol=1e-4, rtol=0
+    )
+
+
+@pytest.mark.parametrize(
+    ("kernel", "device"),
+    [
+        (attention.plain, "cpu"),
+        (attention.matmul, "cpu"),
+        pytest.param(attention.varlen, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_editing_a_document_leaves_its_neighbours_unchanged(kernel, device):
+    model = Transformer(TINY, lively(TINY)).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
+    model.kernel = kernel
+    positions = torch.cat([torch.arange(n) for n in (100, 200, 212)])[None].to(device)
+    boundaries = torch.tensor([0, 100, 300, 512, 512], dtype=torch.int32, device=device)
+    inputs = torch.randint(512, (1, 512), device=device)
+    edited = inputs.clone()
+    edited[0, 100:300] = 7
+    changed = (logits(model, inputs, positions, boundaries) != logits(model, edited, positions, boundaries)).any(-1)[0]
+    assert changed.nonzero().flatten().tolist() == list(range(100, 300))
+
+
+def test_a_kernel_that_fails_or_disagrees_gives_way_to_the_plain_one():
+    def leaky(queries, keys, values, structure):
+        return attention.plain(queries, keys, values, structure._replace(starts=structure.starts * 0))
+
+    assert attention.checked(attention.matmul, CPU, torch.float32, 4, 2, 8) == (attention.matmul, None)
+    for kernel, problem in ((leaky, "disagrees"), (attention.varlen, "failed")):
+        chosen, warning = attention.checked(kernel, CPU, torch.float32, 4, 2, 8)
+        assert chosen is attention.plain
+        assert problem in warning
+
+
+@pytest.mark.parametrize("name", ["26m", "64m"])
+def test_the_cuda_kernels_call_on_meta_tensors(name):
+    shape = PRESETS[name]
+    queries, keys, values = inputs = [
+        torch.empty(2, 512, heads, shape.head_dim, device="meta", dtype=torch.bfloat16, requires_grad=True)
+        for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
+    ]
+    structure = attention.Structure(
+        torch.empty(2, 512, device="meta"), torch.empty(64, device="meta", dtype=torch.int32)
+    )
+    output = torch.compile(attention.varlen, backend="aot_eager", fullgraph=True)(queries, keys, values, structure)
+    assert output.shape == queries.shape
+    assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == [t.shape for t in inputs]
+
+
+def test_cached_generation_equals_recomputing_everything():
+    model, tokens = Transformer(TINY, lively(TINY)), [1, 5, 9]
+    written = list(generate(model, tokens, Sampling(max_new_tokens=12, temperature=0), [], 512))
+    for _ in range(12):
+        tokens = [*tokens, int(logits(model, torch.tensor([tokens]))[0, -1].argmax())]
+    assert written == tokens[3:]
+    assert list(generate(model, tokens[:3], Sampling(temperature=0), [written[0]], 512)) == []
+
+
+@pytest.mark.parametrize(("top_k", "top_p", "allowed"), [(0, 1, {0, 1, 2, 3}), (3, 1, {0, 1, 2}), (0, 0.6, {0, 1})])
+def test_sampling_keeps_to_top_k_and_top_p(top_k, top_p, allowed):
+    scores, generator = torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), torch.Generator().manual_seed(0)
+    assert {choose(scores, Sampling(1, 1.0, top_k, top_p), generator) for _ in range(200)} == allowed
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"model_type": "gpt2"},
+        {"attention_bias": True},
+        {"rope_scaling": {"rope_type": "yarn"}},
+        {"hidden_size": "wide"},
+    ],
+)
+def test_what_cannot_be_computed_exactly_is_refused_by_name(tmp_path, change):
+    (tmp_path / "config.json").write_text(json.dumps(TINY.to_config() | change))
+    with pytest.raises(InputError, match=next(iter(change)).removesuffix("_scaling")):
+        read_shape(tmp_path / "config.json")
+
+
+class RunsCode:
+    def __reduce__(self):
+        return (print, ("ran",))
+
+
+def test_a_pth_is_read_strictly_and_runs_no_code(tmp_path, capsys):
+    shape = replace(TINY, qk_norm=True, eps=1e-6)
+    weights, path = initial_weights(shape, 0), tmp_path / "model.pth"
+    torch.save(weights, path)
+    assert open_model(path).shape == shape
+    for content, message in (
+        (weights | {"model.extra": torch.ones(1)}, "model.extra is unknown"),
+        (weights | {"model.layers.0.mlp.experts.0.weight": torch.ones(1)}, "mixture-of-experts"),
+        (RunsCode(), "no code in it was run"),
+    ):
+        torch.save(content, path)
+        with pytest.raises(InputError, match=message):
+            open_model(path).weights()
+    assert not capsys.readouterr().out

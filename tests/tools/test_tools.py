@@ -1,0 +1,156 @@
+import json
+import os
+import shutil
+
+import pytest
+import torch
+from helpers import ROOT, ds_json, metrics, train
+
+from minimind_ds.config.cards import CARDS, find_card
+from minimind_ds.errors import InputError
+from minimind_ds.model.activations import activation_bytes, saved_bytes
+from minimind_ds.model.presets import PRESETS
+from minimind_ds.tools import check
+from minimind_ds.tools.bench.runner import Trial, summarise
+from minimind_ds.tools.bench.suites import compare_curves
+from minimind_ds.tools.diagnosis import diagnose
+from minimind_ds.train import device
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "ds_configs").glob("*.json")))
+def test_check_passes_every_shipped_file(cli, name):
+    (verdict,) = cli("check", "--strict", name, "--json")["files"]
+    assert verdict["resumed_exactly"]
+    assert 0 < verdict["gradient_error"] < 2e-2
+    assert "a CPU cannot exercise" in verdict["findings"][-1]["message"]
+
+
+def test_check_fails_on_bad_files_hangs_and_no_files(cli, tmp_path):
+    (tmp_path / "cut.json").write_text('{"fp16": {')
+    warned = ds_json(tmp_path / "warned.json", zero={"overlap_comm": True})
+    assert "not valid JSON" in cli("check", tmp_path / "cut.json", status=1)
+    assert cli("check", "--json", status=1) == {"ok": False, "files": []}
+    assert "warning" in cli("check", warned, "--lint-only")
+    assert "FAILED" in cli("check", warned, "--lint-only", "--strict", status=1)
+    assert "counts as a hang" in cli("check", warned, "--timeout", 0.5, status=1)
+
+
+def test_a_cluster_file_is_scaled_down(cli, tmp_path):
+    name = ds_json(
+        tmp_path / "a.json", train_batch_size=512, train_micro_batch_size_per_gpu=16, gradient_accumulation_steps=2
+    )
+    assert "x ranks 16" in cli("check", name, "--lint-only")
+    values, change = check.scaled_down(check.deepspeed_file.load(name), 16)
+    assert values["train_batch_size"] == 16
+    assert "micro-batch 4 x accumulation 2 x ranks 2" in change
+
+
+def test_plan_foretells_the_run(cli, corpus, tmp_path):
+    shared = ("--model", "tiny", "--max-seq-len", 32, "--tokens-per-step", 1024)
+    plan = cli("plan", "--data", corpus, *shared, "--ranks", 2, "--card", "RTX 3090", "--price-per-hour", 2, "--json")
+    assert plan["steps"] == train(corpus, tmp_path, tokens_per_step=1024).step
+    assert plan["lr"] == max(metrics(tmp_path, "lr"))
+    assert [(way["micro_batch_size"], way["accumulation_steps"]) for way in plan["splits"]][-2:] == [(8, 2), (16, 1)]
+    assert plan["fill"]["packed"] > plan["fill"]["padded"]
+    assert plan["estimated_cost"] == pytest.approx(plan["estimated_seconds"] / 1800)
+    assert "too large" in cli("plan", "--card", "4060", "--tokens-per-step", "256k", "--tokens", "1B")
+
+
+def test_cards_are_found_by_the_names_that_cuda_gives():
+    names = {
+        "NVIDIA H100 80GB HBM3": "h100",
+        "NVIDIA H100 PCIe": "h100-pcie",
+        "NVIDIA A100-SXM4-40GB": "a100",
+        "rtx3090": "3090",
+    }
+    assert [find_card(name) for name in names] == [CARDS[key] for key in names.values()]
+    assert find_card("NVIDIA GeForce RTX 3090 Ti") is None
+
+
+def test_the_activation_figure_is_what_autograd_saves():
+    shape, where = PRESETS["demo"], device.pick()
+    predicted = activation_bytes(shape, 2, 512, 2, checkpointing=False, keeps_scores=where.type == "cpu")
+    assert saved_bytes(shape, 2, 512, where, torch.bfloat16) == pytest.approx(predicted, rel=0.1)
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="plays a GPU that torch cannot use")
+def test_an_unusable_gpu_is_an_error_in_doctor_and_train(cli, tmp_path, monkeypatch):
+    assert {"torch", "device", "bf16", "compiler", "/dev/shm", "mpi"} < {
+        c["name"] for c in cli("doctor", "--json")["checks"]
+    }
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA GeForce RTX 3090, 470.82'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    assert "torch cannot use" in cli("doctor", status=1)
+    with pytest.raises(InputError, match="RTX 3090"):
+        device.pick()
+    monkeypatch.setenv("DS_ACCELERATOR", "cpu")
+    assert device.pick().type == "cpu"
+
+
+def test_the_report_is_self_contained_and_keeps_text_as_text(cli, trained_run, tmp_path):
+    running = shutil.copytree(trained_run, tmp_path / "<b>跑")
+    with (running / "events.jsonl").open("a") as events, (running / "metrics.jsonl").open("a") as log:
+        events.write(json.dumps({"step": 1, "kind": "sample", "message": "<script>alert('你好')</script>"}) + "\n")
+        log.write('{"step": 61, "los')
+    cli("report", trained_run, running, "--out", tmp_path / "both.html")
+    page = (tmp_path / "both.html").read_text()
+    assert "&lt;script&gt;alert(&#39;你好" in page
+    assert not [text for text in ("<script", "<b>跑", " src=", "<link") if text in page]
+    assert page.count("<svg") >= 8
+
+
+@pytest.mark.parametrize(
+    ("trouble", "change"),
+    [
+        (None, lambda step: {}),
+        ("Not converging", lambda step: {"loss": 6.0}),
+        ("Exploding gradients", lambda step: {"grad_norm": 1.1**step}),
+        ("Many skipped steps", lambda step: {"skipped": "non_finite"} if step % 20 == 0 else {}),
+        ("Overfitting", lambda step: {"valid_loss": 4 + abs(step - 50) / 50}),
+        ("Starved of data", lambda step: {"data_wait": 0.3}),
+        ("Low fill", lambda step: {"fill": 0.5}),
+        ("Time lost to communication", lambda step: {"communication": 0.5}),
+    ],
+)
+def test_each_trouble_is_named(trouble, change):
+    healthy = {"grad_norm": 1.0, "fill": 0.99, "data_wait": 0.0, "communication": 0.01}
+    records = [{"step": step, "loss": 6 - step / 50, **healthy, **change(step)} for step in range(100)]
+    assert [name for name, _ in diagnose(records)] == [trouble] * bool(trouble)
+
+
+def test_bench_counts_real_tokens_after_the_warm_up():
+    def trial(*rates):
+        return Trial([{"tokens": 100, "tokens_per_second": r, "memory_bytes": 1, "fill": 0.5} for r in rates], 3.0, 0.0)
+
+    row = summarise([trial(10, 100, 100), trial(10, 50, 50), trial(10, 200, 200)], warm_up_steps=1)
+    assert [row[key] for key in ("tokens_per_second", "slowest", "fastest", "compile_seconds")] == [100, 50, 200, 9]
+    ours = [{"seconds": 10, "valid_loss": 5.5}, {"seconds": 20, "valid_loss": 4.9}]
+    assert list(
+        compare_curves({"base": [{"seconds": 90, "valid_loss": 5}], "minimind-ds, Muon": ours})["ratios"].values()
+    ) == [4.5]
+
+
+def test_bench_runs_with_a_peer(cli, corpus, tmp_path):
+    pytest.importorskip("transformers")
+    sizes = ("--model", "tiny", "--max-seq-len", 32, "--tokens-per-step", 256, "--micro-batch-sizes", 8, "--repeats", 1)
+    chosen = (
+        "--suites",
+        "speed",
+        "techniques",
+        "--only",
+        "recipe, eager",
+        "padded, not",
+        "--peers",
+        ROOT / "benchmarks",
+    )
+    suites = cli("bench", "--data", corpus, *sizes, *chosen, "--precision", "fp32", "--out", tmp_path, "--json")[
+        "suites"
+    ]
+    peer, ours = (
+        suites["speed"]["table"]["MiniMind recipe, eager"],
+        suites["techniques"]["table"]["padded, not compiled"],
+    )
+    assert peer["fill"] == pytest.approx(ours["fill"], rel=0.2)
+    assert (tmp_path / "bench.png").read_bytes()[1:4] == b"PNG"

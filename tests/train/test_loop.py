@@ -1,0 +1,117 @@
+import io
+import json
+import sys
+
+import pytest
+from helpers import metrics, train
+
+from minimind_ds.data.sampler import Sampler
+from minimind_ds.errors import InputError
+from minimind_ds.train import trackers
+
+
+def test_the_run_folder(trained_run):
+    run, last = json.loads((trained_run / "run.json").read_text()), metrics(trained_run)[-1]
+    assert (run["status"], run["format_version"], run["step"]) == ("finished", 1, 60)
+    assert {"settings", "deepspeed_config", "versions", "data_fingerprint", "tokenizer_fingerprint"} < run.keys()
+    assert all(
+        last[key] > 0 for key in ("loss", "grad_norm", "lr", "tokens", "tokens_per_second", "fill", "memory_bytes")
+    )
+    held_out = [record["valid_loss"] for record in metrics(trained_run) if "valid_bits_per_byte" in record]
+    assert len(held_out) == 3
+    assert held_out[-1] < held_out[0] < 3
+
+
+def test_an_epoch_trains_every_target_once_and_tokens_set_a_length(corpus, tmp_path, cli):
+    train(corpus, tmp_path / "epoch", valid=corpus, tokens_per_step=2048)
+    assert (
+        sum(metrics(tmp_path / "epoch", "tokens"))
+        == cli("eval", tmp_path / "epoch", "--data", corpus, "--json")["tokens"]
+    )
+    assert train(corpus, tmp_path / "tokens", tokens="1.2k").step == 3
+
+
+def test_fine_tuning_lowers_the_held_out_loss_and_chats(trained_run, chats, tmp_path, cli, monkeypatch):
+    before = cli("eval", trained_run, "--data", chats, "--max-seq-len", 128, "--json")
+    train(
+        chats,
+        tmp_path,
+        valid=chats,
+        init_from=trained_run,
+        model=None,
+        max_seq_len=128,
+        epochs=3,
+        lr=1e-2,
+        micro_batch_size=2,
+    )
+    assert sum(metrics(tmp_path, "tokens")) == 3 * before["tokens"]
+    assert metrics(tmp_path)[-1]["valid_loss"] < 0.8 * before["loss"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("the model\n模型\n/clear\nthe model\n"))
+    replies = cli("generate", tmp_path, "--chat", "--temperature", 0, "--max-new-tokens", 20).splitlines()
+    assert len(replies) == 3
+    assert replies[0] == replies[2]
+
+
+def test_another_tokenizer_than_the_first_weights_is_refused(trained_run, corpus, tmp_path, byte_level_tokenizer):
+    byte_level_tokenizer.save(tmp_path)
+    with pytest.raises(InputError, match="was trained with tokenizer"):
+        train(corpus, tmp_path / "run", init_from=trained_run, tokenizer=tmp_path)
+
+
+def test_the_target_perplexity_is_reported_and_can_end_the_run(corpus, tmp_path, capsys):
+    options = {"steps": 100, "eval_every": 2, "lr": 2e-2, "target_perplexity": 50, "price_per_hour": 1}
+    result = train(corpus, tmp_path, stop_at_target=True, **options)
+    perplexities = [record["valid_perplexity"] for record in metrics(tmp_path) if "valid_loss" in record]
+    assert result.status == "finished"
+    assert perplexities[-1] <= 50 < min(perplexities[:-1])
+    output = capsys.readouterr().out
+    assert f"perplexity 50 reached at step {result.step}" in output
+    assert " left  cost " in output
+
+
+def test_a_failure_while_prefetching_ends_the_run(corpus, tmp_path, monkeypatch):
+    monkeypatch.setattr(Sampler, "step", lambda *arguments: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(corpus, tmp_path)
+    assert json.loads((tmp_path / "run.json").read_text())["status"] == "failed"
+
+
+def test_tensorboard_continues_one_curve(corpus, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    train(corpus, tmp_path, steps=5, stop_after=3, save_every=2, report_to=["tensorboard"])
+    (tmp_path / "checkpoints/step-3/state.json").unlink()  # as if killed after step 3
+    train(corpus, tmp_path, steps=5, report_to=["tensorboard"])
+    board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
+    assert [(point.step, point.value) for point in board.Scalars("loss")] == [
+        (record["step"], pytest.approx(record["loss"])) for record in metrics(tmp_path)
+    ]
+    assert board.Tensors("sample/text_summary")
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("wandb", "wandb/offline-run-*/*.wandb"), ("swanlab", "swanlab/run-*/*.swanlab")]
+)
+def test_hosted_trackers_offline_keep_one_run_across_a_resume(corpus, tmp_path, monkeypatch, capsys, name, pattern):
+    client = pytest.importorskip(name)
+    for variable, value in {
+        "WANDB_MODE": "offline",
+        "SWANLAB_MODE": "offline",
+        "WANDB_ERROR_REPORTING": "false",
+    }.items():
+        monkeypatch.setenv(variable, value)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    out = tmp_path / "run"
+    for stop in (2, None):
+        train(corpus, out, steps=4, stop_after=stop, report_to=[name])
+    getattr(client, "teardown", lambda: None)()
+    assert "turned off" not in capsys.readouterr().err
+    logs, run_id = list(out.glob(pattern)), json.loads((out / "run.json").read_text())["id"]
+    assert logs
+    assert all(run_id in str(log) and b"grad_norm" in log.read_bytes() for log in logs)
+
+
+def test_a_trackers_failure_never_stops_training(corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(trackers.TensorBoard, "log", lambda *arguments: 1 / 0)
+    assert train(corpus, tmp_path, steps=3, report_to=["tensorboard"]).status == "finished"
+    assert capsys.readouterr().err.count("tensorboard failed and is turned off") == 1
