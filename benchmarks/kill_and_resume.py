@@ -18,7 +18,8 @@ from minimind_ds.launch_env import LOOPBACK, child_environment, free_port
 from minimind_ds.run_files import METRICS, read_lines
 
 KILLS, STEPS, TOLERANCE = 30, 200, 1e-4
-FLAGS = f"--model tiny --max-seq-len 64 --tokens-per-step 768 --steps {STEPS} --precision fp32 --no-compile --report-to none"
+FLAGS = f"--model tiny --max-seq-len 64 --tokens-per-step 768 --steps {STEPS}"
+FLAGS += " --precision fp32 --no-compile --report-to none"
 
 
 def start(out: Path, ranks: int, *flags: str) -> list[subprocess.Popen[bytes]]:

@@ -26,7 +26,8 @@ ROOT = Path(__file__).parent.parent
 SCRIPT = str(ROOT / "launch/train.py")
 CLI = [sys.executable, "-m", "minimind_ds"]
 DEEPSPEED = [sys.executable, "-m", "deepspeed.launcher.runner"]
-WORDS = ["the", "model", "reads", "a", "row", "of", "tokens", "and", "learns", "what", "comes", "next", "模型", "学习", "下一个", "词", "，", "。", "def", "return", "x", "+", "1"]
+PHRASE = "the model reads a row of tokens and learns what comes next 模型 学习 下一个 词 ， 。 def return x + 1"
+WORDS = PHRASE.split()
 QUICK = {"model": "tiny", "max_seq_len": 32, "compile": False, "precision": "fp32", "report_to": ["none"]}
 
 

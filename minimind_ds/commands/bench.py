@@ -121,9 +121,7 @@ def _print(results: dict[str, Any]) -> None:
             print_table([[name, *HEADER], *(_row(label, row) for label, row in suite["table"].items())])
         if "matmul_flops" in suite:
             flops, per_token = suite["matmul_flops"], suite["flops_per_token"]
-            print(
-                f"ceiling: {flops / 1e9:,.0f} GFLOP/s over {per_token / 1e6:,.1f} MFLOP = {flops / per_token:,.0f} tokens/s"
-            )
+            print(f"ceiling: {flops / per_token:,.0f} tokens/s, from matmuls at {flops / 1e9:,.0f} GFLOP/s")
         for label, points in suite.get("curves", {}).items():
             print(f"{label}: held-out loss {points[-1]['valid_loss']:.4f} after {points[-1]['seconds']:,.0f} s")
         for label, ratio in suite["ratios"].items():

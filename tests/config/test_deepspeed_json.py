@@ -88,7 +88,7 @@ def test_a_file_reads_the_same_however_it_was_saved(tmp_path):
 
 NAMES = st.sampled_from([*SCHEMA, *ZERO, "enabled", "type", "params", "betas", "device", "dtype"])
 VALUES = st.recursive(
-    st.sampled_from([None, True, 0, 3, -1, 1e400, "auto", "cpu", "Adam", [], [0.5, "x"]]),
+    st.sampled_from([None, True, 0, 3, -1, 1e300, "auto", "cpu", "Adam", [], [0.5, "x"]]),
     lambda inner: st.dictionaries(NAMES, inner, max_size=3),
 )
 

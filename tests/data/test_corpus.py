@@ -180,9 +180,8 @@ def test_values_survive_any_buffer_boundary(tmp_path_factory, texts, indent):
         assert read(tmp_path_factory.getbasetemp(), "fuzz.json", content)[0] == texts
 
 
-KEYS = st.sampled_from(
-    ["text", "messages", "conversations", "role", "from", "content", "value", "instruction", "output", "history", "tools", "tool_calls", "name"]
-)
+NAMES = "text messages conversations role from content value instruction output history tools tool_calls name"
+KEYS = st.sampled_from(NAMES.split())
 VALUES = st.recursive(
     st.sampled_from([None, 1, "", "user", "gpt", "function_call", "{}", "[1]", "\ud800"]),
     lambda inner: st.lists(inner, max_size=3) | st.dictionaries(KEYS, inner, max_size=4),

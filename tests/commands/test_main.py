@@ -1,0 +1,132 @@
+import ast
+import re
+import shlex
+import subprocess
+import sys
+import zipfile
+from importlib import import_module
+
+import pytest
+from helpers import CLI, ROOT, environment, run
+
+from minimind_ds.commands.main import COMMANDS, without_launcher_flags
+from minimind_ds.commands.parsing import parse
+from minimind_ds.config.settings import TrainSettings, flag_name
+from minimind_ds.errors import InputError
+
+DOCUMENTS = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
+
+
+def parsed(line):
+    name, *flags = without_launcher_flags(shlex.split(line, comments=True))
+    return parse(import_module(f"minimind_ds.commands.{name}").Flags, name, flags)
+
+
+def test_help_and_lint_import_neither_torch_nor_deepspeed():
+    program = f"""
+import contextlib, sys
+from minimind_ds.commands.main import dispatch
+for words in [["--help"], ["check", "--lint-only", "zero2.json"], *([name, "--help"] for name in {list(COMMANDS)})]:
+    with contextlib.suppress(SystemExit):
+        dispatch(words)
+assert not {{"torch", "deepspeed"}} & sys.modules.keys()
+"""
+    assert run([sys.executable, "-c", program]).stdout.count("usage: minimind-ds") == 1 + len(COMMANDS)
+
+
+def test_launcher_flags_underscores_and_units():
+    flags = parsed(
+        "--local_rank=1 train --deepspeed --deepspeed_config a.json --data a b --out o --tokens 1.5B "
+        "--time_limit 01:30:00 --memory-limit 6GB --no-compile --local_rank 1"
+    )
+    assert (flags.deepspeed_config, flags.data, flags.compile) == ("a.json", ["a", "b"], False)
+    assert (flags.tokens, flags.time_limit, flags.memory_limit) == (1_500_000_000, 5400, 6e9)
+    assert parsed("train --deepspeed b.json --data a --out o").deepspeed_config == "b.json"
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--steps 0 --lr -1", r"--steps 0: .*\n.*--lr -1"),
+        ("--steps 5 --epochs 1", "--steps and --epochs set the same thing"),
+        ("--time-limit soon", "90s, 45m"),
+        ("--stpes 5", "--stpes"),
+    ],
+)
+def test_bad_flags_are_named_together(flags, message):
+    with pytest.raises(InputError, match=message):
+        parsed(f"train --data a --out o {flags}")
+
+
+def test_bad_input_is_one_line_on_standard_error_and_status_2(tmp_path):
+    done = subprocess.run(
+        [*CLI, "prepare", tmp_path / "none", "--json"], env=environment(), capture_output=True, text=True
+    )
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == f"error: {tmp_path}/none: no such file or folder\n"
+
+
+def documented_commands(path):
+    text = "\n".join(re.findall(r"```sh\n(.*?)```", path.read_text(), re.DOTALL)).replace("\\\n", " ")
+    text = re.sub(r"launch/(train\.py|slurm\.sbatch)", "minimind-ds train", text)
+    return re.findall(rf"minimind[-_]ds ((?:{'|'.join(COMMANDS)})\b.*)", text)
+
+
+@pytest.mark.parametrize("path", DOCUMENTS, ids=lambda path: path.name)
+def test_documented_commands_parse_and_links_lead_somewhere(path):
+    assert all(parsed(line) for line in documented_commands(path))
+    links = re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text())
+    assert [link for link in links if not (path.parent / link).exists()] == []
+
+
+def test_the_readmes_tour_runs(cli, corpus, chats, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "corpus.jsonl").symlink_to(corpus)
+    (tmp_path / "chats.jsonl").symlink_to(chats)
+    tour = [line for line in documented_commands(ROOT / "README.md") if not line.startswith("check")]
+    assert {"plan", "train", "generate", "export", "report"} <= {line.split()[0] for line in tour}
+    for line in tour:
+        small = "--model tiny --max-seq-len 64 --micro-batch-size 2 --steps 2 --no-compile" * line.startswith("train")
+        assert cli(*shlex.split(line, comments=True), *small.split())
+
+
+def test_every_training_flag_is_documented():
+    text = "".join(path.read_text() for path in DOCUMENTS).replace("--no-", "--").replace("_config", "-config")
+    assert [name for name in TrainSettings.model_fields if flag_name(name) not in text] == []
+
+
+def test_the_demo_learns_and_prints_a_sample(cli, tmp_path):
+    output = cli("demo", "--steps", 5, "--out", tmp_path)
+    losses = [float(loss) for loss in re.findall(r"held-out loss ([\d.]+)", output)]
+    assert losses[-1] < losses[0]
+    assert "sample: Return the" in output
+
+
+def test_the_wheel_holds_the_configs_and_templates(tmp_path):
+    source = tmp_path / "source"
+    names = ["setup.py", "pyproject.toml", "requirements.txt", "README.md", "minimind_ds", "ds_configs", "benchmarks"]
+    source.mkdir()
+    run(["cp", "-r", *names, source], cwd=ROOT)
+    run([sys.executable, "-c", "from setuptools import build_meta; build_meta.build_wheel('..')"], cwd=source)
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+    assert sorted(path.name for path in tmp_path.glob("site/**/*.jinja")) == ["chatml.jinja", "report.html.jinja"]
+    assert not (tmp_path / "site/benchmarks").exists()
+    program = "from minimind_ds.config.deepspeed_file import find; print(find('zero3.json'))"
+    assert (
+        "site/minimind_ds/ds_configs/zero3.json" in run([sys.executable, "-c", program], cwd=tmp_path / "site").stdout
+    )
+
+
+LAYERS = {"config": 0, "data": 1, "model": 1, "train": 2, "export": 2, "tools": 3, "commands": 4}
+
+
+def test_imports_point_one_way():
+    for layer, height in LAYERS.items():
+        for file in (ROOT / "minimind_ds" / layer).rglob("*.py"):
+            nodes = list(ast.walk(ast.parse(file.read_text())))
+            names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
+            names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
+            for package, part, *_ in (f"{name}.".split(".") for name in names):
+                assert package != "minimind_ds" or part == layer or LAYERS.get(part, -1) < height, file
+                assert package != "deepspeed" or layer in ("train", "tools"), file
