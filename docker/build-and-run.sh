@@ -35,7 +35,7 @@ read -ra entrypoint < <(buildah inspect --format '{{range .OCIv1.Config.Entrypoi
 run() { buildah run --volume "$work:/work" --env TINI_SUBREAPER=1 "${@:1:$# - 1}" "$container" -- "${entrypoint[@]}" ${!#}; }
 flags="--data corpus.txt --model tiny --max-seq-len 32 --tokens-per-step 256"
 
-run doctor
+run --user 1234:1234 doctor
 run --user 1234:1234 "$flags --steps 5 --out one"
 grep -q ', compiled' "$work/one/run.json"
 

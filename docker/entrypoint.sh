@@ -39,6 +39,9 @@ if [ "$nodes" -gt 1 ]; then
   if ! [[ ${NODE_RANK:-} =~ ^[0-9]+$ ]] || [ "$NODE_RANK" -ge "$nodes" ]; then
     fail "NNODES is $nodes, so NODE_RANK must be from 0 to $((nodes - 1))"
   fi
+  # With a hostfile the launcher numbers the GPUs from 0, whatever was chosen.
+  [ "${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((ranks - 1)))}" = "$(seq -s, 0 $((ranks - 1)))" ] ||
+    fail "on several nodes, choose GPUs with docker run --gpus device=..., not with CUDA_VISIBLE_DEVICES"
   hostfile=$(mktemp)
   for ((node = 0; node < nodes; node++)); do echo "node$node slots=$ranks"; done >"$hostfile"
   launcher+=(--hostfile "$hostfile" --no_ssh --node_rank "$NODE_RANK" --master_addr "$MASTER_ADDR")
@@ -47,13 +50,17 @@ elif [ -n "${NUM_GPUS:-}" ] || [ -z "${CUDA_VISIBLE_DEVICES:-}" ]; then
 fi
 
 # `deepspeed` dies of SIGTERM and leaves its ranks behind, and the container would end with it, in mid-save.
-# So it gets a process group of its own, the signal goes to the whole group, and this script waits for all of it.
+# So the signal goes to the ranks, its grandchildren, and their exit status comes back through it.
+stop() {
+  local helper
+  if ! { helper=$(pgrep -d, -P "$group") && pkill -TERM -P "$helper"; }; then
+    kill -TERM -- "-$group" 2>/dev/null || true # no rank has started yet
+  fi
+}
 set -m
 "${launcher[@]}" --module minimind_ds "$@" </dev/null &
-group=$! stopped=0 status=0
+group=$! status=0
 set +m
-trap 'stopped=1; kill -TERM -- "-$group" 2>/dev/null || true' TERM INT HUP USR1
-wait "$group" || status=$?
-while ps -A -o pgid=,stat= | grep -E "^ *$group +[^Z]" >/dev/null; do sleep 0.2 || true; done
-[ "$stopped" -eq 0 ] || status=75
+trap stop TERM INT HUP USR1
+while wait "$group" && status=0 || status=$?; kill -0 "$group" 2>/dev/null; do :; done
 exit "$status"

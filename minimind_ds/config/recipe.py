@@ -95,6 +95,9 @@ def resolve(
 ) -> Recipe:
     """Flags beat the JSON. What neither states comes from the checkpoint, or for a new run from the defaults."""
     stated = _from_file(file)
+    if settings.optimizer == "adamw" and stated.get("optimizer") == "muon":
+        # Muon's own rate is on another scale, some ten times AdamW's.
+        stated = {key: value for key, value in stated.items() if key not in ("lr", "muon_lr")}
     if settings.lr is not None:
         stated["muon_lr"] = None
     stated |= _from_flags(settings)

@@ -17,7 +17,7 @@ SIZE_UNITS = {"": 1, "m": 10**6, "mb": 10**6, "g": 10**9, "gb": 10**9, "mib": 2*
 def _quantity(value: Any, units: dict[str, int], examples: str) -> Any:
     if not isinstance(value, str):
         return value
-    match = re.fullmatch(r"(\d*\.?\d+(?:e\d{1,2})?)\s*([a-z]*)", value.strip().lower().replace("_", ""))
+    match = re.fullmatch(r"(\d*\.?\d+(?:e\d{1,2})?)\s*([a-z%]*)", value.strip().lower().replace("_", ""))
     if not match or match[2] not in units:
         raise ValueError(f"cannot read {value!r}; write it like {examples}")
     return float(match[1]) * units[match[2]]

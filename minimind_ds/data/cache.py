@@ -56,6 +56,10 @@ class Cache:
                     f"{store.path} was prepared with tokenizer {store.manifest['tokenizer_fingerprint']}, but the "
                     f"tokenizer here is {tokenizer.fingerprint}. Prepare it again with this one, or pass the raw files."
                 )
+            if store.kind == "chat" and store.tokenizer.chat_template != tokenizer.chat_template:
+                raise InputError(
+                    f"{store.path} was prepared with another chat template. Prepare it again with this one."
+                )
             return store
         corpus = Corpus(names, self.settings, self.on_progress)
         key = json_digest([FORMAT_VERSION, corpus.identity(), tokenizer.fingerprint, tokenizer.chat_template])[:24]

@@ -40,6 +40,8 @@ def interpret(value: Any, text_field: str | None) -> tuple[str, str | Conversati
             return f"conversations in '{name}'", _conversation(fields[name], fields)
         if "instruction" in fields:
             return "Alpaca instructions", _alpaca(fields)
+        if {"role", "content"} <= fields.keys():
+            raise BadRecord('a lone message; write a conversation as {"messages": [...]}, or pass --text-field content')
     wanted = (text_field.strip().lower(),) if text_field else TEXT_FIELDS
     if name := next((name for name in wanted if name in fields), None):
         return f"text in '{name}'", _text(fields[name], f"'{name}'") or None

@@ -62,10 +62,14 @@ def expand(names: Sequence[str]) -> list[Path]:
 
 
 def _data_files(folder: Path) -> list[Path]:
+    found = sorted(folder.rglob("*"))
+    # A run or a store may lie inside the data folder, and its JSON files are no data.
+    ours = {file.parent for file in found if file.name in ("run.json", "store.json") and file.parent != folder}
     files = [
         file
-        for file in sorted(folder.rglob("*"))
+        for file in found
         if file.is_file()
+        and ours.isdisjoint(file.parents)
         and data_suffix(file) in DATA_SUFFIXES
         and not COMPANIONS.fullmatch(file.name)
         and not any(part.startswith(".") for part in file.relative_to(folder).parts)

@@ -33,7 +33,8 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
 
         recipe, text = out.with_suffix(".Modelfile"), modelfile(out.name, model, tokenizer)
         write_gguf(out, model, weights, tokenizer, dtype)
-        recipe.write_text(text, encoding="utf-8")
+        if not recipe.exists():  # else the user may have edited it
+            recipe.write_text(text, encoding="utf-8")
         return [f"wrote {out} for llama.cpp", f"for ollama: ollama create NAME -f {shlex.quote(str(recipe))}"]
     weights = {name: tensor.to(DTYPES[dtype]) for name, tensor in weights.items()}
     if kind == "pth":

@@ -93,7 +93,9 @@ class Checkpoints:
         try:
             self._write(state, write_model, moments)
         except OSError:
-            self.prune(state.best_step, keep=1)  # on a full disk, a new checkpoint is worth more than two old ones
+            # On a full disk, a new checkpoint is worth more than two old ones. The best of those saved stays.
+            if newest := self.newest():
+                self.prune(newest.state.best_step, keep=1)
             self._write(state, write_model, moments)
         self.prune(state.best_step)
 

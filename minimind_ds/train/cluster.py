@@ -104,7 +104,8 @@ def _connect() -> Cluster:
     """Once a process: several runs may follow each other in it."""
     rendezvous.discover()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    store = rendezvous.open_store()
+    # torchrun keeps its store when it restarts the ranks, with all that the last attempt left in it.
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), rendezvous.open_store())
     cluster = Cluster(rank, size, store=dist.PrefixStore("minimind-ds", store))
     # The first rank of each node is local rank 0, also where containers on one machine share its name.
     hosts = cluster.gather((socket.gethostname(), os.environ["LOCAL_RANK"] == "0"))
@@ -142,7 +143,9 @@ def join(stop: StopRequest) -> Iterator[Cluster]:
         raise
     except RuntimeError as error:
         if isinstance(error, dist.DistError) or any(sign in str(error) for sign in LINK_FAILURE_SIGNS):
-            raise RankError(lost_contact(f"rank {cluster.rank}: {str(error).splitlines()[0][-160:]}")) from None
+            # NCCL names the cause in its last line, gloo in its first.
+            cause = str(error).strip().splitlines()[-1 if "NCCL" in str(error) else 0]
+            raise RankError(lost_contact(f"rank {cluster.rank}: {cause[-200:]}")) from None
         raise
     else:
         _leave(cluster)

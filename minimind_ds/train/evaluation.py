@@ -22,6 +22,7 @@ from minimind_ds.train.device import autocast
 
 SAMPLE = Sampling(max_new_tokens=48, temperature=0.7, seed=0)
 PROMPT_TOKENS = 8
+MAX_LOGITS = 1 << 26
 MAX_LOG_PERPLEXITY = 700  # exp overflows above it
 
 
@@ -36,7 +37,9 @@ def evaluate(
     should_stop: Callable[[], object] = lambda: None,
 ) -> dict[str, float] | None:
     """None if any rank was told to stop. `model` is a whole copy, so the ranks meet only at the end."""
-    size = BatchSize(micro_batch_size * cluster.size, micro_batch_size, cluster.size)
+    # Uncompiled, the logits take more memory than they do in training.
+    rows = max(1, min(micro_batch_size, MAX_LOGITS // (documents.max_seq_len * model.shape.vocab_size)))
+    size = BatchSize(rows * cluster.size, rows, cluster.size)
     loss = torch.zeros((), dtype=torch.float64, device=cluster.device)
     text_bytes, stopped = 0, False
     for step in Sampler(documents, seed=0).epoch_steps(size.rows_per_step):

@@ -10,6 +10,7 @@ from minimind_ds.config.recipe import DEFAULT_MAX_SEQ_LEN
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.cache import Cache, prepared_store
 from minimind_ds.data.documents import Documents, held_out_documents
+from minimind_ds.data.sources import expand
 from minimind_ds.data.tokenizer import Tokenizer, load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.files import file_digest, json_digest
@@ -58,7 +59,7 @@ def find_origin(settings: JobSettings, cache: Cache, resumed: Checkpoint | None)
     elif resumed and not prepared_store(settings.data):
         tokenizer = load_tokenizer(resumed.path)
     else:
-        tokenizer = cache.tokenizer_for(settings.data, shape.vocab_size)
+        tokenizer = cache.tokenizer_for(training_files(settings), shape.vocab_size)
     saved_digest = resumed.state.identity["initial weights"] if resumed else None
     return Origin(shape.holding(tokenizer.size), tokenizer, None, saved_digest)
 
@@ -77,11 +78,22 @@ class Data:
         stores = {side.store.path: side.store for side in (self.train, self.valid) if side}
         notes = [note for store in stores.values() for note in store.manifest["notes"]]
         notes += filter(None, [self.train.truncation_note()])
+        if self.valid and not self.held_out and self.valid_fingerprint == self.train.store.fingerprint:
+            notes.append("--valid is the training data, so its figures are not held-out ones")
         return notes if self.valid else [*notes, "too little data to hold any out; pass --valid for held-out figures"]
 
 
+def training_files(settings: JobSettings) -> list[str]:
+    """`--data corpus/ --valid corpus/valid.jsonl` means the folder without that file."""
+    if not settings.valid or prepared_store(settings.data) or prepared_store(settings.valid):
+        return settings.data
+    held_out, files = {file.resolve() for file in expand(settings.valid)}, expand(settings.data)
+    others = [str(file) for file in files if file.resolve() not in held_out]
+    return others if 0 < len(others) < len(files) else settings.data
+
+
 def load_data(settings: JobSettings, cache: Cache, origin: Origin, saved_length: int | None) -> Data:
-    store = cache.store_for(settings.data, origin.tokenizer)
+    store = cache.store_for(training_files(settings), origin.tokenizer)
     length = settings.max_seq_len or saved_length or min(DEFAULT_MAX_SEQ_LEN[store.kind], origin.shape.max_positions)
     if length > origin.shape.max_positions:
         raise InputError(f"--max-seq-len {length} is over the model's {origin.shape.max_positions} positions")

@@ -98,7 +98,7 @@ class Loop:
         step, guard, warn = self.state.step, self.state.guard, self.journal.console.warn
         if outcome.loss_scale_skip:
             guard.loss_scale_skips += 1
-            self.journal.event("loss_scale", f"step {step} is skipped while fp16 finds its loss scale")
+            self.journal.event("loss_scale", f"skipped while fp16 finds its scale ({guard.loss_scale_skips} so far)")
             return
         guard.observe(Span(step, work.step.start, work.step.end), None if outcome.grad_norm is None else outcome.loss)
         if outcome.grad_norm is None:

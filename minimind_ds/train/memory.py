@@ -60,6 +60,15 @@ class MemoryGuard:
             self.model.gradient_checkpointing = True
             self.warn(f"{cause}: one row is too much, so gradient checkpointing is on. The update stays the same.")
 
+    def advice(self, tokens_per_step: int) -> str:
+        """For when memory ran out where the work could not be redone."""
+        if (rows := self.size.micro_batch_size) > 1:
+            return (
+                f"Run again with --micro-batch-size {rows // 2} --tokens-per-step {tokens_per_step}, "
+                "and no --accumulation-steps: that is the same update."
+            )
+        return NOTHING_LEFT if self.model.gradient_checkpointing else "Run again with --gradient-checkpointing."
+
     def watch(self, peak: int) -> bool:
         """Whether `peak` made it shrink. Over the limit with nothing left to shrink, the run goes on."""
         if peak <= self.limit or self._exhausted:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import socket
+import sys
+import threading
 from datetime import timedelta
 
 import psutil
@@ -13,8 +15,10 @@ import torch.distributed as dist
 from minimind_ds import launch_env
 from minimind_ds.errors import InputError
 from minimind_ds.launch_env import LOOPBACK, free_port
+from minimind_ds.train.signals import ended_by_signals
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+REMINDER_SECONDS = 30
 
 
 def discover() -> None:
@@ -47,8 +51,13 @@ def _from_slurm() -> None:
 
 
 def _from_mpi() -> None:
-    from mpi4py import MPI
-
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"started under MPI, but mpi4py cannot load it ({cause}). With srun, pass --mpi=none."
+        ) from None
     world = MPI.COMM_WORLD
     node = world.Split_type(MPI.COMM_TYPE_SHARED)
     master = None
@@ -95,11 +104,17 @@ def choose_interface(on_one_host: bool) -> None:
 def open_store() -> dist.Store:
     if os.environ["WORLD_SIZE"] == "1":
         return dist.HashStore()
+    where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    waiting = f"rank {os.environ['RANK']} is still waiting for all {os.environ['WORLD_SIZE']} ranks to meet at {where}"
+    reminder = threading.Timer(REMINDER_SECONDS, lambda: print(waiting, file=sys.stderr, flush=True))
+    reminder.start()
     try:
-        return next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))[0]
+        with ended_by_signals():
+            return next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))[0]
     except dist.DistError as error:
-        where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
         raise InputError(
             f"the ranks could not meet at {where} ({str(error).splitlines()[0]}). "
             "Check the address, or choose a free --master_port."
         ) from None
+    finally:
+        reminder.cancel()

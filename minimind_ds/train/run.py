@@ -19,10 +19,12 @@ from minimind_ds.train import overview, trackers
 from minimind_ds.train.checkpoint import Checkpoint, Checkpoints
 from minimind_ds.train.cluster import Cluster
 from minimind_ds.train.console import Console, deepspeed_log
+from minimind_ds.train.device import is_out_of_memory
 from minimind_ds.train.engine import Engine
 from minimind_ds.train.job import Job, continued_state, resolve_job
 from minimind_ds.train.journal import Journal
 from minimind_ds.train.loop import Ending, Loop
+from minimind_ds.train.memory import NOTHING_LEFT
 from minimind_ds.train.run_folder import RunFolder
 from minimind_ds.train.saving import Saver
 from minimind_ds.train.signals import StopRequest
@@ -107,6 +109,7 @@ class Run:
         out = self.settings.out
         if self.cluster.heartbeat:
             self.cluster.heartbeat.on_loss = lambda message: self._set_status("failed", message)
+        loop = None
         try:
             loop = self._build_loop(job, resumed)
             self.has_trained = True
@@ -114,9 +117,15 @@ class Run:
         except Paused:
             raise
         except Exception as error:
-            self._set_status("failed", str(error))
+            explained = None
             if isinstance(error, OSError):
-                raise RankError(f"cannot write {error.filename or out}: {error.strerror}") from None
+                explained = f"cannot write {error.filename or out}: {error.strerror}"
+            elif is_out_of_memory(error):
+                advice = loop.stepper.memory.advice(job.tokens_per_step) if loop else NOTHING_LEFT
+                explained = f"rank {self.cluster.rank} ran out of memory; any checkpoint is intact. {advice}"
+            self._set_status("failed", explained or str(error))
+            if explained:
+                raise RankError(explained) from None
             raise
         step = loop.state.step
         reason = next(filter(None, self.cluster.gather(self.stop.reason)), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from collections.abc import Callable
 
@@ -76,6 +77,8 @@ class Saver:
 
         def write() -> None:
             with atomic_folder(path) as folder:
+                if path.is_dir():  # a run that is trained on keeps what the user has put beside its model
+                    shutil.copytree(path, folder, symlinks=True, dirs_exist_ok=True)
                 self.job.write_model(folder, weights)
 
         if problem := self._on_disk(write):
@@ -94,6 +97,8 @@ class Saver:
         earlier = continued_state(self.job, target.state)[0] if target else self.job.new_state()
         earlier.guard = state.guard.rolled_back_to(earlier.guard)
         earlier.position = self.job.sampler.beyond(earlier.position, earlier.guard.passed_over)
+        if not self.cluster.from_leader(lambda: self.checkpoints.path(earlier.best_step or 0).is_dir()):
+            earlier.best_step = earlier.best_valid_loss = None  # a later best, now abandoned, took its place
         self.load(target)
         self.save(earlier, must=False)
         self._on_disk(lambda: self.checkpoints.remove_after(earlier.step))

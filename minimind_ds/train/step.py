@@ -12,12 +12,11 @@ import torch
 from minimind_ds.data.collate import MicroBatch, collate
 from minimind_ds.data.documents import Documents
 from minimind_ds.data.layout import FILLER_WIDTH, Layout, split
-from minimind_ds.errors import RankError
 from minimind_ds.train import device as devices
 from minimind_ds.train import zero_internals
 from minimind_ds.train.engine import Engine
 from minimind_ds.train.feed import Work
-from minimind_ds.train.memory import NOTHING_LEFT, MemoryGuard
+from minimind_ds.train.memory import MemoryGuard
 from minimind_ds.train.signals import StopRequest
 
 
@@ -40,22 +39,15 @@ class Stepper:
 
     def run(self, work: Work, rate: float, updates_done: int, wants_save: bool) -> Outcome | None:
         """None if a stop request cut the step short. Then nothing has changed, and the engine is only fit to save."""
-        try:
-            return self._run(work, rate, updates_done, wants_save)
-        except (RuntimeError, MemoryError) as error:
-            if not devices.is_out_of_memory(error):
-                raise
-        rows = self.memory.size.micro_batch_size
-        fix = f"Run the same command with --micro-batch-size {rows // 2}." if rows > 1 else NOTHING_LEFT
-        if rows == 1 and not self.memory.model.gradient_checkpointing:
-            fix = "Run the same command with --gradient-checkpointing."
-        raise RankError(f"rank {self.cluster.rank} ran out of memory; the last checkpoint is intact. {fix}")
-
-    def _run(self, work: Work, rate: float, updates_done: int, wants_save: bool) -> Outcome | None:
         engine, device = self.engine, self.cluster.device
         if engine.coalesces:
             with engine.deepspeed.coalesce_grad_reduction():
-                loss_sum = self._accumulate_within_memory(work)
+                try:
+                    loss_sum = self._accumulate_within_memory(work)
+                except BaseException:
+                    # Leaving the block reduces what there is, while the other ranks may be in another collective.
+                    engine.deepspeed.zero_grad()
+                    raise
                 computed = self._clock()
         else:
             loss_sum = self._accumulate(work.batches, work.step.targets)

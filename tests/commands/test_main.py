@@ -41,7 +41,8 @@ def test_launcher_flags_underscores_and_units():
     )
     assert (flags.deepspeed_config, flags.data, flags.compile) == ("a.json", ["a", "b"], False)
     assert (flags.tokens, flags.time_limit, flags.memory_limit) == (1_500_000_000, 5400, 6e9)
-    assert parsed("train --deepspeed b.json --data a --out o").deepspeed_config == "b.json"
+    flags = parsed("train --deepspeed b.json --data a --out o --memory-limit 50%")
+    assert (flags.deepspeed_config, flags.memory_limit) == ("b.json", 0.5)
 
 
 @pytest.mark.parametrize(

@@ -147,6 +147,15 @@ def test_flags_beat_the_json_and_the_json_beats_defaults(tmp_path):
     assert chosen == recipe.Recipe("adamw", 2e-4, 7, "cosine", beta1=0.8, beta2=0.9, length=50, length_unit="steps")
 
 
+def test_muons_rate_in_a_json_stays_muons(tmp_path):
+    file = loaded(tmp_path, {"optimizer": {"type": "Muon", "params": {"lr": 0.02}}})
+    assert recipe.resolve(JobSettings(), file, "text", 1000, 10).muon_lr == 0.02
+    assert (
+        recipe.resolve(JobSettings(optimizer="adamw"), file, "text", 1000, 10).lr
+        == recipe.DEFAULT_RATE["text", "adamw"]
+    )
+
+
 @pytest.mark.parametrize(("scaling", "factor"), [("none", 1), ("sqrt", 2), ("linear", 4)])
 def test_the_rate_warms_up_decays_and_scales(corpus, tmp_path, scaling, factor):
     options = {"lr": 1e-3, "lr_scaling": scaling, "lr_reference_tokens": 32, "tokens_per_step": 128}

@@ -97,6 +97,7 @@ def test_garbled_text_is_reported(tmp_path, text):
         ("a.jsonl", '{"text": null}\n{"text": " "}\n', "2 records null or empty"),
         ("a.jsonl", JSONL + '{"text": "cut o', r"a.jsonl, line 4: not valid JSON.*--skip-bad"),
         ("a.jsonl", '{"body": "x"}', r"the record has 'body'.*--text-field"),
+        ("a.jsonl", '[{"role": "user", "content": "x"}]', "a lone message"),
         ("a.jsonl", '{"text": 5}', "must be a string"),
         ("a.jsonl", JSONL.encode("utf-16-le"), "utf-16-le"),
         ("a.json", json.dumps(RECORDS, indent=1)[:-1], "no closing bracket"),

@@ -1,5 +1,6 @@
 import gzip
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 from helpers import sentences, train, write_jsonl
@@ -49,6 +50,13 @@ def test_a_store_is_refused_with_another_tokenizer_or_cut_off(tmp_path, corpus, 
     (tmp_path / "store/tokens.bin").write_bytes(b"\0\0")
     with pytest.raises(InputError, match="cut off"):
         TokenStore(tmp_path / "store")
+
+
+def test_a_chat_store_is_refused_under_another_template(chats, tokenizer, tmp_path):
+    cache = Cache(CacheSettings())
+    cache.store_for([str(chats)], tokenizer, tmp_path / "store")
+    with pytest.raises(InputError, match="another chat template"):
+        cache.store_for([str(tmp_path / "store")], replace(tokenizer, own_chat_template="other"))
 
 
 def test_prepare_shows_masks_and_what_short_rows_lose(chats, cli, tmp_path):

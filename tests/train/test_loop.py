@@ -3,7 +3,7 @@ import json
 import sys
 
 import pytest
-from helpers import metrics, train
+from helpers import metrics, sentences, train, write_jsonl
 
 from minimind_ds.data.sampler import Sampler
 from minimind_ds.errors import InputError
@@ -67,6 +67,16 @@ def test_the_target_perplexity_is_reported_and_can_end_the_run(corpus, tmp_path,
     output = capsys.readouterr().out
     assert f"perplexity 50 reached at step {result.step}" in output
     assert " left  cost " in output
+
+
+def test_a_data_folder_may_hold_the_held_out_file_and_the_run(tmp_path):
+    write_jsonl(tmp_path / "train.jsonl", sentences(50))
+    valid = write_jsonl(tmp_path / "valid.jsonl", sentences(20, seed=1))
+    train(tmp_path, tmp_path / "run", valid=valid, steps=1)
+    (tmp_path / "run/model/README.md").write_text("my model card")
+    train(tmp_path, tmp_path / "run", valid=valid, steps=2)
+    assert json.loads((tmp_path / "run/run.json").read_text())["summary"]["data"].startswith("50 documents")
+    assert (tmp_path / "run/model/README.md").read_text() == "my model card"
 
 
 def test_a_failure_while_prefetching_ends_the_run(corpus, tmp_path, monkeypatch):
