@@ -84,7 +84,7 @@ def run(flags: Flags) -> int:
     on_gpu = device.type == "cuda"
     arithmetic, _ = precision.choose(flags.precision, None, devices.native_formats(device), not on_gpu)
     shared = flags.model_dump(include=set(JobSettings.model_fields) - {"steps"})
-    settings = JobSettings(**shared | {"data": flags.data or [write_demo_text(cache.folder)]})
+    settings = JobSettings.model_validate(shared | {"data": flags.data or [str(write_demo_text(cache.folder))]})
     rows = max(1, (flags.tokens_per_step or (65536 if on_gpu else 8192)) // flags.max_seq_len)
     title = f"{flags.model} on {devices.name(device)}, {arithmetic}, torch {version('torch')}"
     results: dict[str, Any] = {"title": title, "flags": flags.model_dump(mode="json"), "suites": {}}

@@ -54,7 +54,7 @@ class Tokenizer:
 
     @cached_property
     def spec(self) -> dict[str, Any]:
-        optional = {"added_tokens": [], "normalizer": None, "pre_tokenizer": None, "decoder": None}
+        optional: dict[str, Any] = {"added_tokens": [], "normalizer": None, "pre_tokenizer": None, "decoder": None}
         return {**optional, **json.loads(self.definition)}
 
     @cached_property

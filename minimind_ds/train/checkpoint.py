@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -114,7 +113,7 @@ class Checkpoints:
         paths = numbered_checkpoints(self.run)
         kept = {*paths[:keep], self.path(best_step) if best_step is not None else None}
         # Two, since the update just before the newest may prove to be the one that did the damage.
-        kept.update(itertools.islice(filter(_is_healthy, paths), min(2, keep)))
+        kept.update([path for path in paths if _is_healthy(path)][: min(2, keep)])
         self._remove([path for path in paths if path not in kept])
 
     def remove_after(self, step: int) -> None:
