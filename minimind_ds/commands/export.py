@@ -6,6 +6,7 @@ from typing import Literal
 from tyro.conf import Positional
 
 from minimind_ds.config.settings import Settings
+from minimind_ds.errors import InputError
 
 
 class Flags(Settings):
@@ -28,7 +29,11 @@ def run(flags: Flags) -> int:
     from minimind_ds.model.folder import open_model
     from minimind_ds.train.inputs import tokenizer_of
 
-    model = open_model(flags.model)
-    kind = flags.format or {".gguf": "gguf", ".pth": "pth"}.get(flags.out.suffix.lower(), "hf")
+    ending = flags.out.suffix.lower()[1:]
+    if not flags.format and ending.isalpha() and ending not in ("gguf", "pth"):
+        raise InputError(
+            f"--out {flags.out} ends in neither .gguf nor .pth. For a folder of that name, pass --format hf."
+        )
+    model, kind = open_model(flags.model), flags.format or (ending if ending.isalpha() else "hf")
     print("\n".join(export(model, tokenizer_of(model, flags.tokenizer), kind, flags.dtype, flags.out)))
     return 0

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from tyro.conf import Positional
 
+from minimind_ds.commands.output import note
 from minimind_ds.config.settings import Settings
 
 
@@ -53,7 +54,7 @@ def _questions() -> Iterator[str]:
             if question := _valid_unicode(input("you> " if sys.stdin.isatty() else "")).strip():
                 yield question
         except UnicodeDecodeError:
-            print("that line was not valid text; type it again", file=sys.stderr)
+            note("that line was not valid text; type it again")
         except EOFError:
             return
 
@@ -65,6 +66,9 @@ def run(flags: Flags) -> int:
     model = LoadedModel(flags.model, flags.tokenizer)
     sampling = Sampling(flags.max_new_tokens, flags.temperature, flags.top_k, flags.top_p, flags.seed)
     prompt = _valid_unicode(flags.prompt or "")
+    trained_on = model.saved.trained.get("kind")
+    if trained_on == ("text" if flags.chat else "chat"):
+        note("note: this model was not fine-tuned to chat" if flags.chat else "note: this model is meant for --chat")
     if not flags.chat:
         print(prompt, end="")
         _print_stream(model.continue_text(prompt, sampling))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 
 import tyro
 
-JsonFlag = Annotated[bool, tyro.conf.FlagCreatePairsOff, tyro.conf.arg(name="json", help="Print one JSON object.")]
+JsonFlag = Annotated[bool, tyro.conf.arg(name="json", help="Print one JSON object.")]
 
 
 def note(message: str) -> None:

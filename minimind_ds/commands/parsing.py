@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import io
 import re
 from contextlib import redirect_stderr
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import tyro
 from pydantic import BaseModel, ValidationError
@@ -16,16 +18,33 @@ from minimind_ds.errors import InputError
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def parse(model: type[Model], command: str, arguments: list[str]) -> Model:
-    def unvalidated(self: Any, /, **values: Any) -> None:
-        self.__dict__.update(values)
+def _unchecked_copy(model: type[BaseModel]) -> type:
+    """tyro would stop at the first invalid value, so it fills a dataclass that checks nothing.
 
-    # tyro would stop at the first invalid value, so it fills a copy of the model that checks nothing.
-    lenient = type(model.__name__, (model,), {"__init__": unvalidated, "__doc__": model.__doc__})
+    The fields are in the order for --help: the required ones, then the model's own, then its bases'.
+    """
+    names = [name for base in model.__mro__ for name in inspect.get_annotations(base) if name in model.model_fields]
+    fields = []
+    for name in sorted(dict.fromkeys(names), key=lambda name: not model.model_fields[name].is_required()):
+        info = model.model_fields[name]
+        default = dataclasses.MISSING if info.is_required() else info.get_default(call_default_factory=True)
+        # Where None stands for a default that depends on other things, the description says which.
+        hint = "" if default in (None, False, []) else None
+        marks: list[Any] = [tyro.conf.arg(help=info.description, help_behavior_hint=hint), tyro.conf.DisallowNone]
+        marks += [tyro.conf.FlagCreatePairsOff] * (default is False)
+        annotation = Annotated[(info.rebuild_annotation(), *marks)]  # type: ignore[valid-type]
+        if isinstance(default, list):
+            fields.append((name, annotation, dataclasses.field(default_factory=default.copy)))
+        else:
+            fields.append((name, annotation, dataclasses.field(default=default)))
+    return dataclasses.make_dataclass(model.__name__, fields, namespace={"__doc__": model.__doc__})
+
+
+def parse(model: type[Model], command: str, arguments: list[str]) -> Model:
     complaint = io.StringIO()
     try:
         with redirect_stderr(complaint):
-            parsed: Any = tyro.cli(lenient, prog=f"minimind-ds {command}", args=arguments)
+            parsed: Any = tyro.cli(_unchecked_copy(model), prog=f"minimind-ds {command}", args=arguments)
     except SystemExit as end:
         if not end.code:
             raise

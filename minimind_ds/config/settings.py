@@ -117,13 +117,13 @@ class JobSettings(CacheSettings):
     optimizer: OptimizerName | None = None
     """Default: muon for text, adamw for conversations."""
     lr: PositiveFloat | None = None
-    """Peak learning rate, on AdamW's scale for both optimizers."""
+    """Peak learning rate, on AdamW's scale for both optimizers. Default: 3e-3 for text, 3e-4 for conversations."""
     weight_decay: NonNegativeFloat | None = None
-    """Decoupled decay of all weights but the norms'."""
+    """Decoupled decay of all weights but the norms'. Default: 0.1."""
     schedule: Schedule | None = None
-    """How the rate falls after the warm-up."""
+    """How the rate falls after the warm-up. Default: wsd."""
     warmup_steps: NonNegativeInt | None = None
-    """Steps over which the rate rises to its peak."""
+    """Steps over which the rate rises to its peak. Default: 2% of the run for muon, 10% for adamw."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Seeds the weights and the order of the data. Default: 0."""
     lr_scaling: RateScaling | None = None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable
 from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field
@@ -44,19 +43,20 @@ def parse_memory(value: Any) -> Any:
     return amount
 
 
-def _flag(metavar: str, parse: Callable[[Any], Any]) -> PrimitiveConstructorSpec[Any]:
+def _flag(metavar: str) -> PrimitiveConstructorSpec[Any]:
+    """The command line hands the word on as it is, and pydantic reads it."""
     return PrimitiveConstructorSpec(
         nargs=1,
         metavar=metavar,
-        instance_from_str=lambda words: parse(words[0]),
-        is_instance=lambda value: isinstance(value, int | float),
+        instance_from_str=lambda words: words[0],
+        is_instance=lambda value: isinstance(value, int | float | str),
         str_from_instance=lambda value: [str(value)],
     )
 
 
-Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count), _flag("N", parse_count)]
-Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _flag("TIME", parse_seconds)]
-Memory = Annotated[float, Field(gt=0), BeforeValidator(parse_memory), _flag("SHARE|SIZE", parse_memory)]
+Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count), _flag("N")]
+Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _flag("TIME")]
+Memory = Annotated[float, Field(gt=0), BeforeValidator(parse_memory), _flag("SHARE|SIZE")]
 
 
 def show_bytes(count: float) -> str:

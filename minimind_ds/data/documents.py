@@ -98,7 +98,7 @@ class Documents:
     def require_targets(self, what: str) -> None:
         if not self.targets:
             raise InputError(
-                f"no reply in {what} starts within {self.max_seq_len} tokens, so nothing is left to learn. "
+                f"no reply in {what} starts within {self.max_seq_len} tokens, so no target is left. "
                 "Raise --max-seq-len."
             )
 
@@ -106,7 +106,5 @@ class Documents:
         if not self.lost_targets:
             return None
         share = self.lost_targets / (self.lost_targets + self.targets)
-        return (
-            f"rows of {self.max_seq_len} lose {share:.1%} of the assistant's tokens; "
-            f"{self.dropped:,} conversations lose every reply and are dropped"
-        )
+        dropped = f", and all of {self.dropped:,} conversations" if self.dropped else ""
+        return f"--max-seq-len {self.max_seq_len} cuts off {share:.1%} of the assistant's tokens{dropped}"

@@ -53,7 +53,7 @@ def convert(model: bytes, origin: str) -> tuple[str, str, str]:
         proto = _parse(model)
         eos = original.id_to_piece(original.eos_id())
     except (RuntimeError, ValueError, IndexError):
-        raise InputError(f"{origin} is not a SentencePiece model with an end-of-text token") from None
+        raise InputError(f"{origin} is neither a tokenizer.json nor a SentencePiece .model with an EOS token") from None
     converted = _build(proto, origin)
     for probe in PROBES:
         if converted.encode(probe).ids != original.encode(probe):

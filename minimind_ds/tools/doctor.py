@@ -51,11 +51,15 @@ def _version(package: str) -> tuple[str, tuple[int, ...]]:
 
 def check_machine(folders: dict[str, Path]) -> list[Check]:
     (torch_text, torch_version), (deepspeed_text, deepspeed_version) = _version("torch"), _version("deepspeed")
+    tokenizers_text, tokenizers_version = _version("tokenizers")
     is_tested = (0, 20, 3) <= deepspeed_version < (0, 21)
     return [
         Check("python", "ok", platform.python_version()),
         _check("torch", torch_version >= (2, 11), torch_text, "pip install 'torch>=2.11'", "error"),
         _check("deepspeed", is_tested, deepspeed_text, "pip install deepspeed==0.20.3", "error"),
+        _check(
+            "tokenizers", (0, 21) <= tokenizers_version < (1,), tokenizers_text, "pip install 'tokenizers<1'", "error"
+        ),
         *_devices(),
         _compiler(),
         *_space(folders),
@@ -74,8 +78,9 @@ def _devices() -> Iterator[Check]:
     found = f"{count}{devices.name(device)}, {show_bytes(devices.total_memory(device, 1))}"
     yield _check("device", has_gpu, found, "a CPU suits the demo and checks; in Docker, pass --gpus all")
     has_bf16 = "bf16" in devices.native_formats(device)
-    fix = f"nothing to do: runs use {'fp16' if has_gpu else 'fp32'}"
-    yield _check("bf16", has_bf16, "in hardware" if has_bf16 else "not in hardware", fix)
+    yield Check(
+        "bf16", "ok", "in hardware" if has_bf16 else f"not in hardware; runs use {'fp16' if has_gpu else 'fp32'}"
+    )
 
 
 def _compiler() -> Check:

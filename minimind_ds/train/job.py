@@ -151,6 +151,9 @@ def resolve_job(
 def _require_same_run(job: Job, resumed: Checkpoint) -> None:
     saved, now = resumed.state, job.identity
     changed = [f"{key} was {old} and is now {now[key]}" for key, old in saved.identity.items() if now[key] != old]
+    if saved.identity["data"] != now["data"]:
+        changed = [change for change in changed if not change.startswith("documents held out")]
+        changed.append(f"so {', '.join(job.settings.data)} is not what the run began with")
     if not changed and job.sampler.digest(saved.position) != saved.plan_hash:
         changed = ["the plan of the coming rows no longer has the checkpoint's hash"]
     if changed:

@@ -98,7 +98,13 @@ class Run:
             )
         )
         if job.is_over(state) and is_written:
-            self.console.say(f"{out} is already finished, at step {state.step}. Raise its length to train on.")
+            self.console.say(
+                f"{out} is already finished, at step {state.step}. More --steps, --epochs or --tokens train on."
+            )
+            if changes := job.recipe.changes_from(state.recipe):
+                self.console.warn(
+                    f"{'; '.join(changes)} has no effect on a finished run. A new run needs another --out."
+                )
             return RunResult("finished", state.step, out)
         if not job.is_over(state) and state.step >= (self.settings.stop_after or float("inf")):
             self.console.say(f"{out} is already at step {state.step}. Raise or drop --stop-after to train on.")

@@ -72,6 +72,7 @@ class RunFolder:
             "id": uuid.uuid4().hex[:12],
         }
         try:
+            self._made_here = not path.exists()
             if (path / RUN).exists():
                 self.info = run_files.read_run(path)
             elif path.exists() and not (path.is_dir() and all(map(_is_harmless, path.iterdir()))):
@@ -88,4 +89,9 @@ class RunFolder:
         files.write_json(self.path / RUN, self.info)
 
     def close(self) -> None:
+        if [entry.name for entry in self.path.glob("*")] == [LOCK]:  # refused before it began
+            with suppress(OSError):
+                (self.path / LOCK).unlink()
+                if self._made_here:
+                    self.path.rmdir()
         self._lock.close()
