@@ -57,7 +57,8 @@ def parse(model: type[Model], command: str, arguments: list[str]) -> Model:
 
 def _unboxed(panel: str) -> str:
     lines = (re.sub(r"\x1b\[[\d;]*m|[\u2500-\u257f]", "", line).strip() for line in panel.splitlines())
-    return "\n  ".join(filter(None, lines))
+    # What stands between these two headings is tyro's account of our type annotations.
+    return re.sub(r"Got errors:.*Argument helptext:\s*", "", "\n  ".join(filter(None, lines)), flags=re.DOTALL)
 
 
 def _describe(problem: Any) -> str:
