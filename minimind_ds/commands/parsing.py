@@ -27,7 +27,7 @@ def _unchecked_copy(model: type[BaseModel]) -> type:
     fields = []
     for name in sorted(dict.fromkeys(names), key=lambda name: not model.model_fields[name].is_required()):
         info = model.model_fields[name]
-        default = dataclasses.MISSING if info.is_required() else info.get_default(call_default_factory=True)
+        default: Any = dataclasses.MISSING if info.is_required() else info.get_default(call_default_factory=True)
         # Where None stands for a default that depends on other things, the description says which.
         hint = "" if default in (None, False, []) else None
         marks: list[Any] = [tyro.conf.arg(help=info.description, help_behavior_hint=hint), tyro.conf.DisallowNone]
