@@ -20,8 +20,8 @@ DEFAULT_OPTIMIZER: dict[Kind, OptimizerName] = {"text": "muon", "chat": "adamw"}
 DEFAULT_RATE: dict[tuple[Kind, OptimizerName], float] = {
     ("text", "muon"): 3e-3,
     ("text", "adamw"): 1e-3,
-    ("chat", "muon"): 3e-4,
-    ("chat", "adamw"): 3e-4,
+    ("chat", "muon"): 1e-4,
+    ("chat", "adamw"): 1e-4,
 }
 WARMUP_SHARE: dict[OptimizerName, float] = {"adamw": 0.1, "muon": 0.02}
 MAX_WARMUP_STEPS = 500

@@ -117,7 +117,7 @@ class JobSettings(CacheSettings):
     optimizer: OptimizerName | None = None
     """Default: muon for text, adamw for conversations."""
     lr: PositiveFloat | None = None
-    """Peak learning rate, on AdamW's scale for both optimizers. Default: 3e-3 for text, 3e-4 for conversations."""
+    """Peak learning rate, on AdamW's scale for both optimizers. Default: 3e-3 for text, 1e-4 for conversations."""
     weight_decay: NonNegativeFloat | None = None
     """Decoupled decay of all weights but the norms'. Default: 0.1."""
     schedule: Schedule | None = None

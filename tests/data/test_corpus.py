@@ -45,7 +45,7 @@ SAVED = {
     "strings.json": json.dumps(TEXTS),
     "lines.json": JSONL,
     "misnamed.txt": JSONL,
-    "a.jsonl.gz": gzip.compress(JSONL.encode()),
+    "a.jsonl.gz": gzip.compress(JSONL.encode(), mtime=0),
     "a.jsonl.zst": zstd.compress(JSONL.encode()),
     "comma.csv": table(","),
     "semicolon.csv": table(";", "My corpus, December\n\n"),
@@ -91,7 +91,7 @@ def test_garbled_text_is_reported(tmp_path, text):
     [
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         ("a.jsonl", "\n<!DOCTYPE html><title>404</title>", "web page"),
-        ("a.jsonl.gz", gzip.compress(JSONL.encode())[:-12], "cut off"),
+        ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:-12], "cut off"),
         ("a.jsonl.zst", zstd.compress(JSONL.encode())[:-12], "cut off"),
         ("a.jsonl", "", "corpus is empty"),
         ("a.jsonl", '{"text": null}\n{"text": " "}\n', "2 records null or empty"),
