@@ -19,8 +19,8 @@ def activation_bytes(
     if shape.qk_norm:
         block += (queries + keys) * value_bytes
     if keeps_scores:
-        # Scores in fp32 and their softmax. Four blocks of queries see five eighths of the square.
-        block += int(shape.heads * length * (5 / 8 if length >= 512 else 1) * (4 + value_bytes))
+        # The scores' softmax. Four blocks of queries see five eighths of the square.
+        block += int(shape.heads * length * (5 / 8 if length >= 512 else 1) * value_bytes)
     blocks = shape.layers * shape.hidden_size * value_bytes + block if checkpointing else shape.layers * block
     head = (2 * shape.hidden_size + shape.vocab_size) * value_bytes
     return rows * length * (blocks + head)

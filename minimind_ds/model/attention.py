@@ -55,8 +55,9 @@ def matmul(queries: Tensor, keys: Tensor, values: Tensor, structure: Structure) 
         first, end = length * block // blocks, length * (block + 1) // blocks
         scores = grouped[:, :, first:end].flatten(2, 3) @ keys[:, :, :end].transpose(2, 3)
         hidden = ~_visible(structure.starts, first, end)[:, None, :, None]
-        weights = scores.view(rows, kv_heads, end - first, -1, end).float().masked_fill(hidden, -torch.inf).softmax(-1)
-        mixed = weights.to(values.dtype).flatten(2, 3) @ values[:, :, :end]
+        # Softmax sums in fp32 by itself. Widening the scores first would keep an fp32 copy for the backward pass.
+        weights = scores.view(rows, kv_heads, end - first, -1, end).masked_fill(hidden, -torch.inf).softmax(-1)
+        mixed = weights.flatten(2, 3) @ values[:, :, :end]
         outputs.append(mixed.view(rows, kv_heads, end - first, -1, dim).transpose(1, 2))
     return torch.cat(outputs, dim=1).reshape(rows, length, heads, dim)
 
