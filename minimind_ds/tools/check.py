@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import json
-import os
-import signal
-import subprocess
 import tempfile
 import time
 from contextlib import suppress
@@ -19,6 +16,7 @@ from minimind_ds.config.lint import Finding, lint, lint_batch
 from minimind_ds.config.precision import number_format, stated_precision
 from minimind_ds.errors import InputError
 from minimind_ds.launch_env import child_environment, deepspeed_command
+from minimind_ds.tools.child_job import run_job
 
 RANKS = 2
 MAX_ROWS = 128
@@ -103,18 +101,11 @@ def _launch(folder: Path, timeout: float) -> str | None:
     environment = child_environment(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
     environment.pop("CUDA_VISIBLE_DEVICES", None)  # the launcher would count its ranks from it
     with (folder / "log").open("w+", errors="replace") as log:
-        process = subprocess.Popen(
-            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
-        )
-        try:
-            if process.wait(timeout) == 0:
-                return None
-        except subprocess.TimeoutExpired:
+        status = run_job(command, environment, log, timeout)
+        if status == 0:
+            return None
+        if status is None:
             return f"no result after {timeout:g} s, which counts as a hang (--timeout allows more)"
-        finally:
-            with suppress(ProcessLookupError):
-                os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
         log.seek(0)
         lines = [line.rstrip() for line in log if line.strip() and "[launch.py" not in line]
     return "the steps failed:\n" + "\n".join(lines[-SHOWN_LOG_LINES:])
