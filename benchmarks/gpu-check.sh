@@ -14,6 +14,6 @@ part() {
 }
 part doctor 20 -m minimind_ds doctor
 part tests 170 -m pytest -q -m gpu
-part bench 340 -m minimind_ds bench --peers benchmarks --out "$out" --suites speed --repeats 1 --micro-batch-sizes 128 \
-  --only minimind-ds "recipe, eager" "recipe, compiled" "Trainer, grouped" "$@"
+part bench $((530 - SECONDS)) -m minimind_ds bench --peers benchmarks --out "$out" --suites speed --repeats 1 --micro-batch-sizes 128 \
+  --time-limit $((510 - SECONDS))s "$@"
 exit "$status"

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import psutil
 import torch
+from torch._dynamo.utils import counters
 from transformers import AutoConfig, AutoModelForCausalLM
 
 IGNORE = -100
@@ -47,6 +48,7 @@ class Recorder:
 
     def __init__(self) -> None:
         self.steps: list[dict[str, float]] = []
+        self.graphs = 0
         self.startup_seconds = time.time() - psutil.Process().create_time()
         self.restart_clock()
 
@@ -60,9 +62,9 @@ class Recorder:
         else:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         rate = tokens / (time.perf_counter() - self.since)
-        self.steps.append(
-            {"tokens": tokens, "tokens_per_second": rate, "fill": tokens / positions, "memory_bytes": memory}
-        )
+        figures = {"tokens": tokens, "tokens_per_second": rate, "fill": tokens / positions, "memory_bytes": memory}
+        earlier, self.graphs = self.graphs, counters["stats"]["unique_graphs"]
+        self.steps.append({**figures, "compiled": self.graphs > earlier})
         self.restart_clock()
 
     def write(self, path: Path) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import tempfile
 from typing import Any
 
@@ -22,6 +23,19 @@ def pad_to_longest(records: list[dict[str, Any]]) -> dict[str, torch.Tensor]:
     # Padding on the right needs no mask, which lets attention take its causal fast path.
     rows = [torch.as_tensor(record["input_ids"]) for record in records]
     return {"input_ids": pad_sequence(rows, True, 0), "labels": pad_sequence(rows, True, peer.IGNORE)}
+
+
+def in_order(documents: list[torch.Tensor], size: int, count: int, grouped: bool) -> list[dict[str, list[int]]]:
+    """`count` whole micro-batches, so that no short one makes the model compile again.
+
+    On a real corpus `group_by_length` sorts 50 steps' documents together, but on a trial's few only one step's,
+    which pads far more. So the trial's documents are sorted here, and the micro-batches shuffled.
+    """
+    taken = list(itertools.islice(itertools.cycle(documents), size * count))
+    if grouped:
+        taken.sort(key=len)
+    firsts = (torch.randperm(count) * size).tolist()
+    return [{"input_ids": tokens.tolist()} for first in firsts for tokens in taken[first : first + size]]
 
 
 class Timing(TrainerCallback):
@@ -58,13 +72,15 @@ def main() -> None:
     model = peer.model(args.workload, args.seed)
     if on_gpu and args.layout == "flattened":
         model.set_attn_implementation("flex_attention")  # else one long row costs its length squared
+    size, grouped = args.micro_batch_size, args.layout == "grouped"
+    accumulation = max(1, round(args.documents_per_step / size))
     with tempfile.TemporaryDirectory() as scratch:
         settings = TrainingArguments(
             scratch,
             max_steps=args.steps,
-            per_device_train_batch_size=args.micro_batch_size,
-            gradient_accumulation_steps=max(1, round(args.documents_per_step / args.micro_batch_size)),
-            train_sampling_strategy="group_by_length" if args.layout == "grouped" else "random",
+            per_device_train_batch_size=size,
+            gradient_accumulation_steps=accumulation,
+            train_sampling_strategy="sequential",
             learning_rate=5e-4,
             bf16=args.precision == "bf16",
             use_cpu=not on_gpu and not args.zero2,
@@ -77,8 +93,8 @@ def main() -> None:
         CountingTrainer(
             model,
             settings,
-            data_collator=pad_to_longest if args.layout == "grouped" else DataCollatorWithFlattening(),
-            train_dataset=[{"input_ids": tokens.tolist()} for tokens in peer.documents(args.workload, "train")],
+            data_collator=pad_to_longest if grouped else DataCollatorWithFlattening(),
+            train_dataset=in_order(peer.documents(args.workload, "train"), size, accumulation * args.steps, grouped),
             callbacks=[CountingTrainer.timing],
         ).train()
     CountingTrainer.timing.recorder.write(args.result)

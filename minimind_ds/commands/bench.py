@@ -1,6 +1,7 @@
 from __future__ import annotations
 
 import tempfile
+import time
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +10,7 @@ from pydantic import Field, PositiveInt
 
 from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import CacheSettings, JobSettings, PrecisionFlag
-from minimind_ds.config.units import Count, show_bytes
+from minimind_ds.config.units import Count, Seconds, show_bytes
 from minimind_ds.errors import InputError
 from minimind_ds.files import write_json
 
@@ -45,6 +46,8 @@ class Flags(CacheSettings):
     """Trials of each contender, taken in turns."""
     convergence_tokens: Count = 1_048_576
     """Length of each run of the convergence suite."""
+    time_limit: Seconds | None = None
+    """End the trials after this long, such as 5m, and report those that finished."""
     out: Path = Path("results/bench")
     """Where bench.json and bench.png go."""
     as_json: JsonFlag = False
@@ -52,7 +55,7 @@ class Flags(CacheSettings):
 
 def _row(name: str, row: dict[str, Any]) -> list[str]:
     if "error" in row:
-        return [name, "failed", *["-"] * (len(HEADER) - 1)]
+        return [name, "out of time" if row["out_of_time"] else "failed", *["-"] * (len(HEADER) - 1)]
     return [
         name,
         f"{row['tokens_per_second']:,.0f}",
@@ -71,6 +74,7 @@ HEADER = ["tokens/s", "spread", "micro-batch", "memory", "fill", "data wait", "r
 
 
 def run(flags: Flags) -> int:
+    deadline = time.monotonic() + flags.time_limit if flags.time_limit else None
     from minimind_ds.config import precision
     from minimind_ds.data.cache import Cache
     from minimind_ds.data.demo_text import write_demo_text
@@ -91,7 +95,7 @@ def run(flags: Flags) -> int:
     with tempfile.TemporaryDirectory(prefix="minimind-ds-bench-") as scratch:
         work = workload.prepare(settings, cache, Path(scratch) / "workload")
         bench = suites.Bench(
-            runner.Runner(work, flags.peers, arithmetic, rows, Path(scratch)),
+            runner.Runner(work, flags.peers, arithmetic, rows, Path(scratch), deadline),
             device,
             arithmetic,
             flags.micro_batch_sizes or ([128, 32] if on_gpu else [8, 2]),
@@ -110,7 +114,8 @@ def run(flags: Flags) -> int:
         print_json(results)
     else:
         _print(results)
-    return int(any("error" in row for suite in results["suites"].values() for row in suite.get("table", {}).values()))
+    trials = [row for suite in results["suites"].values() for row in suite.get("table", {}).values()]
+    return int(any("error" in row and not row["out_of_time"] for row in trials))
 
 
 def _print(results: dict[str, Any]) -> None:
@@ -122,6 +127,8 @@ def _print(results: dict[str, Any]) -> None:
         if "matmul_flops" in suite:
             flops, per_token = suite["matmul_flops"], suite["flops_per_token"]
             print(f"ceiling: {flops / per_token:,.0f} tokens/s, from matmuls at {flops / 1e9:,.0f} GFLOP/s")
+        if "loss_gap" in suite:
+            print(f"largest gap between the splits' losses: {suite['loss_gap']:.1e}")
         for label, points in suite.get("curves", {}).items():
             print(f"{label}: held-out loss {points[-1]['valid_loss']:.4f} after {points[-1]['seconds']:,.0f} s")
         for label, ratio in suite["ratios"].items():

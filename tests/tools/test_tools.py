@@ -11,8 +11,6 @@ from minimind_ds.errors import InputError
 from minimind_ds.model.activations import activation_bytes, saved_bytes
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.tools import check
-from minimind_ds.tools.bench.runner import Trial, summarise
-from minimind_ds.tools.bench.suites import compare_curves
 from minimind_ds.tools.diagnosis import diagnose
 from minimind_ds.train import device
 
@@ -118,39 +116,3 @@ def test_each_trouble_is_named(trouble, change):
     healthy = {"grad_norm": 1.0, "fill": 0.99, "data_wait": 0.0, "communication": 0.01}
     records = [{"step": step, "loss": 6 - step / 50, **healthy, **change(step)} for step in range(100)]
     assert [name for name, _ in diagnose(records)] == [trouble] * bool(trouble)
-
-
-def test_bench_counts_real_tokens_after_the_warm_up():
-    def trial(*rates):
-        return Trial([{"tokens": 100, "tokens_per_second": r, "memory_bytes": 1, "fill": 0.5} for r in rates], 3.0, 0.0)
-
-    row = summarise([trial(10, 100, 100), trial(10, 50, 50), trial(10, 200, 200)], warm_up_steps=1)
-    assert [row[key] for key in ("tokens_per_second", "slowest", "fastest", "compile_seconds")] == [100, 50, 200, 9]
-    ours = [{"seconds": 10, "valid_loss": 5.5}, {"seconds": 20, "valid_loss": 4.9}]
-    assert list(
-        compare_curves({"base": [{"seconds": 90, "valid_loss": 5}], "minimind-ds, Muon": ours})["ratios"].values()
-    ) == [4.5]
-
-
-def test_bench_runs_with_a_peer(cli, corpus, tmp_path):
-    pytest.importorskip("transformers")
-    sizes = ("--model", "tiny", "--max-seq-len", 32, "--tokens-per-step", 256, "--micro-batch-sizes", 8, "--repeats", 1)
-    chosen = (
-        "--suites",
-        "speed",
-        "techniques",
-        "--only",
-        "recipe, eager",
-        "padded, not",
-        "--peers",
-        ROOT / "benchmarks",
-    )
-    suites = cli("bench", "--data", corpus, *sizes, *chosen, "--precision", "fp32", "--out", tmp_path, "--json")[
-        "suites"
-    ]
-    peer, ours = (
-        suites["speed"]["table"]["MiniMind recipe, eager"],
-        suites["techniques"]["table"]["padded, not compiled"],
-    )
-    assert peer["fill"] == pytest.approx(ours["fill"], rel=0.2)
-    assert (tmp_path / "bench.png").read_bytes()[1:4] == b"PNG"

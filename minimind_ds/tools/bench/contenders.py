@@ -25,8 +25,8 @@ def speed(with_peers: bool) -> list[Contender]:
         return ours
     trainers = [
         Contender(f"{TRAINER}, {layout}{label}", ["--compile", "--layout", layout, *zero], "trainer.py")
-        for layout in ("grouped", "flattened")
         for label, zero in (("", []), (", ZeRO-2", ["--zero2"]))
+        for layout in ("grouped", "flattened")
     ]
     recipes = [
         Contender(RECIPE, [], "minimind_recipe.py"),

@@ -9,13 +9,14 @@ from typing import Any
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from minimind_ds.tools.bench.contenders import OURS, OURS_MUON
 from minimind_ds.tools.charts import colour
 
 
 def plot(suites: dict[str, Any], title: str, path: Path) -> None:
     tables = {name: suite["table"] for name, suite in suites.items() if "table" in suite}
     curves = suites.get("convergence", {}).get("curves")
-    count = len(tables) + 2 * bool(curves)
+    count = max(1, len(tables) + 2 * bool(curves))
     figure = Figure(figsize=(5.2 * count, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False)
     panels = iter(figure.subplots(1, count, squeeze=False)[0])
@@ -29,9 +30,15 @@ def plot(suites: dict[str, Any], title: str, path: Path) -> None:
         axes.set(title=name, xlabel="real tokens a second")
     for key in ("tokens", "seconds") if curves else ():
         axes = next(panels)
-        for index, (label, points) in enumerate(curves.items()):
+        for label, points in curves.items():
             perplexities = [math.exp(point["valid_loss"]) for point in points]
-            axes.plot([point[key] for point in points], perplexities, ".-", label=label, color=colour((6, 1, 0)[index]))
+            axes.plot(
+                [point[key] for point in points],
+                perplexities,
+                ".-",
+                label=label,
+                color=colour({OURS: 1, OURS_MUON: 0}.get(label, 6)),
+            )
         axes.set(xlabel=key, ylabel="held-out perplexity", yscale="log", xlim=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.legend()

@@ -5,8 +5,8 @@ from __future__ import annotations
 import json
 import shutil
 import statistics
-import subprocess
 import sys
+import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -19,9 +19,14 @@ from minimind_ds.model.presets import ModelShape
 from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
 from minimind_ds.tools.bench.contenders import Contender
 from minimind_ds.tools.bench.workload import Workload
+from minimind_ds.tools.child_job import run_job
 
 # The allocator settings that minimind-ds makes for itself on a CPU. The peers get them too.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+class OutOfTime(RunError):
+    """`--time-limit` left no room for this trial."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,7 @@ class Runner:
     precision: str
     rows_per_step: int
     scratch: Path
+    deadline: float | None = None  # on the monotonic clock
 
     def run(self, contender: Contender, micro_batch_size: int, steps: int, eval_every: int | None = None) -> Trial:
         rows = contender.rows_per_step or self.rows_per_step
@@ -49,7 +55,7 @@ class Runner:
             flags += ["--workload", str(self.workload.folder), "--result", str(out), "--steps", str(steps)]
             flags += ["--documents-per-step", str(self.workload.hand_to_peers(steps, rows))]
             launcher = deepspeed_command(1) if "--zero2" in contender.flags else [sys.executable]
-            _execute([*launcher, str(self.peers / contender.peer_script), *flags, *contender.flags], contender)
+            self._execute([*launcher, str(self.peers / contender.peer_script), *flags, *contender.flags], contender)
             result = json.loads(out.read_text())
             return Trial(result["steps"], result["startup_seconds"], 0.0)
         # Stopping short of the run's length spares the final evaluation.
@@ -57,7 +63,8 @@ class Runner:
         flags += ["--out", str(out), "--tokens-per-step", str(rows * self.workload.max_seq_len), "--optimizer", "adamw"]
         launcher = [*deepspeed_command(contender.ranks), "--module"] if contender.ranks > 1 else [sys.executable, "-m"]
         started = time.time()
-        _execute([*launcher, "minimind_ds", "train", *self.workload.train_flags, *flags, *contender.flags], contender)
+        command = [*launcher, "minimind_ds", "train", *self.workload.train_flags, *flags, *contender.flags]
+        self._execute(command, contender)
         run, warnings = read_run(out), [event["message"] for event in read_lines(out / EVENTS)]
         if changed := [text for text in warnings if "The update stays the same" in text or "failed" in text]:
             raise RunError(f"{contender.name} did not run as asked: {changed[0]}")
@@ -66,6 +73,18 @@ class Runner:
         shutil.rmtree(out)
         return trial
 
+    def _execute(self, command: list[str], contender: Contender) -> None:
+        time_left = None if self.deadline is None else self.deadline - time.monotonic()
+        with tempfile.TemporaryFile("w+", errors="replace") as log:
+            status = run_job(command, child_environment(**ALLOCATOR), log, time_left)
+            log.seek(0)
+            lines = [line.strip() for line in log if line.strip() and "[launch.py" not in line]
+        if status is None:
+            raise OutOfTime(f"{contender.name}: a trial did not fit in --time-limit")
+        if status:
+            causes = [line for line in lines if "error" in line.lower()] or lines or [f"status {status}"]
+            raise RunError(f"{contender.name} failed: {causes[-1]}")
+
 
 def _reduced_bytes(run: dict[str, Any]) -> int:
     """By arithmetic: the gradient once a step with fp32 weights, else once a micro-batch in 16 bits."""
@@ -73,23 +92,22 @@ def _reduced_bytes(run: dict[str, Any]) -> int:
     return parameters * (4 if has_fp32_weights(settings["precision"]) else 2 * settings["accumulation_steps"])
 
 
-def _execute(command: list[str], contender: Contender) -> None:
-    done = subprocess.run(command, env=child_environment(**ALLOCATOR), capture_output=True, text=True, check=False)
-    if done.returncode:
-        last_line = (done.stderr.strip().splitlines() or [f"status {done.returncode}"])[-1]
-        raise RunError(f"{contender.name} failed: {last_line}")
-
-
 def step_seconds(step: dict[str, Any]) -> float:
     return float(step["tokens"] / step["tokens_per_second"])
 
 
+def _timed(steps: list[dict[str, Any]], warm_up_steps: int) -> list[dict[str, Any]]:
+    """A peer may meet a new shape, and compile again, at any step."""
+    later = steps[warm_up_steps:]
+    return [step for step in later if not step.get("compiled")] or later
+
+
 def summarise(trials: list[Trial], warm_up_steps: int) -> dict[str, Any]:
     """A trial's rate is its real tokens over its time, after the warm-up steps."""
-    measured = [trial.steps[warm_up_steps:] for trial in trials]
+    measured = [_timed(trial.steps, warm_up_steps) for trial in trials]
     rates = [sum(step["tokens"] for step in steps) / sum(map(step_seconds, steps)) for steps in measured]
     steps, first = [step for steps in measured for step in steps], trials[0]
-    slower_start = sum(step_seconds(step) - step["tokens"] / rates[0] for step in first.steps[:warm_up_steps])
+    slower_start = sum(step_seconds(step) - step["tokens"] / rates[0] for step in first.steps)
     return {
         "tokens_per_second": statistics.median(rates),
         "slowest": min(rates),

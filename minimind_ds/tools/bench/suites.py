@@ -10,14 +10,15 @@ from typing import Any
 
 import torch
 
+from minimind_ds.config.cards import find_card
 from minimind_ds.config.precision import Precision
 from minimind_ds.errors import RunError
 from minimind_ds.model.activations import saved_bytes
 from minimind_ds.tools.bench import contenders
 from minimind_ds.tools.bench.contenders import OURS, OURS_MUON, RECIPE, TRAINER, Contender
-from minimind_ds.tools.bench.runner import Runner, Trial, step_seconds, summarise
+from minimind_ds.tools.bench.runner import OutOfTime, Runner, Trial, step_seconds, summarise
 from minimind_ds.tools.bench.workload import matmul_flops
-from minimind_ds.train.device import DTYPES
+from minimind_ds.train import device as devices
 
 EVALUATIONS = 16
 Table = dict[str, dict[str, Any]]
@@ -35,12 +36,16 @@ class Bench:
     only: Sequence[str]
     say: Callable[[str], None]
 
-    def _table(self, everyone: list[Contender], sizes: Sequence[int]) -> Table:
+    def _chosen(self, everyone: list[Contender]) -> list[Contender]:
+        return [c for c in everyone if not self.only or any(word in c.name for word in self.only)]
+
+    def _table(
+        self, everyone: list[Contender], sizes: Sequence[int], after_trial: Callable[[], None] = lambda: None
+    ) -> Table:
         """The first round tries every micro-batch size, and later rounds repeat each contender's best."""
         trials: dict[str, tuple[int, list[Trial]]] = {}
         table: Table = {}
-        chosen = [c for c in everyone if not self.only or any(word in c.name for word in self.only)]
-        for round_number, contender in itertools.product(range(self.repeats), chosen):
+        for round_number, contender in itertools.product(range(self.repeats), self._chosen(everyone)):
             name = contender.name
             untried = [contender.micro_batch_size] if contender.micro_batch_size else sizes
             for size in untried if round_number == 0 else [trials[name][0]] if name in trials else []:
@@ -48,8 +53,9 @@ class Bench:
                     trial = self.runner.run(contender, size, self.warm_up_steps + self.steps)
                 except RunError as error:
                     self.say(str(error))
-                    table.setdefault(name, {"error": str(error)})
+                    table.setdefault(name, {"error": str(error), "out_of_time": isinstance(error, OutOfTime)})
                     continue
+                after_trial()
                 rate = summarise([trial], self.warm_up_steps)["tokens_per_second"]
                 self.say(f"{name}, micro-batch {size}: {rate:,.0f} tokens/s")
                 if round_number:
@@ -63,16 +69,27 @@ class Bench:
         workload = self.runner.workload
         steps = workload.first_steps(self.warm_up_steps + self.steps, self.runner.rows_per_step)
         per_token = workload.shape.flops_per_token(statistics.mean(step.context for step in steps))
-        flops = matmul_flops(self.device, DTYPES[self.precision])
-        table = self._table(contenders.speed(self.runner.peers is not None), self.micro_batch_sizes)
+        everyone, samples = contenders.speed(self.runner.peers is not None), []
+
+        def measure_ceiling() -> None:
+            # It takes turns with the contenders, since a shared machine's speed drifts.
+            samples.append(matmul_flops(self.device, devices.DTYPES[self.precision]))
+
+        measure_ceiling()
+        table = self._table(everyone, self.micro_batch_sizes, measure_ceiling)
+        flops = statistics.median(samples)
+        card = find_card(devices.name(self.device)) if self.device.type == "cuda" and self.precision != "fp32" else None
         rates = {name: row["tokens_per_second"] for name, row in table.items() if "error" not in row}
         rivals = {
             "share of the ceiling": flops / per_token,
+            "share of the card's 16-bit peak": card.peak_tflops * 1e12 / per_token if card else None,
+            "over the best peer": max((rates.get(c.name, 0) for c in everyone if c.peer_script), default=None),
             "over the best Trainer": max((rate for name, rate in rates.items() if TRAINER in name), default=None),
             "over the MiniMind recipe, eager": rates.get(RECIPE),
         }
         ratios = {name: rates[OURS] / rate for name, rate in rivals.items() if rate and OURS in rates}
-        return {"table": table, "matmul_flops": flops, "flops_per_token": per_token, "ratios": ratios}
+        ceiling = {"matmul_flops": flops, "matmul_flops_samples": samples, "flops_per_token": per_token}
+        return {"table": table, **ceiling, "ratios": ratios}
 
     def techniques(self) -> dict[str, Any]:
         two_ranks = self.device.type == "cpu" or torch.cuda.device_count() > 1
@@ -90,19 +107,24 @@ class Bench:
 
     def accumulation(self) -> dict[str, Any]:
         table = self._table(contenders.accumulation(), [])
-        return {
-            "table": table,
-            "ratios": _ratio("memory, 4 x 8 over 32 x 1", table, "4 rows x 8", "32 rows x 1", "memory_bytes"),
-        }
+        ratios = _ratio("memory, 4 x 8 over 32 x 1", table, "4 rows x 8", "32 rows x 1", "memory_bytes")
+        by_step = zip(*(row["losses"] for row in table.values() if "error" not in row), strict=True)
+        loss_gap = max((max(losses) - min(losses) for losses in by_step), default=0.0)
+        return {"table": table, "loss_gap": loss_gap, "ratios": ratios}
 
     def convergence(self, tokens: int) -> dict[str, Any]:
         steps = -(-tokens // (self.runner.rows_per_step * self.runner.workload.max_seq_len))
+        baseline, *others = contenders.convergence(self.runner.peers is not None)
         curves = {}
-        for contender in contenders.convergence(self.runner.peers is not None):
+        for contender in (baseline, *self._chosen(others)):
             self.say(f"{contender.name}: {steps} steps")
-            trial = self.runner.run(contender, self.micro_batch_sizes[0], steps, max(1, steps // EVALUATIONS))
+            try:
+                trial = self.runner.run(contender, self.micro_batch_sizes[0], steps, max(1, steps // EVALUATIONS))
+            except OutOfTime as error:
+                self.say(str(error))
+                break
             curves[contender.name] = curve(trial.steps)
-        return compare_curves(curves)
+        return compare_curves(curves) if curves else {"ratios": {}}
 
 
 def _ratio(label: str, table: Table, above: str, below: str, key: str) -> dict[str, float]:

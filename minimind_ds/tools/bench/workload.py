@@ -20,7 +20,7 @@ from minimind_ds.files import write_json
 from minimind_ds.model.presets import ModelShape
 from minimind_ds.train import inputs
 
-CEILING_SECONDS = 0.5
+CEILING_SECONDS = 0.25
 
 
 @dataclass(frozen=True)
