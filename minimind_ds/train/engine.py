@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from minimind_ds.config.precision import Precision, has_fp32_weights
@@ -28,7 +29,7 @@ class Engine:
         import deepspeed
 
         zero_internals.prepare_deepspeed(cluster.device)
-        self.model, self.cluster = model, cluster
+        self.model, self.cluster, self._linear = model, cluster, F.linear
         # fp16 has too little range for an unnormalised update.
         matmul_dtype = torch.bfloat16 if DTYPES[precision] == torch.bfloat16 else torch.float32
         self.optimizer = ShardOptimizer(model, recipe, model.shape.hidden_size, matmul_dtype)
@@ -86,3 +87,5 @@ class Engine:
 
     def close(self) -> None:
         self.deepspeed.destroy()
+        # Stage 3 swaps in its own for the whole process, which would break up the compiled blocks of later runs.
+        F.linear = self._linear

@@ -119,6 +119,11 @@ def test_the_update_is_plain_pytorchs(corpus, tmp_path, optimizer):
     follows_plain_pytorch(corpus, tmp_path / "run", optimizer, deepspeed_config=file)
 
 
+def test_stage_3_leaves_torch_as_it_found_it(corpus, tmp_path):
+    train(corpus, tmp_path, steps=1, deepspeed_config="zero3.json")
+    assert torch.nn.functional.linear is torch._C._nn.linear
+
+
 def test_compiled_blocks_with_checkpointing(corpus, tmp_path):
     assert_exact(errors(corpus, tmp_path, compile=True, gradient_checkpointing=True))
     assert "matmul attention, compiled" in (tmp_path / "run.json").read_text() or torch.cuda.is_available()
