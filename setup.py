@@ -6,7 +6,7 @@ from setuptools import find_packages, setup
 HERE = Path(__file__).parent
 EXTRAS = {
     "wandb": ["wandb"],
-    "swanlab": ["swanlab"],
+    "swanlab": ["swanlab>=0.8"],
     "parquet": ["pyarrow"],
     "gguf": ["gguf"],
     "transformers": ["transformers>=5", "accelerate"],

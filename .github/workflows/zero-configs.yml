@@ -14,5 +14,7 @@ jobs:
         with:
           python-version: "3.11"
           cache: pip
+      # The runner has no GPU, and torch's default build brings several GB of CUDA libraries.
+      - run: pip install -c constraints.txt torch --index-url https://download.pytorch.org/whl/cpu
       - run: pip install -c constraints.txt .
       - run: minimind-ds check --strict ds_configs/*.json
