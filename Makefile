@@ -3,18 +3,23 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint bench gpu-check docker-check kill-check
+.PHONY: setup demo test lint bench gpu-check gpu-rehearsal docker-check kill-check
 setup: $(READY)
 
+# torch goes first, in the build that suits this machine's driver and cards.
 $(READY): setup.py requirements.txt constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/pip install --quiet -c constraints.txt -e '.[all,dev]'
+	torch=$$($(VENV)/bin/python -m minimind_ds.torch_build) && $(VENV)/bin/pip install --quiet $$torch
+	grep -v '^torch==' constraints.txt >$(VENV)/constraints.txt
+	DS_ACCELERATOR=cpu $(VENV)/bin/pip install --quiet -c $(VENV)/constraints.txt -e '.[all,dev]'
 	touch $@
 
 demo: setup
 	$(VENV)/bin/deepspeed --hostfile /dev/null --num_gpus 1 --module minimind_ds demo
 
+# A process trains on one kind of device, so the tests marked gpu get their own. Without a GPU they skip.
 test: setup
+	$(VENV)/bin/pytest --quiet --gpu
 	$(VENV)/bin/pytest -n 2 --dist worksteal
 
 lint: setup
@@ -29,6 +34,10 @@ bench: setup
 # No set-up: it runs from the bare tree, on the Python and torch that the GPU machine has.
 gpu-check:
 	PYTHON=$(PYTHON) benchmarks/gpu-check.sh $(or $(OUT),results/gpu-check) $(BENCH)
+
+# The CUDA path on a driver that computes nothing. It installs torch's CUDA build by itself, and checks no numbers.
+gpu-rehearsal:
+	rehearsal/python -m pytest -n 2 --dist worksteal rehearsal
 
 docker-check:
 	docker/build-and-run.sh

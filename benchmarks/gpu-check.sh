@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # The GPU tests and a short benchmark, from the bare source tree: gpu-check.sh OUT_FOLDER [bench flags]
-# Each part has a time limit, so that the whole ends within 9 minutes and keeps what it has.
+# Each part has a time limit, so that the whole ends within GPU_CHECK_SECONDS and keeps what it has.
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
-python=${PYTHON:-python3} out=$1 status=0
+python=${PYTHON:-python3} out=$1 limit=${GPU_CHECK_SECONDS:-540} status=0
 shift
 mkdir -p "$out"
 export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
@@ -12,8 +12,8 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 part() {
   timeout "$2" "$python" "${@:3}" 2>&1 | tee "$out/$1.txt" || status=1
 }
-part doctor 20 -m minimind_ds doctor
-part tests 170 -m pytest -q -m gpu
-part bench $((530 - SECONDS)) -m minimind_ds bench --peers benchmarks --out "$out" --suites speed --repeats 1 --micro-batch-sizes 128 \
-  --time-limit $((510 - SECONDS))s "$@"
+part doctor $((limit / 9)) -m minimind_ds doctor
+part tests $((limit / 3)) -m pytest --quiet --gpu
+part bench $((limit - 10 - SECONDS)) -m minimind_ds bench --peers benchmarks --out "$out" --suites speed --repeats 1 \
+  --micro-batch-sizes 128 --time-limit $((limit - 30 - SECONDS))s "$@"
 exit "$status"

@@ -22,7 +22,7 @@ def padded(documents: list[torch.Tensor], width: int) -> tuple[torch.Tensor, tor
 
 
 def mean_loss(model: Any, inputs: torch.Tensor, targets: torch.Tensor, precision: str) -> torch.Tensor:
-    with torch.autocast(DEVICE, torch.bfloat16, enabled=precision == "bf16"):
+    with torch.autocast(DEVICE, torch.float16 if precision == "fp16" else torch.bfloat16, enabled=precision != "fp32"):
         return F.cross_entropy(model(inputs).logits.flatten(0, 1), targets.flatten())
 
 
@@ -42,6 +42,7 @@ def main() -> None:
     model = peer.model(args.workload, args.seed).to(DEVICE)
     forward = torch.compile(model) if args.compile else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=PEAK_RATE)
+    scaler = torch.amp.GradScaler(DEVICE, enabled=args.precision == "fp16")
     order = torch.randperm(len(train)).tolist()
     recorder = peer.Recorder()
     for step in range(1, args.steps + 1):
@@ -55,9 +56,12 @@ def main() -> None:
         for start in range(0, len(batch), args.micro_batch_size):
             part = batch[start : start + args.micro_batch_size]
             inputs, targets = padded(part, len(part[-1]) - 1 if args.skip_padding else width)
-            (mean_loss(forward, inputs, targets, args.precision) * sum(len(d) - 1 for d in part) / tokens).backward()
+            share = sum(len(d) - 1 for d in part) / tokens
+            scaler.scale(mean_loss(forward, inputs, targets, args.precision) * share).backward()
+        scaler.unscale_(optimizer)
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        optimizer.step()
+        scaler.step(optimizer)
+        scaler.update()
         optimizer.zero_grad()
         recorder.step(tokens, len(batch) * width)
         if args.eval_every and (step % args.eval_every == 0 or step == args.steps):

@@ -25,7 +25,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--steps", type=int, required=True)
     parser.add_argument("--documents-per-step", type=int, required=True)
     parser.add_argument("--micro-batch-size", type=int, required=True)
-    parser.add_argument("--precision", choices=["fp32", "bf16"], required=True)
+    parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], required=True)
     parser.add_argument("--compile", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     return parser

@@ -14,6 +14,7 @@ from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, T
 ZERO2 = {
     **dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"),
     "bf16": {"enabled": "auto"},
+    "fp16": {"enabled": "auto"},
     "zero_optimization": {"stage": 2, "reduce_bucket_size": 2**25, "overlap_comm": False},
     "timers": {"throughput": {"enabled": False}},
 }
@@ -39,23 +40,20 @@ def in_order(documents: list[torch.Tensor], size: int, count: int, grouped: bool
 
 
 class Timing(TrainerCallback):
-    tokens = positions = 0
+    """Counts each step's tokens from its documents' lengths, so that counting costs the device nothing."""
+
+    def __init__(self, lengths: torch.Tensor, grouped: bool) -> None:
+        """`lengths` is [steps, micro-batches, documents]."""
+        self.tokens = (lengths - 1).sum((1, 2)).tolist()
+        padded = lengths.amax(2, keepdim=True).expand_as(lengths) if grouped else lengths
+        self.positions = padded.sum((1, 2)).tolist()
 
     def on_train_begin(self, *arguments: Any, **options: Any) -> None:
         self.recorder = peer.Recorder()
 
     def on_step_end(self, *arguments: Any, **options: Any) -> None:
-        self.recorder.step(int(self.tokens), self.positions)
-        self.tokens = self.positions = 0
-
-
-class CountingTrainer(Trainer):
-    timing = Timing()
-
-    def training_step(self, model: Any, inputs: dict[str, Any], *arguments: Any, **options: Any) -> Any:
-        self.timing.tokens += (inputs["labels"][:, 1:] != peer.IGNORE).sum()
-        self.timing.positions += inputs["labels"].numel()
-        return super().training_step(model, inputs, *arguments, **options)
+        step = len(self.recorder.steps)
+        self.recorder.step(self.tokens[step], self.positions[step])
 
 
 def main() -> None:
@@ -74,6 +72,9 @@ def main() -> None:
         model.set_attn_implementation("flex_attention")  # else one long row costs its length squared
     size, grouped = args.micro_batch_size, args.layout == "grouped"
     accumulation = max(1, round(args.documents_per_step / size))
+    records = in_order(peer.documents(args.workload, "train"), size, accumulation * args.steps, grouped)
+    lengths = torch.tensor([len(record["input_ids"]) for record in records])
+    timing = Timing(lengths.view(args.steps, accumulation, size), grouped)
     with tempfile.TemporaryDirectory() as scratch:
         settings = TrainingArguments(
             scratch,
@@ -83,6 +84,8 @@ def main() -> None:
             train_sampling_strategy="sequential",
             learning_rate=5e-4,
             bf16=args.precision == "bf16",
+            fp16=args.precision == "fp16",
+            tf32=False if on_gpu else None,  # compiling would turn it on, and minimind-ds's fp32 is fp32
             use_cpu=not on_gpu and not args.zero2,
             torch_compile=args.compile,
             deepspeed=ZERO2 if args.zero2 else None,
@@ -90,14 +93,9 @@ def main() -> None:
             logging_strategy="no",
             disable_tqdm=True,
         )
-        CountingTrainer(
-            model,
-            settings,
-            data_collator=pad_to_longest if grouped else DataCollatorWithFlattening(),
-            train_dataset=in_order(peer.documents(args.workload, "train"), size, accumulation * args.steps, grouped),
-            callbacks=[CountingTrainer.timing],
-        ).train()
-    CountingTrainer.timing.recorder.write(args.result)
+        collator = pad_to_longest if grouped else DataCollatorWithFlattening()
+        Trainer(model, settings, data_collator=collator, train_dataset=records, callbacks=[timing]).train()
+    timing.recorder.write(args.result)
 
 
 if __name__ == "__main__":

@@ -32,10 +32,11 @@ def free_port() -> int:
         return int(probe.getsockname()[1])
 
 
-def deepspeed_command(ranks: int) -> list[str]:
-    """The launcher, held to this machine whatever hostfile the cluster has."""
+def deepspeed_command(ranks: int | None) -> list[str]:
+    """The launcher, held to this machine whatever hostfile the cluster has. None is a rank for each visible GPU."""
     no_hostfile = ["--hostfile", os.devnull, "--master_addr", LOOPBACK, "--master_port", str(free_port())]
-    return [sys.executable, "-m", "deepspeed.launcher.runner", *no_hostfile, "--num_gpus", str(ranks)]
+    count = ["--num_gpus", str(ranks)] if ranks else []
+    return [sys.executable, "-m", "deepspeed.launcher.runner", *no_hostfile, *count]
 
 
 def child_environment(**extra: str) -> dict[str, str]:

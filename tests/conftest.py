@@ -14,6 +14,20 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="run the tests marked gpu, and only those")
+
+
+def pytest_configure(config):
+    config.option.gpu = config.option.gpu or config.option.markexpr == "gpu"
+    if not config.option.gpu:  # the others start more ranks than a machine has GPUs
+        os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if bool(item.get_closest_marker("gpu")) == config.option.gpu]
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")

@@ -107,6 +107,18 @@ def environment(**extra):
     return {**clean, **paths, **{name: str(value) for name, value in extra.items()}}
 
 
+def fake_programs(folder, **scripts):
+    for name, script in scripts.items():
+        (folder / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
+        (folder / name).chmod(0o755)
+    return {"PATH": f"{folder}{os.pathsep}{environment()['PATH']}"}
+
+
+def fake_nvidia_smi(folder, name, driver, capability):
+    script = f"if [[ $1 == *compute_cap ]]; then echo '{capability}'; else echo '{name}, {driver}'; fi"
+    return fake_programs(folder, **{"nvidia-smi": script})
+
+
 def run(command, timeout=240, check=True, env=None, **options):
     with started(command, env, **options) as process:
         code = process.wait(timeout)

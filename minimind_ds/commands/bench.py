@@ -75,6 +75,8 @@ HEADER = ["tokens/s", "spread", "micro-batch", "memory", "fill", "data wait", "r
 
 def run(flags: Flags) -> int:
     deadline = time.monotonic() + flags.time_limit if flags.time_limit else None
+    import torch
+
     from minimind_ds.config import precision
     from minimind_ds.data.cache import Cache
     from minimind_ds.data.demo_text import write_demo_text
@@ -86,6 +88,7 @@ def run(flags: Flags) -> int:
         raise InputError(f"--peers {flags.peers} is not the repository's benchmarks folder")
     cache, device = Cache(flags, note), devices.pick()
     on_gpu = device.type == "cuda"
+    gpus = runner.visible_gpus(torch.cuda.device_count()) if on_gpu else []
     arithmetic, _ = precision.choose(flags.precision, None, devices.native_formats(device), not on_gpu)
     shared = flags.model_dump(include=set(JobSettings.model_fields) - {"steps"})
     settings = JobSettings.model_validate(shared | {"data": flags.data or [str(write_demo_text(cache.folder))]})
@@ -95,7 +98,7 @@ def run(flags: Flags) -> int:
     with tempfile.TemporaryDirectory(prefix="minimind-ds-bench-") as scratch:
         work = workload.prepare(settings, cache, Path(scratch) / "workload")
         bench = suites.Bench(
-            runner.Runner(work, flags.peers, arithmetic, rows, Path(scratch), deadline),
+            runner.Runner(work, flags.peers, arithmetic, rows, Path(scratch), deadline, gpus),
             device,
             arithmetic,
             flags.micro_batch_sizes or ([128, 32] if on_gpu else [8, 2]),

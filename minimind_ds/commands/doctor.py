@@ -25,9 +25,12 @@ def run(flags: Flags) -> int:
     from minimind_ds.train.cluster import join
     from minimind_ds.train.signals import StopRequest
 
-    checks = check_machine({"--out": flags.out, "--cache-dir": flags.cache_dir or default_cache_dir()})
-    if "WORLD_SIZE" in os.environ or launch_env.under_mpi() or launch_env.under_srun():
+    folders = {"--out": flags.out, "--cache-dir": flags.cache_dir or default_cache_dir()}
+    if "WORLD_SIZE" not in os.environ and not launch_env.under_mpi() and not launch_env.under_srun():
+        checks = check_machine(folders)
+    else:
         with join(StopRequest()) as cluster:
+            checks = check_machine(folders, cluster.device.index or 0)
             checks = check_cluster(cluster, checks) if cluster.size > 1 else checks
         if not cluster.is_leader:
             return 0

@@ -19,7 +19,7 @@ class Flags(JobSettings):
 
 def run(flags: Flags) -> int:
     from minimind_ds.data.cache import Cache
-    from minimind_ds.tools.plan import ASSUMED_PEAK_SHARE, make_plan
+    from minimind_ds.tools.plan import make_plan
 
     plan = make_plan(flags, Cache(flags, note), flags.ranks, flags.card)
     if flags.as_json:
@@ -34,8 +34,11 @@ def run(flags: Flags) -> int:
         ("fill", ", ".join(f"{mode} {share:.1%}" for mode, share in plan["fill"].items()) or "give --data"),
         ("memory a rank", ", ".join(f"{part} {show_bytes(size)}" for part, size in plan["memory_bytes"].items())),
     ]
+    if timing := plan["step_time"]:
+        on_card, on_host = timing["device_seconds"] * 1000, timing["host_seconds"] * 1000
+        rows.append(("a step", f"the longer of about {on_card:,.0f} ms on the card and {on_host:,.0f} ms on the host"))
     if seconds := plan["estimated_seconds"]:
-        rows.append(("time", f"about {show_seconds(seconds)}, assuming {ASSUMED_PEAK_SHARE:.0%} of the card's peak"))
+        rows.append(("time", f"about {show_seconds(seconds)}"))
     if cost := plan["estimated_cost"]:
         rows.append(("cost", f"about {cost:,.2f}"))
     print_table(rows + [("note", message) for message in plan["notes"]])

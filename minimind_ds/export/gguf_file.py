@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -147,11 +148,22 @@ def modelfile(gguf_name: str, model: SavedModel, tokenizer: Tokenizer) -> str:
 
 
 def _ollama_template(chat: ChatFormat) -> str:
-    """One exchange as the model's own template writes it, with ollama's variables for the messages."""
-    system, prompt, response = (
-        {"role": role, "content": f"{{{{ .{variable} }}}}"}
-        for role, variable in (("system", "System"), ("user", "Prompt"), ("assistant", "Response"))
+    """A Go template that writes a conversation as the model's own template does, up to the next reply."""
+
+    def rendered(*turns: tuple[str, str]) -> str:
+        return chat.text([{"role": role, "content": content} for role, content in turns], prompt=True)
+
+    # Marks stand in for the messages, and the template's own text is what lies between them.
+    system, first, reply, second = "\1", "\2", "\3", "\4"
+    turns = [("user", first), ("assistant", reply), ("user", second)]
+    opening = rendered(("system", system), *turns).partition(first)[0].replace(system, "{{ .System }}")
+    default_opening, to_reply, to_question, asking = re.split(f"[{first}{reply}{second}]", rendered(*turns))
+    return (
+        "{{ if .System }}" + opening + "{{ else }}" + default_opening + "{{ end }}"
+        "{{ range $i, $message := .Messages }}"
+        '{{ if eq .Role "user" }}{{ .Content }}'
+        "{{ if eq (len (slice $.Messages $i)) 1 }}" + asking + "{{ else }}" + to_reply + "{{ end }}"
+        '{{ else if eq .Role "assistant" }}{{ .Content }}'
+        "{{ if gt (len (slice $.Messages $i)) 1 }}" + to_question + "{{ end }}"
+        "{{ end }}{{ end }}"
     )
-    with_system, without = (chat.text([*opening, prompt, response]) for opening in ([system], []))
-    (opening, _, _), (default_opening, _, rest) = (text.partition(prompt["content"]) for text in (with_system, without))
-    return "{{ if .System }}" + opening + "{{ else }}" + default_opening + "{{ end }}" + prompt["content"] + rest

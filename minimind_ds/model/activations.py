@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from minimind_ds.model import attention
+from minimind_ds.model.head import chunk_tokens
 from minimind_ds.model.presets import ModelShape
-from minimind_ds.model.transformer import Transformer, initial_weights
+from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
 
 
 def activation_bytes(
@@ -22,15 +23,21 @@ def activation_bytes(
         # The scores' softmax. Four blocks of queries see five eighths of the square.
         block += int(shape.heads * length * (5 / 8 if length >= 512 else 1) * value_bytes)
     blocks = shape.layers * shape.hidden_size * value_bytes + block if checkpointing else shape.layers * block
-    head = (2 * shape.hidden_size + shape.vocab_size) * value_bytes
-    return rows * length * (blocks + head)
+    # The last norm's input, and the head's gradient for that norm's output.
+    return rows * length * (blocks + 2 * shape.hidden_size * value_bytes)
+
+
+def head_bytes(shape: ModelShape, tokens: int, value_bytes: int, device_type: str) -> int:
+    """What the head needs for a moment: one chunk's logits, and their gradient."""
+    return (
+        2 * value_bytes * shape.vocab_size * min(tokens, chunk_tokens(shape.vocab_size, shape.hidden_size, device_type))
+    )
 
 
 def saved_bytes(shape: ModelShape, rows: int, length: int, device: torch.device, dtype: torch.dtype) -> int:
     """What autograd really keeps on this device's fast path, weights and their 16-bit copies aside."""
     model = Transformer(shape, initial_weights(shape, 0)).to(device)
-    model.kernel = attention.fastest(device, dtype, compiled=True)
-    model.set_compiled(True)
+    model.use(ComputePath(attention.fastest(device, dtype, compiled=True), compiled=True, chunked_head=True))
     weight_sizes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
     storages: dict[int, int] = {}
 
@@ -43,5 +50,7 @@ def saved_bytes(shape: ModelShape, rows: int, length: int, device: torch.device,
     boundaries = torch.arange(rows + 1, device=device, dtype=torch.int32) * length
     autocast = torch.autocast(device.type, torch.bfloat16, enabled=dtype != torch.float32)
     with torch.autograd.graph.saved_tensors_hooks(count, lambda tensor: tensor), autocast:
-        model(positions % shape.vocab_size, positions % shape.vocab_size, positions, boundaries)
+        tokens = positions % shape.vocab_size
+        hidden = model(tokens, attention.DocumentBounds(positions, boundaries))
+        model.lm_head(hidden.flatten(0, 1), tokens.flatten())
     return sum(storages.values())

@@ -15,6 +15,7 @@ from torch import Tensor
 from minimind_ds import hub
 from minimind_ds.errors import InputError
 from minimind_ds.files import read_json, require_format, write_json
+from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import ModelShape, read_shape
 from minimind_ds.model.transformer import tensor_shapes
 
@@ -23,7 +24,6 @@ WEIGHTS = "model.safetensors"
 OUR_KEY = "minimind_ds"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UPSTREAM_HEADS = 8  # a .pth does not record it, and every upstream dense model has eight
-Weights = dict[str, Tensor]
 
 
 @dataclass(frozen=True)

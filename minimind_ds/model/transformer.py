@@ -1,9 +1,10 @@
-"""MiniMind's transformer. Tensors carry the Llama and Qwen3 names."""
+"""MiniMind's transformer. Saved tensors carry the Llama and Qwen3 names."""
 
 from __future__ import annotations
 
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 import torch.nn.functional as F
@@ -11,60 +12,87 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minimind_ds.model import attention
-from minimind_ds.model.attention import Kernel, Structure
+from minimind_ds.model.attention import DocumentBounds, Kernel
+from minimind_ds.model.head import Head, chunk_losses_and_gradients
+from minimind_ds.model.layers import Embedding, FusedLinear, Linear, RMSNorm, Weights, saved_tensors
 from minimind_ds.model.presets import ModelShape
 
-INIT_STD = 0.02
-Rotation = tuple[Tensor, Tensor]
+MAX_BLOCKS_PER_GRAPH = 8
+SLOW_CPU_BLOCK_PARAMETERS = 100_000
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [rows, length, 1, head_dim / 2]
 
 
-class RMSNorm(nn.Module):
-    def __init__(self, size: int, eps: float) -> None:
-        super().__init__()
-        self.weight, self.eps = nn.Parameter(torch.ones(size)), eps
+@dataclass(frozen=True)
+class ComputePath:
+    """How the model computes. Every path gives the same result, up to rounding; the defaults are the plain one."""
 
-    def forward(self, x: Tensor) -> Tensor:
-        wide = x.float()
-        return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps) * self.weight).to(x.dtype)
+    kernel: Kernel = attention.plain
+    compiled: bool = False
+    chunked_head: bool = False
+    fixed_shape: bool = True  # whether every batch has the same rows and length
+
+    def uncompiled(self) -> ComputePath:
+        """The nearest path without torch.compile, which the CPU's matmul kernel needs to be fast."""
+        kernel = attention.plain if self.kernel is attention.matmul else self.kernel
+        return replace(self, kernel=kernel, compiled=False)
+
+    def describe(self) -> str:
+        return f"{self.kernel.__name__} attention, {'compiled' if self.compiled else 'not compiled'}"
+
+
+@cache
+def _rope_frequencies(head_dim: int, theta: float, device: torch.device) -> Tensor:
+    # Not a buffer: casting the model to 16 bits would round the frequencies too.
+    return 1.0 / theta ** (torch.arange(0, head_dim, 2, device=device).float() / head_dim)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
+    """Rotary position embedding (RoPE), pairing the two halves of each head."""
     cos, sin = rotation
     first, second = x.float().chunk(2, dim=-1)
     return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
 
 
 class Attention(nn.Module):
+    """Grouped-query attention."""
+
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
+        queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
         self.head_dim = shape.head_dim
-        self.q_proj = nn.Linear(shape.hidden_size, shape.heads * shape.head_dim, bias=False)
-        self.k_proj = nn.Linear(shape.hidden_size, shape.kv_heads * shape.head_dim, bias=False)
-        self.v_proj = nn.Linear(shape.hidden_size, shape.kv_heads * shape.head_dim, bias=False)
-        self.o_proj = nn.Linear(shape.heads * shape.head_dim, shape.hidden_size, bias=False)
+        self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
+        self.qkv_proj = FusedLinear(shape.hidden_size, q_proj=queries, k_proj=keys, v_proj=keys)
+        self.o_proj = Linear(queries, shape.hidden_size)
         self.q_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else nn.Identity()
 
-    def forward(self, x: Tensor, rotation: Rotation, structure: Structure, kernel: Kernel) -> Tensor:
-        queries, keys, values = (
-            projection(x).unflatten(-1, (-1, self.head_dim)) for projection in (self.q_proj, self.k_proj, self.v_proj)
-        )
-        queries, keys = rotate(self.q_norm(queries), rotation), rotate(self.k_norm(keys), rotation)
-        return self.o_proj(kernel(queries, keys, values, structure).flatten(2))
+    def forward(self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> Tensor:
+        heads = self.qkv_proj(x).unflatten(-1, (-1, self.head_dim))  # [rows, length, all heads, head_dim]
+        queries, keys, values = heads.split(self.head_counts, dim=2)
+        # Rotated together, which compiles to one kernel in place of two.
+        rotated = rotate(torch.cat([self.q_norm(queries), self.k_norm(keys)], dim=2), rotation)
+        queries, keys = rotated.split(self.head_counts[:2], dim=2)
+        # A copy of the values, since a view would keep all of `heads` until the backward pass.
+        return self.o_proj(kernel(queries, keys, values.contiguous(), bounds).flatten(2))
 
 
 class FeedForward(nn.Module):
+    """SwiGLU (Shazeer, 2020)."""
+
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
-        self.gate_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
-        self.up_proj = nn.Linear(shape.hidden_size, shape.intermediate_size, bias=False)
-        self.down_proj = nn.Linear(shape.intermediate_size, shape.hidden_size, bias=False)
+        width = shape.intermediate_size
+        self.gate_up_proj = FusedLinear(shape.hidden_size, gate_proj=width, up_proj=width)
+        self.down_proj = Linear(width, shape.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
+        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
+        return self.down_proj(F.silu(gate) * up)
 
 
 class Block(nn.Module):
+    """One pre-norm layer."""
+
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.eps)
@@ -72,87 +100,115 @@ class Block(nn.Module):
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.eps)
         self.mlp = FeedForward(shape)
 
-    def forward(self, x: Tensor, rotation: Rotation, structure: Structure, kernel: Kernel) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), rotation, structure, kernel)
+    def forward(self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> Tensor:
+        x = x + self.self_attn(self.input_layernorm(x), rotation, bounds, kernel)
         return x + self.mlp(self.post_attention_layernorm(x))
 
 
 class Decoder(nn.Module):
+    """Holds everything but the head, under the names that transformers gives it."""
+
     def __init__(self, shape: ModelShape) -> None:
         super().__init__()
-        self.embed_tokens = nn.Embedding(shape.vocab_size, shape.hidden_size)
+        self.embed_tokens = Embedding(shape.vocab_size, shape.hidden_size)
         self.layers = nn.ModuleList(Block(shape) for _ in range(shape.layers))
         self.norm = RMSNorm(shape.hidden_size, shape.eps)
 
 
 class Transformer(nn.Module):
-    def __init__(self, shape: ModelShape, weights: dict[str, Tensor]) -> None:
+    """Tokens to hidden states. `lm_head` turns those into logits; the losses are in `objectives`."""
+
+    def __init__(self, shape: ModelShape, weights: Weights | None, device: torch.device | str = "cpu") -> None:
+        """With no `weights` the parameters are allocated and left unset."""
         super().__init__()
         self.shape = shape
-        self.kernel: Kernel = attention.plain
         self.gradient_checkpointing = False
-        with torch.device("meta"):
+        with torch.device(device):
             self.model = Decoder(shape)
-            self.lm_head = nn.Linear(shape.hidden_size, shape.vocab_size, bias=False)
-        if shape.tied_embeddings:
-            weights = {**weights, "lm_head.weight": weights["model.embed_tokens.weight"]}
-        self.load_state_dict({name: tensor.float().clone() for name, tensor in weights.items()}, assign=True)
+            self.lm_head = Head(shape.vocab_size, shape.hidden_size)
         if shape.tied_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
-        self.set_compiled(False)
+        if weights is not None:
+            for saved in saved_tensors(self):
+                saved.view(saved.layer.weight).copy_(weights[saved.name])
+        self.use(ComputePath())
 
-    def set_compiled(self, compiled: bool, dynamic: bool | None = False) -> None:
-        """All blocks share one compiled function, so compiling costs the same at any depth."""
-        self.compiled = compiled
-        prepare: Any = partial(torch.compile, dynamic=dynamic) if compiled else lambda function: function
-        self._run_block, self._run_loss = prepare(_run_block), prepare(_summed_loss)
+    @property
+    def device(self) -> torch.device:
+        return self.lm_head.weight.device
+
+    def use(self, path: ComputePath) -> None:
+        """Compute by `path` from now on."""
+
+        def prepared(function: Callable) -> Callable:
+            # Shapes are fixed unless `forward` marks them as changing.
+            return torch.compile(function, dynamic=False) if path.compiled else function
+
+        self.path = path
+        self._run_norm = prepared(RMSNorm.forward)
+        self._run_blocks = prepared(_run_blocks)
+        self._blocks_per_graph = _blocks_per_graph(self.shape, self.device, path.fixed_shape)
+        self.lm_head.run_chunk = prepared(chunk_losses_and_gradients) if path.chunked_head else None
 
     def embed(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+        """The first block's input [rows, length, hidden size], and the rotation for `positions`."""
         x = self.model.embed_tokens(inputs)
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # a 16-bit residual stream halves its traffic
-        # Not a buffer: casting the model to 16 bits would round the frequencies too.
-        exponents = torch.arange(0, self.shape.head_dim, 2, device=x.device).float() / self.shape.head_dim
-        angles = positions[:, :, None, None].float() * (1.0 / self.shape.rope_theta**exponents)
+        angles = positions[:, :, None, None] * _rope_frequencies(self.shape.head_dim, self.shape.rope_theta, x.device)
         return x, (angles.cos(), angles.sin())
 
-    def hidden(self, inputs: Tensor, positions: Tensor, boundaries: Tensor | None = None) -> Tensor:
-        x, rotation = self.embed(inputs, positions)
-        structure = attention.structure_of(positions, boundaries if self.kernel is attention.varlen else None)
-        if self.compiled and structure.boundaries is not None:
-            torch._dynamo.maybe_mark_dynamic(structure.boundaries, 0)
-        for block in self.model.layers:
-            if self.gradient_checkpointing and torch.is_grad_enabled():
-                x = checkpoint(self._run_block, block, x, rotation, structure, self.kernel, use_reentrant=False)
-            else:
-                x = self._run_block(block, x, rotation, structure, self.kernel)
-        return x
+    def forward(self, inputs: Tensor, bounds: DocumentBounds) -> Tensor:
+        """Token ids [rows, length] to the last, normalised hidden states [rows, length, hidden size]."""
+        x, rotation = self.embed(inputs, bounds.positions)
+        kernel = self.path.kernel
+        if kernel is not attention.varlen:
+            bounds = DocumentBounds(bounds.positions)
+        if self.path.compiled and bounds.offsets is not None:
+            torch._dynamo.maybe_mark_dynamic(bounds.offsets, 0)  # the number of documents varies
+        for tensor in (*rotation, bounds.positions):
+            self._marked(tensor)
+        blocks = list(self.model.layers)
+        if self.gradient_checkpointing and torch.is_grad_enabled():
+            for block in blocks:
+                x = checkpoint(
+                    self._run_blocks, [block], self._marked(x), rotation, bounds, kernel, use_reentrant=False
+                )
+        else:
+            for first in range(0, len(blocks), self._blocks_per_graph):
+                group = blocks[first : first + self._blocks_per_graph]
+                x = self._run_blocks(group, self._marked(x), rotation, bounds, kernel)
+        return self._run_norm(self.model.norm, self._marked(x))
 
-    def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(self.model.norm(hidden)).float()
-
-    def forward(self, inputs: Tensor, targets: Tensor, positions: Tensor, boundaries: Tensor | None = None) -> Tensor:
-        """The loss summed over the targets; -100 marks positions that have none."""
-        return self._run_loss(self, self.hidden(inputs, positions, boundaries), targets)
-
-
-def _run_block(block: Block, x: Tensor, rotation: Rotation, structure: Structure, kernel: Kernel) -> Tensor:
-    return block(x, rotation, structure, kernel)
+    def _marked(self, tensor: Tensor) -> Tensor:
+        """Tell the compiler if rows and length will change, so that it compiles once for all of them."""
+        if self.path.compiled and not self.path.fixed_shape:
+            torch._dynamo.maybe_mark_dynamic(tensor, [0, 1])
+        return tensor
 
 
-def _summed_loss(model: Transformer, hidden: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(model.logits(hidden).flatten(0, 1), targets.flatten(), reduction="sum")
+def _blocks_per_graph(shape: ModelShape, device: torch.device, fixed_shape: bool) -> int:
+    """Each call of a compiled graph costs host time, and each block in a graph costs compile time."""
+    calls_are_negligible = device.type == "cpu" and shape.block_matrix_parameters > SLOW_CPU_BLOCK_PARAMETERS
+    if calls_are_negligible or not fixed_shape:  # changing shapes are far slower to compile
+        return 1
+    # Groups of one size share their compiled code.
+    return max(size for size in range(1, MAX_BLOCKS_PER_GRAPH + 1) if shape.layers % size == 0)
+
+
+def _run_blocks(blocks: list[Block], x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> Tensor:
+    for block in blocks:
+        x = block(x, rotation, bounds, kernel)
+    return x
 
 
 def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:
-    with torch.device("meta"):
-        shapes = {f"model.{name}": tensor.shape for name, tensor in Decoder(shape).state_dict().items()}
-    return shapes if shape.tied_embeddings else {**shapes, "lm_head.weight": shapes["model.embed_tokens.weight"]}
+    """The tensors that a model file of this shape holds."""
+    return {saved.name: saved.shape for saved in saved_tensors(Transformer(shape, None, "meta"))}
 
 
-def initial_weights(shape: ModelShape, seed: int) -> dict[str, Tensor]:
+def initial_weights(shape: ModelShape, seed: int) -> Weights:
+    """Random weights, the same on every machine."""
     generator = torch.Generator().manual_seed(seed)
-    return {
-        name: torch.ones(size) if len(size) == 1 else torch.randn(size, generator=generator) * INIT_STD
-        for name, size in tensor_shapes(shape).items()
-    }
+    tensors = saved_tensors(Transformer(shape, None, "meta"))
+    return {saved.name: saved.layer.initial_value(saved.shape, generator) for saved in tensors}

@@ -49,7 +49,7 @@ def _version(package: str) -> tuple[str, tuple[int, ...]]:
     return text, tuple(map(int, re.findall(r"\d+", text)[:3]))
 
 
-def check_machine(folders: dict[str, Path]) -> list[Check]:
+def check_machine(folders: dict[str, Path], local_rank: int = 0) -> list[Check]:
     (torch_text, torch_version), (deepspeed_text, deepspeed_version) = _version("torch"), _version("deepspeed")
     tokenizers_text, tokenizers_version = _version("tokenizers")
     is_tested = (0, 20, 3) <= deepspeed_version < (0, 21)
@@ -60,19 +60,19 @@ def check_machine(folders: dict[str, Path]) -> list[Check]:
         _check(
             "tokenizers", (0, 21) <= tokenizers_version < (1,), tokenizers_text, "pip install 'tokenizers<1'", "error"
         ),
-        *_devices(),
+        *_devices(local_rank),
         _compiler(),
         *_space(folders),
         _mpi(),
     ]
 
 
-def _devices() -> Iterator[Check]:
+def _devices(local_rank: int) -> Iterator[Check]:
     if problem := devices.unusable_gpu():
         found, _, fix = problem.partition(": ")
         yield Check("device", "error", found, fix)
         return
-    device = devices.pick()
+    device = devices.pick(local_rank)
     has_gpu = device.type == "cuda"
     count = f"{torch.cuda.device_count()} x " if has_gpu else "no GPU; "
     found = f"{count}{devices.name(device)}, {show_bytes(devices.total_memory(device, 1))}"
@@ -81,6 +81,20 @@ def _devices() -> Iterator[Check]:
     yield Check(
         "bf16", "ok", "in hardware" if has_bf16 else f"not in hardware; runs use {'fp16' if has_gpu else 'fp32'}"
     )
+    if has_gpu:
+        yield _triton(device)
+
+
+def _triton(device: torch.device) -> Check:
+    """Triton builds a small C module and runs ptxas, and either can fail where g++ is present."""
+    try:
+        torch.compile(lambda x: (x + 1).sin(), fullgraph=True)(torch.zeros(8, device=device))
+        torch.cuda.synchronize(device)
+    except Exception as error:  # the compiler stack raises many kinds
+        cause = str(error).strip().partition("\n")[0][:200]
+        fix = "apt-get install gcc python3-dev; until Triton works, runs are not compiled, and slower"
+        return Check("triton", "warning", f"cannot compile a kernel ({type(error).__name__}: {cause})", fix)
+    return Check("triton", "ok", f"compiled and ran a kernel on GPU {device.index}")
 
 
 def _compiler() -> Check:
@@ -128,7 +142,7 @@ def check_cluster(cluster: Cluster, own: list[Check]) -> list[Check]:
     gradient = torch.zeros(PRESETS[DEFAULT_PRESET].parameters, device=cluster.device)
     seconds = []
     for _ in range(1 + TIMED_REDUCTIONS):  # the first one opens the connections
-        cluster.exchange([0])
+        cluster.barrier()
         started = time.perf_counter()
         dist.all_reduce(gradient)
         gradient[0].item()

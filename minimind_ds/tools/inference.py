@@ -13,7 +13,7 @@ from minimind_ds.data.records import Message
 from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.generation import Sampling, generate
-from minimind_ds.model.transformer import Transformer
+from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.train import device as devices
 from minimind_ds.train.cluster import Cluster
 from minimind_ds.train.evaluation import evaluate
@@ -28,7 +28,8 @@ class LoadedModel:
         self.saved = open_model(name)
         self.tokenizer = tokenizer_of(self.saved, tokenizer)
         self.device = devices.pick()
-        self.model = Transformer(self.saved.shape, self.saved.weights()).to(self.device)
+        self.model = Transformer(self.saved.shape, self.saved.weights(), self.device)
+        self.model.use(ComputePath(chunked_head=True))
 
     @cached_property
     def chat(self) -> ChatFormat:

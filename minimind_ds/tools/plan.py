@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import statistics
+from dataclasses import asdict
 from typing import Any, get_args
 
 from minimind_ds.config import batch, engine_config, precision, recipe
@@ -15,17 +17,16 @@ from minimind_ds.data.cache import Cache
 from minimind_ds.data.layout import fill, lay_out
 from minimind_ds.data.sampler import Sampler
 from minimind_ds.errors import InputError
-from minimind_ds.model.activations import activation_bytes
+from minimind_ds.model.activations import activation_bytes, head_bytes
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import DEFAULT_PRESET, named_shape
+from minimind_ds.tools.step_time import ASSUMED_PEAK_SHARE, step_time
 from minimind_ds.train import inputs
 from minimind_ds.train.device import DTYPES
 from minimind_ds.train.job import batch_size
 from minimind_ds.train.memory import state_bytes
 
 SAMPLED_STEPS = 50
-# An assumption, not a measurement: upstream's published time on an RTX 3090 works out at 46% of its peak.
-ASSUMED_PEAK_SHARE = 0.4
 USABLE_MEMORY_SHARE = 0.8
 
 
@@ -39,7 +40,7 @@ def splits(rows_per_step: int, ranks: int) -> list[BatchSize]:
 def _named_card(name: str | None) -> Card | None:
     card = find_card(name) if name else None
     if name and not card:
-        raise InputError(f"--card {name} is not known; choose among {', '.join(CARDS)}")
+        raise InputError(f"there is no rate or memory figure for --card {name}; choose among {', '.join(CARDS)}")
     return card
 
 
@@ -77,7 +78,8 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
 
     def memory(split: BatchSize) -> dict[str, int]:
         width, checkpointing = DTYPES[arithmetic].itemsize, settings.gradient_checkpointing
-        parts = {**state, "activations": activation_bytes(shape, split.micro_batch_size, length, width, checkpointing)}
+        kept = activation_bytes(shape, split.micro_batch_size, length, width, checkpointing)
+        parts = {**state, "activations": kept + head_bytes(shape, split.micro_batch_size * length, width, "cuda")}
         return {**parts, "total": sum(parts.values())}
 
     def describe(split: BatchSize) -> dict[str, Any]:
@@ -89,13 +91,27 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
             "fits": total <= USABLE_MEMORY_SHARE * card.memory_gib * 2**30 if card else None,
         }
 
-    seconds = None
-    if card and steps:
-        positions = steps * step_positions * fills.get("packed", 1) / fills.get(settings.batching, 1)
-        flops = positions * shape.flops_per_token(context) * (4 / 3 if settings.gradient_checkpointing else 1)
-        # Without tensor cores a card does about half its 16-bit rate, or less.
-        peak = card.peak_tflops * 1e12 / (2 if arithmetic == "fp32" else 1)
-        seconds = flops / (ranks * peak * ASSUMED_PEAK_SHARE)
+    notes = [notice, chosen.step_size_warning(step_positions)]
+    timing, seconds = None, None
+    if card and arithmetic == "fp32":
+        notes.append(f"there is no rate for the {card_name} in fp32, and so no time")
+    elif card:
+        notes.append(
+            f"no rate has been measured on the {card_name}; the time assumes {ASSUMED_PEAK_SHARE:.0%} of its peak"
+        )
+        padding = fills.get("packed", 1) / fills.get(settings.batching, 1)
+        timing = step_time(
+            shape,
+            card,
+            positions=size.rows_per_rank * length * padding,
+            context=context,
+            micro_batches=math.ceil(size.accumulation_steps * padding),
+            compiled=stage < 3,
+            checkpointing=settings.gradient_checkpointing,
+        )
+        seconds = steps * timing.seconds if steps else None
+        if timing.host_seconds > timing.device_seconds:
+            notes.append("the card would wait for the host: raise --micro-batch-size, or --tokens-per-step")
     return {
         "parameters": shape.parameters,
         "ranks": ranks,
@@ -111,7 +127,8 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
         "reductions_per_step": 1 if precision.has_fp32_weights(arithmetic) else size.accumulation_steps,
         "fill": fills,
         "memory_bytes": memory(size),
+        "step_time": asdict(timing) if timing else None,
         "estimated_seconds": seconds,
         "estimated_cost": seconds / 3600 * settings.price_per_hour if seconds and settings.price_per_hour else None,
-        "notes": list(filter(None, [notice, chosen.step_size_warning(step_positions)])),
+        "notes": list(filter(None, notes)),
     }

@@ -9,8 +9,11 @@ import torch
 
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.data.cache import Cache
+from minimind_ds.data.collate import from_rows
 from minimind_ds.data.sampler import Position, Sampler
+from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.transformer import Transformer, initial_weights
+from minimind_ds.objectives.next_token import summed_loss
 from minimind_ds.run_files import METRICS, read_lines
 from minimind_ds.train.checkpoint import Checkpoint, read_checkpoint
 from minimind_ds.train.inputs import find_origin, load_data
@@ -42,13 +45,13 @@ def first_step_errors(settings: TrainSettings) -> Errors:
     model = Transformer(origin.shape, initial_weights(origin.shape, state.identity["seed"]))
     loss = torch.zeros(())
     for piece in np.concatenate(step.rows).tolist():
-        inputs, targets = (torch.from_numpy(ids)[None] for ids in documents.read(*piece))
-        loss = loss + model(inputs, targets, torch.arange(inputs.shape[1])[None]) / step.targets
+        inputs, targets = (ids[None] for ids in documents.read(*piece))
+        loss = loss + summed_loss(model, from_rows(inputs, targets, np.arange(inputs.size)[None])) / step.targets
     loss.backward()
     norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), state.recipe.gradient_clipping or torch.inf))
     tensors, logged = checkpoint.tensors(), read_lines(settings.out / METRICS)[0]
     wanted = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-    got = torch.cat([recorded_gradient(checkpoint, name, tensors).flatten() for name, _ in model.named_parameters()])
+    got = torch.cat([recorded_gradient(checkpoint, saved.name, tensors).flatten() for saved in saved_tensors(model)])
     return Errors(
         gradient=float((got - wanted).norm() / wanted.norm()),
         norm=abs((logged["grad_norm"] or 0) / norm - 1),

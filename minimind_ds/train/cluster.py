@@ -7,8 +7,9 @@ import itertools
 import os
 import pickle
 import socket
+import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -37,6 +38,7 @@ class Cluster:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     store: dist.Store | None = None
     heartbeat: Heartbeat | None = None
+    host_group: Any = None  # gloo, where the default process group is NCCL
     _rounds: Iterator[int] = field(default_factory=itertools.count)
 
     @property
@@ -87,16 +89,17 @@ class Cluster:
                     f"ranks 0 and {rank} differ in {', '.join(differing)}. Give every node the same files and flags."
                 )
 
-    def exchange(self, values: Sequence[float], on_device: torch.Tensor | None = None) -> torch.Tensor:
-        """A [ranks, values] table on the host, with `on_device` as its last column. One synchronisation."""
-        row = torch.tensor(values, dtype=torch.float64, device=self.device)
-        if on_device is not None:
-            row = torch.cat([row, on_device.double().view(1)])
-        table = row.new_zeros(self.size, len(row))
-        table[self.rank] = row
+    def exchange(self, **own: float) -> dict[str, list[float]]:
+        """Every rank's value for each name. It is quick enough for each step, and never touches the device."""
+        table = torch.zeros(len(own), self.size, dtype=torch.float64)
+        table[:, self.rank] = torch.tensor(list(own.values()), dtype=torch.float64)
         if self.size > 1:
-            dist.all_reduce(table)
-        return table.cpu()
+            dist.all_reduce(table, group=self.host_group)
+        return dict(zip(own, table.tolist(), strict=True))
+
+    def barrier(self) -> None:
+        """Wait until every rank has come this far."""
+        self.exchange(arrived=True)
 
 
 @functools.cache
@@ -113,15 +116,21 @@ def _connect() -> Cluster:
     cluster.device = cluster.together(lambda: devices.pick(int(os.environ["LOCAL_RANK"])))
     os.environ.setdefault("DS_ACCELERATOR", cluster.device.type)
     devices.tune_host(cluster.device, cluster.local_size)
+    rendezvous.choose_interface(on_one_host=sum(first for _, first in hosts) == 1)
+    on_gpu = cluster.device.type == "cuda"
+    if on_gpu and rank == 0 and (warning := rendezvous.gpu_binding_warning(cluster.local_size)):
+        print(f"warning: {warning}", file=sys.stderr, flush=True)
     if not dist.is_initialized():
-        rendezvous.choose_interface(on_one_host=sum(first for _, first in hosts) == 1)
         dist.init_process_group(
-            "nccl" if cluster.device.type == "cuda" else "gloo",
+            "nccl" if on_gpu else "gloo",
             store=dist.PrefixStore("group", store),
             rank=rank,
             world_size=size,
             timeout=rendezvous.COLLECTIVE_TIMEOUT,
+            device_id=cluster.device if on_gpu else None,
         )
+    if on_gpu and size > 1:
+        cluster.host_group = dist.new_group(backend="gloo", timeout=rendezvous.COLLECTIVE_TIMEOUT)
     return cluster
 
 
@@ -156,10 +165,10 @@ def join(stop: StopRequest) -> Iterator[Cluster]:
 
 def _leave(cluster: Cluster) -> None:
     """Rank 0 hosts the store, and launchers kill all ranks when one fails, so none leaves before the others."""
-    cluster.exchange([0])
+    cluster.barrier()
     if cluster.heartbeat:
         cluster.heartbeat.end()
-    cluster.exchange([0])
+    cluster.barrier()
 
 
 def disconnect() -> None:

@@ -5,15 +5,18 @@ from __future__ import annotations
 import ctypes
 import os
 import re
-import shutil
-import subprocess
 import sys
+import time
+import warnings
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
 
+from minimind_ds import torch_build
 from minimind_ds.config.precision import Precision
 from minimind_ds.errors import InputError
 
@@ -28,37 +31,41 @@ EMULATE_PRECISION = "MINIMIND_DS_EMULATE_PRECISION"
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
-def _cpu_requested() -> bool:
-    return os.environ.get("DS_ACCELERATOR") == "cpu" or os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
-
-
 def unusable_gpu() -> str | None:
-    """Why torch cannot use a GPU that this machine has. None too if the user asked for the CPU."""
-    if _cpu_requested() or torch.cuda.is_available():
-        return None
-    if not shutil.which("nvidia-smi"):
+    """Why torch cannot use a GPU that this machine has, and the fix. None too if the user asked for the CPU."""
+    if torch_build.cpu_requested() or (cause := _cuda_problem()) is None:
         return None
     try:
-        query = ["nvidia-smi", "--query-gpu=name,driver_version", "--format=csv,noheader"]
-        listing = subprocess.run(query, capture_output=True, text=True, timeout=20, check=False)
-    except (OSError, subprocess.TimeoutExpired):
+        gpus = torch_build.installed_gpus()
+    except InputError as error:
+        return f"there is a GPU that torch cannot use: {error}"
+    if not gpus and not torch.cuda.is_available():
         return None
-    if "mismatch" in listing.stdout:
-        cause = "the NVIDIA driver and its library differ in version. Reboot, or reinstall the driver."
-    elif listing.returncode or not listing.stdout.strip():
-        return None
-    elif torch.version.cuda is None:
-        cause = f"torch {torch.__version__} is a CPU build. Install a CUDA build of torch."
-    else:
-        cause = f"torch is built for CUDA {torch.version.cuda}. Update the driver, or install torch for an older CUDA."
-    found = listing.stdout.strip().splitlines()[0]
-    return f"there is a GPU ({found}) that torch cannot use: {cause} To train on the CPU, set DS_ACCELERATOR=cpu."
+    card = f" ({gpus[0].name}, driver {gpus[0].driver})" if gpus else ""
+    return f"there is a GPU{card} that torch cannot use: {cause} {torch_build.install_advice(gpus)}"
+
+
+def _cuda_problem() -> str | None:
+    if torch.version.cuda is None and not torch.cuda.is_available():
+        return f"torch {torch.__version__} is a CPU build."
+    # Not `is_available`: under DeepSpeed that only asks whether there is a card.
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch's own account of a card that it has no kernels for
+            torch.cuda.init()
+    except RuntimeError as error:
+        return f"torch {torch.__version__} does not start with this driver ({str(error).split('. ')[0].strip()})."
+    for index in range(torch.cuda.device_count() if torch.version.cuda else 0):
+        if not torch_build.has_kernels_for(torch.cuda.get_arch_list(), torch.cuda.get_device_capability(index)):
+            return f"torch {torch.__version__} has no kernels for the {torch.cuda.get_device_name(index)}."
+    return None
 
 
 def pick(local_rank: int = 0) -> torch.device:
+    """This rank's GPU, made the current one; or the CPU."""
     if problem := unusable_gpu():
         raise InputError(problem)
-    if _cpu_requested() or not torch.cuda.is_available():
+    if torch_build.cpu_requested() or not torch.cuda.is_available():
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():
         raise InputError(
@@ -126,7 +133,8 @@ def total_memory(device: torch.device, local_ranks: int) -> int:
 def take_peak_memory(device: torch.device) -> int:
     """The peak since the last call: allocated bytes on CUDA, resident bytes on a CPU."""
     if device.type == "cuda":
-        peak = torch.cuda.max_memory_allocated(device)
+        # `max_memory_allocated` first flattens and sorts over a hundred other figures.
+        peak = int(torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["peak"])
         torch.cuda.reset_peak_memory_stats(device)
         return peak
     with suppress(OSError):
@@ -149,3 +157,32 @@ def release_memory(device: torch.device) -> int:
 def is_out_of_memory(error: BaseException) -> bool:
     signs = ("out of memory", "allocate memory", "not enough memory", "bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
+
+
+def read(scalars: Sequence[torch.Tensor]) -> list[float]:
+    """The values of 0-d tensors, with one wait for the device. Those that are on the host already stay there."""
+    on_device = [scalar.double() for scalar in scalars if scalar.is_cuda]
+    fetched = iter(torch.stack(on_device).tolist() if on_device else [])
+    return [next(fetched) if scalar.is_cuda else float(scalar) for scalar in scalars]
+
+
+class Stopwatch:
+    """Times the work that a device is given from now until `stop`, without waiting for it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._start = self._end = self._mark()
+
+    def _mark(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def stop(self) -> None:
+        self._end = self._mark()
+
+    def seconds(self) -> float:
+        """Ask only after a wait for the device."""
+        return float(self._start.elapsed_time(self._end) / 1000 if self._on_gpu else self._end - self._start)

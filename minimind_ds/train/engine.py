@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -13,79 +14,136 @@ from torch import Tensor
 
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.config.recipe import Recipe
-from minimind_ds.model.folder import Weights
+from minimind_ds.data.collate import MicroBatch
+from minimind_ds.model.layers import Weights, saved_tensors
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.next_token import WithLoss
 from minimind_ds.train import zero_internals
 from minimind_ds.train.cluster import Cluster
-from minimind_ds.train.device import DTYPES
 from minimind_ds.train.optimizer import ShardOptimizer
-from minimind_ds.train.zero_internals import Fragment
+from minimind_ds.train.zero_internals import ShardSlice
 
 
 class Engine:
+    """Accumulates micro-batches' gradients, and updates the weights with their sum."""
+
     def __init__(
-        self, model: Transformer, config: dict[str, Any], recipe: Recipe, precision: Precision, cluster: Cluster
+        self,
+        model: Transformer,
+        config: dict[str, Any],
+        recipe: Recipe,
+        precision: Precision,
+        cluster: Cluster,
+        muon_dtype: torch.dtype = torch.float32,
     ) -> None:
         import deepspeed
 
         zero_internals.prepare_deepspeed(cluster.device)
-        self.model, self.cluster, self._linear = model, cluster, F.linear
-        # fp16 has too little range for an unnormalised update.
-        matmul_dtype = torch.bfloat16 if DTYPES[precision] == torch.bfloat16 else torch.float32
-        self.optimizer = ShardOptimizer(model, recipe, model.shape.hidden_size, matmul_dtype)
-        self.deepspeed, *_ = deepspeed.initialize(model=model, optimizer=self.optimizer, config=copy.deepcopy(config))
+        self.model = model
+        self.cluster = cluster
+        self._torch_linear = F.linear
+        self._optimizer = ShardOptimizer(model, recipe, muon_dtype)
+        self._deepspeed, *_ = deepspeed.initialize(
+            model=WithLoss(model), optimizer=self._optimizer, config=copy.deepcopy(config)
+        )
+        self._norm = zero_internals.GradientNorm(self._deepspeed)
         # Coalescing sums in the weights' own type, so it is exact only with fp32 weights.
-        self.coalesces = has_fp32_weights(precision)
+        self._coalesces = has_fp32_weights(precision)
         # Then no collective runs between micro-batches, and a rank may change its own number of them.
-        self.ranks_run_freely = self.coalesces and self.deepspeed.zero_optimization_stage() < 3
-        self.fragments = zero_internals.fragments(self.deepspeed)
-        partial = {fragment.name for fragment in self.fragments if 0 < fragment.count < fragment.shape.numel()}
-        self.optimizer.attach(self.fragments, set().union(*cluster.gather(partial)))
+        self.ranks_run_freely = self._coalesces and self._deepspeed.zero_optimization_stage() < 3
+        if self.ranks_run_freely:
+            zero_internals.skip_idle_work(self._deepspeed)
+        self._slices = zero_internals.shard_slices(self._deepspeed, saved_tensors(model))
+        divided = {part.name for part in self._slices if 0 < part.count < part.shape.numel()}
+        self._optimizer.attach(self._slices, set().union(*cluster.gather(divided)))
 
-    def _moments(self) -> Iterator[tuple[str, Fragment, Tensor]]:
-        for fragment in self.fragments:
-            for moment in self.optimizer.moment_names(fragment):
-                yield f"{fragment.name}.{moment}", fragment, self.optimizer.state[fragment.flat][moment]
+    @contextmanager
+    def accumulating(self) -> Iterator[None]:
+        """Around a step's calls of `accumulate`. Afterwards the gradient has been reduced over the ranks."""
+        if not self._coalesces:
+            yield
+            return
+        with self._deepspeed.coalesce_grad_reduction():
+            try:
+                yield
+            except BaseException:
+                # Leaving the block reduces what there is, while the other ranks may be in another collective.
+                self.discard_gradient()
+                raise
 
-    def _whole(self, fragment: Fragment, like_flat: Tensor) -> Tensor:
-        whole = torch.zeros(fragment.shape, device=self.cluster.device)
-        fragment.of(whole).copy_(fragment.within(like_flat))
-        if self.cluster.size > 1:
-            dist.all_reduce(whole.view(torch.int32))  # as integers, so that every bit survives, even of -0.0
-        return whole.cpu()
+    def accumulate(self, batch: MicroBatch, denominator: int, is_last: bool) -> Tensor:
+        """Add the gradient of this batch's summed loss over the step's `denominator`. Returns the summed loss."""
+        self._deepspeed.set_gradient_accumulation_boundary(is_last)
+        loss = self._deepspeed(batch.to(self.cluster.device))
+        # DeepSpeed averages over the ranks, where we want their sum.
+        self._deepspeed.backward(loss * (self.cluster.size / denominator), scale_wrt_gas=False)
+        return loss.detach()
 
-    def weights(self) -> Weights:
+    def discard_gradient(self) -> None:
+        """Forget what this rank has accumulated. Right only while `ranks_run_freely`, inside `accumulating`."""
+        self._deepspeed.zero_grad()
+
+    def squared_norm(self) -> Tensor:
+        """This rank's term of the sum that `update` takes."""
+        return self._norm.local_square()
+
+    def update(self, rate: float, updates_done: int, squared_norm: float) -> float | None:
+        """Apply the accumulated gradient. Returns its norm before clipping, or None if it was not finite."""
+        self._norm.provide(squared_norm)
+        self._optimizer.rate = rate
+        self._optimizer.updates_done = updates_done
+        self._deepspeed.set_gradient_accumulation_boundary(True)
+        self._deepspeed.step()
+        return float(self._deepspeed.get_global_grad_norm()) if self._deepspeed.was_step_applied() else None
+
+    def loss_scaler(self) -> dict[str, float]:
+        """The state of fp16's loss scale. Empty unless the scale is dynamic."""
+        return zero_internals.loss_scaler(self._deepspeed)
+
+    def loss_scale_can_fall(self) -> bool:
+        """Whether an overflow would lower fp16's loss scale."""
+        return zero_internals.loss_scale_can_fall(self._deepspeed)
+
+    def weights(self, device: torch.device | str = "cpu") -> Weights:
         """The fp32 weights, on every rank."""
-        return {fragment.name: self._whole(fragment, fragment.flat) for fragment in self.fragments}
+        return {part.name: self._whole(part, part.shard).to(device) for part in self._slices}
 
     def moments(self) -> Weights:
         """The optimizer's state, on rank 0. Every rank must call."""
-        wholes = ((name, self._whole(fragment, flat)) for name, fragment, flat in self._moments())
-        return {name: whole for name, whole in wholes if self.cluster.is_leader}
+        moments = {}
+        for name, part, like_shard in self._moments():
+            whole = self._whole(part, like_shard)
+            if self.cluster.is_leader:
+                moments[name] = whole.cpu()
+        return moments
 
+    @torch.no_grad()
     def load(self, tensors: Weights, loss_scaler: dict[str, float]) -> None:
         """Take weights and moments from rank 0; the other ranks pass none. Moments that it lacks start at zero."""
-        masters = ((fragment.name, fragment, fragment.flat) for fragment in self.fragments)
-        for name, fragment, flat in (*masters, *self._moments()):
-            whole = tensors[name] if name in tensors else torch.zeros(fragment.shape)
+        masters = [(part.name, part, part.shard) for part in self._slices]
+        for name, part, like_shard in (*masters, *self._moments()):
+            whole = tensors[name] if name in tensors else torch.zeros(part.shape)
             whole = whole.to(self.cluster.device).contiguous()
             if self.cluster.size > 1:
                 dist.broadcast(whole, 0)
-            fragment.within(flat).copy_(fragment.of(whole))
-        zero_internals.publish_masters(self.deepspeed)
-        zero_internals.restore_loss_scaler(self.deepspeed, loss_scaler)
-
-    def loss_scaler(self) -> dict[str, float]:
-        return zero_internals.loss_scaler(self.deepspeed)
-
-    def update(self, rate: float, updates_done: int) -> float | None:
-        """Apply the accumulated gradient. Returns its norm before clipping, or None if it was not finite."""
-        self.optimizer.rate, self.optimizer.updates_done = rate, updates_done
-        self.deepspeed.set_gradient_accumulation_boundary(True)
-        self.deepspeed.step()
-        return float(self.deepspeed.get_global_grad_norm()) if self.deepspeed.was_step_applied() else None
+            part.in_shard(like_shard).copy_(part.in_whole(whole))
+        zero_internals.publish_masters(self._deepspeed)
+        zero_internals.restore_loss_scaler(self._deepspeed, loss_scaler)
 
     def close(self) -> None:
-        self.deepspeed.destroy()
+        self._deepspeed.destroy()
         # Stage 3 swaps in its own for the whole process, which would break up the compiled blocks of later runs.
-        F.linear = self._linear
+        F.linear = self._torch_linear
+
+    def _moments(self) -> Iterator[tuple[str, ShardSlice, Tensor]]:
+        for part in self._slices:
+            for moment in self._optimizer.moment_names(part.role):
+                yield f"{part.name}.{moment}", part, self._optimizer.state[part.shard][moment]
+
+    @torch.no_grad()
+    def _whole(self, part: ShardSlice, like_shard: Tensor) -> Tensor:
+        whole = torch.zeros(part.shape, device=self.cluster.device)
+        part.in_whole(whole).copy_(part.in_shard(like_shard))
+        if self.cluster.size > 1:
+            dist.all_reduce(whole.view(torch.int32))  # as integers, so that every bit survives, even of -0.0
+        return whole

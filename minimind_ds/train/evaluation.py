@@ -17,12 +17,12 @@ from minimind_ds.data.sampler import Sampler
 from minimind_ds.data.tokenizer import Tokenizer
 from minimind_ds.model.generation import Sampling, generate
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.next_token import summed_loss
 from minimind_ds.train.cluster import Cluster
 from minimind_ds.train.device import autocast
 
 SAMPLE = Sampling(max_new_tokens=48, temperature=0.7, seed=0)
 PROMPT_TOKENS = 8
-MAX_LOGITS = 1 << 26
 MAX_LOG_PERPLEXITY = 700  # exp overflows above it
 
 
@@ -37,9 +37,7 @@ def evaluate(
     should_stop: Callable[[], object] = lambda: None,
 ) -> dict[str, float] | None:
     """None if any rank was told to stop. `model` is a whole copy, so the ranks meet only at the end."""
-    # Uncompiled, the logits take more memory than they do in training.
-    rows = max(1, min(micro_batch_size, MAX_LOGITS // (documents.max_seq_len * model.shape.vocab_size)))
-    size = BatchSize(rows * cluster.size, rows, cluster.size)
+    size = BatchSize(micro_batch_size * cluster.size, micro_batch_size, cluster.size)
     loss = torch.zeros((), dtype=torch.float64, device=cluster.device)
     text_bytes, stopped = 0, False
     for step in Sampler(documents, seed=0).epoch_steps(size.rows_per_step):
@@ -50,10 +48,11 @@ def evaluate(
                 batch = collate(layout, documents)
                 text_bytes += int(tokenizer.token_bytes[batch.targets[batch.targets != IGNORE].numpy()].sum())
                 with autocast(cluster.device, precision):
-                    loss += model(*batch.to(cluster.device))
-    any_stopped, all_bytes, nats = cluster.exchange([stopped, text_bytes], loss).sum(0).tolist()
-    if any_stopped:
+                    loss += summed_loss(model, batch.to(cluster.device))
+    ranks = cluster.exchange(stopped=stopped, text_bytes=text_bytes, nats=float(loss))
+    if any(ranks["stopped"]):
         return None
+    nats, all_bytes = sum(ranks["nats"]), sum(ranks["text_bytes"])
     mean = nats / documents.targets
     return {
         "loss": mean,

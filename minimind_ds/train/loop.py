@@ -139,13 +139,20 @@ class Loop:
         job, state, stepper, valid = self.job, self.state, self.stepper, self.job.data.valid
         assert valid is not None
         cluster, tokenizer = stepper.cluster, job.origin.tokenizer
-        model = Transformer(job.origin.shape, stepper.engine.weights()).to(cluster.device)
+        model = Transformer(job.origin.shape, stepper.engine.weights(cluster.device), cluster.device)
+        # The checked kernel, but not compiled: the held-out set is too small to repay a second compilation.
+        model.use(stepper.memory.model.path.uncompiled())
         rows = stepper.memory.size.micro_batch_size
         result = evaluate(model, valid, tokenizer, cluster, rows, job.precision, lambda: stepper.stop.reason)
         if result is None:
             return {}, None
         state.evaluated_step, loss = state.step, result["loss"]
-        sample = sample_text(model, valid, tokenizer) if cluster.is_leader and math.isfinite(loss) else None
+        sample = None
+        if cluster.is_leader and math.isfinite(loss):
+            try:
+                sample = sample_text(model, valid, tokenizer)
+            except Exception as error:  # a sample is only for show
+                self.journal.console.warn(f"no sample at step {state.step} ({type(error).__name__}: {error})")
         del model
         devices.release_memory(cluster.device)
         if loss < (math.inf if state.best_valid_loss is None else state.best_valid_loss):

@@ -7,6 +7,7 @@ the true gradient norm, and clipping does not shrink its update. Its momentum is
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from typing import Any
 
 import torch
@@ -15,105 +16,125 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from minimind_ds.config.recipe import Recipe
-from minimind_ds.train.zero_internals import Fragment
+from minimind_ds.model.layers import Role, saved_tensors
+from minimind_ds.model.transformer import Transformer
+from minimind_ds.train.muon import orthogonalise
+from minimind_ds.train.zero_internals import ShardSlice
 
-NEWTON_SCHULZ = (3.4445, -4.7750, 2.0315)
-NEWTON_SCHULZ_STEPS = 5
 ADAMW_UPDATE_RMS = 0.2
 MAX_STACK_ELEMENTS = 1 << 24
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
-    """Push the singular values of each matrix in a stack towards 1."""
-    tall = matrices.shape[-2] > matrices.shape[-1]
-    x = matrices.mT if tall else matrices
-    x = x / x.norm(dim=(-2, -1), keepdim=True).clamp_min(1e-12)
-    a, b, c = NEWTON_SCHULZ
-    for _ in range(NEWTON_SCHULZ_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x.mT if tall else x
-
-
-def role(name: str, dimensions: int) -> str:
-    return "norms" if dimensions == 1 else "matrices" if ".layers." in name else "embeddings"
+def _stacks(slices: list[ShardSlice]) -> list[list[ShardSlice]]:
+    """Matrices of one shape are orthogonalised together, up to a bound on the memory that takes."""
+    by_shape: dict[torch.Size, list[ShardSlice]] = defaultdict(list)
+    for part in slices:
+        by_shape[part.shape].append(part)
+    stacks = []
+    for shape, alike in by_shape.items():
+        height = max(1, MAX_STACK_ELEMENTS // shape.numel())
+        stacks += [alike[start : start + height] for start in range(0, len(alike), height)]
+    return stacks
 
 
 class ShardOptimizer(torch.optim.Optimizer):
-    def __init__(self, model: nn.Module, recipe: Recipe, hidden_size: int, matmul_dtype: torch.dtype) -> None:
-        groups: dict[str, list[nn.Parameter]] = {}
-        for name, parameter in model.named_parameters():
-            groups.setdefault(role(name, parameter.ndim), []).append(parameter)
-        super().__init__([{"params": members, "role": name} for name, members in groups.items()], {"lr": recipe.lr})
-        self.recipe, self.matmul_dtype = recipe, matmul_dtype
-        self.compute_device = next(model.parameters()).device
-        # Unless a JSON states Muon's own rate, its update is given the size of AdamW's, so that --lr suits both.
-        self.muon_factor = recipe.muon_lr / recipe.lr if recipe.muon_lr else ADAMW_UPDATE_RMS * math.sqrt(hidden_size)
-        self.rate, self.updates_done = recipe.lr, 0
+    """One group for each role. DeepSpeed replaces a group's parameters with this rank's flat fp32 shard of them."""
 
-    def moment_names(self, fragment: Fragment) -> tuple[str, ...]:
-        uses_muon = self.recipe.optimizer == "muon" and role(fragment.name, len(fragment.shape)) == "matrices"
+    def __init__(self, model: Transformer, recipe: Recipe, muon_dtype: torch.dtype) -> None:
+        groups: dict[Role, list[nn.Parameter]] = defaultdict(list)
+        for saved in saved_tensors(model):
+            if saved.trainable and saved.offset == 0:  # a fused weight once
+                groups[saved.layer.role].append(saved.layer.weight)
+        super().__init__([{"params": members, "role": role} for role, members in groups.items()], {"lr": recipe.lr})
+        self.recipe = recipe
+        self.muon_dtype = muon_dtype
+        self.device = model.device  # with offload the shards are on the host, but Muon's matmuls stay here
+        if recipe.muon_lr:
+            self.muon_factor = recipe.muon_lr / recipe.lr
+        else:  # give Muon's update the size of AdamW's, so that one --lr suits both
+            self.muon_factor = ADAMW_UPDATE_RMS * math.sqrt(model.shape.hidden_size)
+        self.rate = recipe.lr
+        self.updates_done = 0
+
+    def moment_names(self, role: Role) -> tuple[str, ...]:
+        """The state that is kept for each weight of a role."""
+        uses_muon = self.recipe.optimizer == "muon" and role == "matrices"
         return ("momentum",) if uses_muon else ("exp_avg", "exp_avg_sq")
 
-    def attach(self, fragments: list[Fragment], divided: set[str]) -> None:
-        """Learn how ZeRO has cut the parameters. `divided` names those that no single rank holds whole."""
-        self.fragments, self.divided = fragments, divided
-        for fragment in fragments:
-            if not self.state[fragment.flat]:
-                moments = {name: torch.zeros_like(fragment.flat) for name in self.moment_names(fragment)}
-                self.state[fragment.flat] = moments
+    def attach(self, slices: list[ShardSlice], divided: set[str]) -> None:
+        """Learn how ZeRO has cut the weights. `divided` names the tensors that no single rank holds whole."""
+        self._divided: dict[Tensor, list[ShardSlice]] = defaultdict(list)
+        owned: dict[Tensor, list[ShardSlice]] = defaultdict(list)
+        for part in slices:
+            if not self.state[part.shard]:
+                self.state[part.shard] = {name: torch.zeros_like(part.shard) for name in self.moment_names(part.role)}
+            if part.name in divided:
+                self._divided[part.shard].append(part)
+            if part.count:
+                owned[part.shard].append(part)
+        # Each rank orthogonalises only the matrices that it owns a part of.
+        self._stacks = {shard: _stacks(parts) for shard, parts in owned.items()}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
             decay = 0.0 if group["role"] == "norms" else self.recipe.weight_decay
-            for flat in group["params"]:
-                update = self._muon if "momentum" in self.state[flat] else self._adamw
-                update(flat, decay)
+            for shard in group["params"]:
+                if "momentum" in self.state[shard]:
+                    self._muon(shard, shard.grad, decay)
+                else:
+                    self._adamw(shard, shard.grad, decay)
 
-    def _adamw(self, flat: Any, decay: float) -> None:
-        state, recipe = self.state[flat], self.recipe
-        count = torch.full((), float(self.updates_done), device=flat.device)
+    def _adamw(self, shard: Tensor, gradient: Tensor, decay: float) -> None:
+        state = self.state[shard]
         adamw(
-            *([flat], [flat.grad], [state["exp_avg"]], [state["exp_avg_sq"]], [], [count]),
+            params=[shard],
+            grads=[gradient],
+            exp_avgs=[state["exp_avg"]],
+            exp_avg_sqs=[state["exp_avg_sq"]],
+            max_exp_avg_sqs=[],
+            state_steps=[torch.full((), float(self.updates_done), device=shard.device)],
             fused=True,
             amsgrad=False,
             maximize=False,
-            beta1=recipe.beta1,
-            beta2=recipe.beta2,
-            eps=recipe.eps,
+            beta1=self.recipe.beta1,
+            beta2=self.recipe.beta2,
+            eps=self.recipe.eps,
             lr=self.rate,
             weight_decay=decay,
         )
 
-    def _muon(self, flat: Any, decay: float) -> None:
-        momentum = self.state[flat]["momentum"].lerp_(flat.grad, 1 - self.recipe.momentum)
-        nesterov = flat.grad.lerp_(momentum, self.recipe.momentum)
-        members = [fragment for fragment in self.fragments if fragment.flat is flat]
-        whole = self._assemble([fragment for fragment in members if fragment.name in self.divided], nesterov)
-        flat.mul_(1 - self.rate * decay)
-        # Each rank orthogonalises only the matrices that it owns a part of, those of one shape together.
-        by_shape: dict[torch.Size, list[Fragment]] = {}
-        for fragment in members:
-            if fragment.count:
-                by_shape.setdefault(fragment.shape, []).append(fragment)
-        for shape, alike in by_shape.items():
-            rate = self.rate * self.muon_factor * math.sqrt(max(1, shape[0] / shape[1]))
-            stack_size = max(1, MAX_STACK_ELEMENTS // shape.numel())
-            for start in range(0, len(alike), stack_size):
-                stack = alike[start : start + stack_size]
-                inputs = [whole.get(f.name, f.within(nesterov)).to(self.compute_device).view(shape) for f in stack]
-                updates = orthogonalise(torch.stack(inputs).to(self.matmul_dtype)).contiguous()
-                for fragment, update in zip(stack, updates, strict=True):
-                    fragment.within(flat).sub_(fragment.of(update).to(flat.device), alpha=rate)
+    def _muon(self, shard: Tensor, gradient: Tensor, decay: float) -> None:
+        beta = self.recipe.momentum
+        momentum = self.state[shard]["momentum"].lerp_(gradient, 1 - beta)
+        # Nesterov's look-ahead. The gradient's buffer holds it, and then, matrix by matrix, the update.
+        update = gradient.lerp_(momentum, beta).to(self.device, non_blocking=True)
+        assembled = self._assemble(self._divided[shard], update)
+        for stack in self._stacks.get(shard, []):
+            self._orthogonalise_in_place(stack, update, assembled)
+        gradient.copy_(update)  # with offload, back to the host; else it is the same tensor
+        shard.mul_(1 - self.rate * decay).sub_(gradient, alpha=self.rate * self.muon_factor)
 
-    def _assemble(self, divided: list[Fragment], like_flat: Tensor) -> dict[str, Tensor]:
-        """At stages 1 and 2 this sends only the matrices that straddle two shards: at most ranks - 1."""
+    def _orthogonalise_in_place(self, stack: list[ShardSlice], update: Tensor, assembled: dict[str, Tensor]) -> None:
+        rows, columns = stack[0].shape
+        places = [part.in_shard(update) for part in stack]
+        flat = torch.stack([assembled.get(part.name, place) for part, place in zip(stack, places, strict=True)])
+        matrices = flat.view(len(stack), rows, columns)
+        matrices.copy_(orthogonalise(matrices, self.muon_dtype))
+        if rows > columns:
+            matrices *= math.sqrt(rows / columns)  # so that every shape's update has the same size per element
+        # Of a divided matrix, this rank takes only its own part.
+        results = [part.in_whole(row) if part.name in assembled else row for part, row in zip(stack, flat, strict=True)]
+        torch._foreach_copy_(places, results)
+
+    def _assemble(self, divided: list[ShardSlice], like_shard: Tensor) -> dict[str, Tensor]:
+        """Whole, flat copies of the matrices that straddle shards. At stages 1 and 2 those are at most ranks - 1."""
         if not divided:
             return {}
-        sizes = [fragment.shape.numel() for fragment in divided]
-        buffer = torch.zeros(sum(sizes), device=self.compute_device)
-        for fragment, part in zip(divided, buffer.split(sizes), strict=True):
-            fragment.of(part).copy_(fragment.within(like_flat))
+        sizes = [part.shape.numel() for part in divided]
+        buffer = torch.zeros(sum(sizes), device=self.device)
+        wholes = dict(zip((part.name for part in divided), buffer.split(sizes), strict=True))
+        for part in divided:
+            part.in_whole(wholes[part.name]).copy_(part.in_shard(like_shard))
         dist.all_reduce(buffer)
-        return {fragment.name: part for fragment, part in zip(divided, buffer.split(sizes), strict=True)}
+        return wholes

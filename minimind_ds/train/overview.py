@@ -19,7 +19,7 @@ def summary(job: Job, memory: MemoryGuard, cluster: Cluster) -> dict[str, str]:
     steps = recipe.estimated_steps(data.train.targets, job.steps_per_epoch)
     start = f", from {settings.init_from}" if settings.init_from else ""
     unit = "conversations" if data.train.store.kind == "chat" else "documents"
-    extras = ["compiled" if memory.model.compiled else "not compiled"]
+    extras = [memory.model.path.describe()]
     extras += ["gradient checkpointing"] * memory.model.gradient_checkpointing + [
         "offload"
     ] * job.file.offloads_optimizer
@@ -30,8 +30,7 @@ def summary(job: Job, memory: MemoryGuard, cluster: Cluster) -> dict[str, str]:
         "batch": f"{memory.size.describe()}; {settings.batching}, {job.tokens_per_step:,} positions",
         "recipe": f"{recipe.optimizer}, rate {recipe.peak_rate(job.tokens_per_step):.3g}, {recipe.schedule}, "
         f"{recipe.warmup_steps} warm-up steps of {'' if recipe.length_unit == 'steps' else 'about '}{steps:,}",
-        "engine": f"ZeRO-{job.stage} on {devices.name(cluster.device)}, {job.precision}, "
-        f"{memory.model.kernel.__name__} attention, {', '.join(extras)}",
+        "engine": f"ZeRO-{job.stage} on {devices.name(cluster.device)}, {job.precision}, {', '.join(extras)}",
     }
 
 
@@ -52,7 +51,7 @@ def resolved(job: Job, memory: MemoryGuard, cluster: Cluster, engine_config: dic
         "micro_batch_size": memory.size.micro_batch_size,
         "accumulation_steps": memory.size.accumulation_steps,
         "precision": job.precision,
-        "compile": memory.model.compiled,
+        "compile": memory.model.path.compiled,
         "gradient_checkpointing": memory.model.gradient_checkpointing,
     }
     return {

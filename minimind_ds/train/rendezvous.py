@@ -50,6 +50,16 @@ def _from_slurm() -> None:
         os.environ.setdefault("MASTER_ADDR", LOOPBACK)
 
 
+def gpu_binding_warning(local_ranks: int) -> str | None:
+    """For ranks that Slurm has confined to one GPU each."""
+    if local_ranks == 1 or not launch_env.under_srun() or torch.cuda.device_count() != 1:
+        return None
+    return (
+        "Slurm shows each rank only its own GPU, as --gpus-per-task does. Where cgroups enforce that, NCCL cannot "
+        "reach the node's other GPUs, and fails. Ask for them with --gpus-per-node instead."
+    )
+
+
 def _from_mpi() -> None:
     try:
         from mpi4py import MPI

@@ -30,7 +30,7 @@ from minimind_ds.train.saving import Saver
 from minimind_ds.train.signals import StopRequest
 from minimind_ds.train.state import RunState
 from minimind_ds.train.step import Stepper
-from minimind_ds.train.warm_up import ready_model
+from minimind_ds.train.warm_up import muon_dtype, ready_model
 
 
 @dataclass(frozen=True)
@@ -161,7 +161,10 @@ class Run:
         warm_up_seconds = round(time.monotonic() - started, 1)
         parameters = job.origin.shape.parameters
         config = engine_config.build(job.file, memory.size, job.precision, job.recipe.gradient_clipping, parameters)
-        engine = self._cleanup.enter_context(closing(Engine(memory.model, config, job.recipe, job.precision, cluster)))
+        engine = Engine(
+            memory.model, config, job.recipe, job.precision, cluster, muon_dtype(job, cluster.device, console)
+        )
+        self._cleanup.callback(engine.close)
         saver = Saver(job, engine, console, journal.flush)
         saver.load(resumed)
         for topic, line in overview.summary(job, memory, cluster).items():

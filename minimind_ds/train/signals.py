@@ -15,6 +15,7 @@ import psutil
 from minimind_ds.errors import Paused
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
+LAUNCHER_CHECK_SECONDS = 0.5  # each check reads /proc, which is too slow for every micro-batch
 
 
 @contextmanager
@@ -36,6 +37,7 @@ class StopRequest:
         margin = min(60.0, max(5.0, time_limit / 10), time_limit / 2) if time_limit else 0.0
         self._deadline = time.monotonic() + time_limit - margin if time_limit else float("inf")
         self._replaced_handlers: dict[int, Any] = {}
+        self._next_launcher_check = 0.0
         self._launchers = self._find_launchers()
 
     def __enter__(self) -> StopRequest:
@@ -60,8 +62,10 @@ class StopRequest:
     def reason(self) -> str | None:
         if time.monotonic() >= self._deadline:
             self.request("the time limit")
-        if any(_has_ended(launcher) for launcher in self._launchers):
-            self.request("the end of the launcher")
+        if time.monotonic() >= self._next_launcher_check:
+            self._next_launcher_check = time.monotonic() + LAUNCHER_CHECK_SECONDS
+            if any(_has_ended(launcher) for launcher in self._launchers):
+                self.request("the end of the launcher")
         return self._reason
 
     def raise_if_requested(self) -> None:

@@ -71,6 +71,7 @@ class SwanLab:
             id=run["id"],
             resume="allow",
             log_dir=str(folder / "swanlab"),
+            settings=swanlab.Settings(interactive=False),  # else it waits for a login, while the GPU idles
             config=run["settings"],
         )
 

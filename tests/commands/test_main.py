@@ -119,7 +119,7 @@ def test_the_wheel_holds_the_configs_and_templates(tmp_path):
     )
 
 
-LAYERS = {"config": 0, "data": 1, "model": 1, "train": 2, "export": 2, "tools": 3, "commands": 4}
+LAYERS = {"config": 0, "data": 1, "model": 1, "objectives": 2, "train": 3, "export": 3, "tools": 4, "commands": 5}
 
 
 def test_imports_point_one_way():

@@ -31,8 +31,8 @@ def targets_of(layouts, documents):
     batches = [collate(layout, documents) for layout in layouts]
     for batch in batches:
         real = batch.targets != IGNORE
-        assert (batch.targets[real] == batch.inputs[real] + 1).all()
-        assert batch.boundaries.unique().tolist()[:-1] == (batch.positions.flatten() == 0).nonzero().flatten().tolist()
+        assert (batch.targets[real] == batch.inputs.flatten()[batch.target_indices[real]] + 1).all()
+        assert batch.offsets.unique().tolist()[:-1] == (batch.positions.flatten() == 0).nonzero().flatten().tolist()
     return Counter(target for batch in batches for target in batch.targets[batch.targets != IGNORE].tolist())
 
 

@@ -1,5 +1,4 @@
 import contextlib
-import os
 import shutil
 import sys
 
@@ -11,6 +10,7 @@ from helpers import (
     ROOT,
     SCRIPT,
     environment,
+    fake_programs,
     flags,
     metrics,
     run,
@@ -81,13 +81,6 @@ def test_ranks_with_other_data_are_refused_in_one_message(tmp_path):
     assert "Traceback" not in output
 
 
-def fake_programs(folder, **scripts):
-    for name, script in scripts.items():
-        (folder / name).write_text(f"#!/usr/bin/env bash\n{script}\n")
-        (folder / name).chmod(0o755)
-    return {"PATH": f"{folder}{os.pathsep}{environment()['PATH']}"}
-
-
 @pytest.mark.parametrize(("trained", "requeued", "status"), [(0, False, 0), (75, True, 0), (1, False, 1)])
 def test_the_slurm_script_requeues_only_a_paused_run(tmp_path, trained, requeued, status):
     path = fake_programs(tmp_path, scontrol='echo "scontrol $*"', srun=f'printf "[%s]" "$@"; exit {trained}')
@@ -107,7 +100,10 @@ def test_the_3090_recipe_stops_on_a_signal_and_ends_in_a_gguf(corpus, chats, tmp
     length = len(metrics(tmp_path / "my model/pretrain")) + 2
     run(command, env=environment(PRETRAIN_FLAGS=f"{small} --steps {length}", CHAT_FLAGS=f"{small} --steps 2"))
     assert (tmp_path / "my model/chat.gguf").read_bytes()[:4] == b"GGUF"
-    assert "<|im_start|>user\n{{ end }}{{ .Prompt }}<|im_end|>" in (tmp_path / "my model/chat.Modelfile").read_text()
+    assert (
+        "<|im_start|>user\n{{ end }}{{ range $i, $message := .Messages }}"
+        in (tmp_path / "my model/chat.Modelfile").read_text()
+    )
 
 
 ENTRYPOINT = ROOT / "docker/entrypoint.sh"

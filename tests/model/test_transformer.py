@@ -9,10 +9,9 @@ from minimind_ds.model import attention
 from minimind_ds.model.folder import open_model, save_model
 from minimind_ds.model.generation import Sampling, choose, generate
 from minimind_ds.model.presets import PRESETS, read_shape
-from minimind_ds.model.transformer import Transformer, initial_weights, tensor_shapes
+from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights, tensor_shapes
 
 TINY = PRESETS["tiny"]
-CPU = torch.device("cpu")
 
 
 def lively(shape):
@@ -23,7 +22,7 @@ def lively(shape):
 
 def logits(model, inputs, positions=None, boundaries=None):
     positions = torch.arange(inputs.shape[1]).expand_as(inputs) if positions is None else positions
-    return model.logits(model.hidden(inputs, positions, boundaries))
+    return model.lm_head(model(inputs, attention.DocumentBounds(positions, boundaries)))
 
 
 @pytest.mark.parametrize(("name", "count"), [("26m", 25_829_888), ("64m", 63_912_192), ("104m", 104_030_976)])
@@ -56,7 +55,7 @@ def test_logits_are_transformers_in_both_directions(tmp_path, changes):
 )
 def test_editing_a_document_leaves_its_neighbours_unchanged(kernel, device):
     model = Transformer(TINY, lively(TINY)).to(device, torch.float32 if device == "cpu" else torch.bfloat16)
-    model.kernel = kernel
+    model.use(ComputePath(kernel))
     positions = torch.cat([torch.arange(n) for n in (100, 200, 212)])[None].to(device)
     boundaries = torch.tensor([0, 100, 300, 512, 512], dtype=torch.int32, device=device)
     inputs = torch.randint(512, (1, 512), device=device)
@@ -66,17 +65,6 @@ def test_editing_a_document_leaves_its_neighbours_unchanged(kernel, device):
     assert changed.nonzero().flatten().tolist() == list(range(100, 300))
 
 
-def test_a_kernel_that_fails_or_disagrees_gives_way_to_the_plain_one():
-    def leaky(queries, keys, values, structure):
-        return attention.plain(queries, keys, values, structure._replace(starts=structure.starts * 0))
-
-    assert attention.checked(attention.matmul, CPU, torch.float32, 4, 2, 8) == (attention.matmul, None)
-    for kernel, problem in ((leaky, "disagrees"), (attention.varlen, "failed")):
-        chosen, warning = attention.checked(kernel, CPU, torch.float32, 4, 2, 8)
-        assert chosen is attention.plain
-        assert problem in warning
-
-
 @pytest.mark.parametrize("name", ["26m", "64m"])
 def test_the_cuda_kernels_call_on_meta_tensors(name):
     shape = PRESETS[name]
@@ -84,10 +72,10 @@ def test_the_cuda_kernels_call_on_meta_tensors(name):
         torch.empty(2, 512, heads, shape.head_dim, device="meta", dtype=torch.bfloat16, requires_grad=True)
         for heads in (shape.heads, shape.kv_heads, shape.kv_heads)
     ]
-    structure = attention.Structure(
+    bounds = attention.DocumentBounds(
         torch.empty(2, 512, device="meta"), torch.empty(64, device="meta", dtype=torch.int32)
     )
-    output = torch.compile(attention.varlen, backend="aot_eager", fullgraph=True)(queries, keys, values, structure)
+    output = torch.compile(attention.varlen, backend="aot_eager", fullgraph=True)(queries, keys, values, bounds)
     assert output.shape == queries.shape
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == [t.shape for t in inputs]
 

@@ -1,10 +1,9 @@
 import json
-import os
 import shutil
 
 import pytest
 import torch
-from helpers import ROOT, ds_json, metrics, train
+from helpers import ROOT, ds_json, fake_nvidia_smi, metrics, train
 
 from minimind_ds.config.cards import CARDS, find_card
 from minimind_ds.errors import InputError
@@ -54,6 +53,17 @@ def test_plan_foretells_the_run(cli, corpus, tmp_path):
     assert "too large" in cli("plan", "--card", "4060", "--tokens-per-step", "256k", "--tokens", "1B")
 
 
+def test_plan_counts_the_host_and_says_where_it_has_no_rate(cli):
+    plans = {card: cli("plan", "--card", card, "--steps", 1000, "--json") for card in ("3090", "h100")}
+    assert plans["h100"]["estimated_seconds"] == 1000 * plans["h100"]["step_time"]["host_seconds"] > 15
+    assert plans["3090"]["estimated_seconds"] == 1000 * plans["3090"]["step_time"]["device_seconds"]
+    assert ["wait for the host" in " ".join(plan["notes"]) for plan in plans.values()] == [False, True]
+    assert "no measured rate for the 3090" in plans["3090"]["notes"][0]
+    assert cli("plan", "--card", "t4", "--steps", 1, "--precision", "fp32", "--json")["estimated_seconds"] is None
+    with pytest.raises(InputError, match="no rate"):
+        cli("plan", "--card", "p100")
+
+
 def test_cards_are_found_by_the_names_that_cuda_gives():
     names = {
         "NVIDIA H100 80GB HBM3": "h100",
@@ -71,17 +81,15 @@ def test_the_activation_figure_is_what_autograd_saves():
     assert saved_bytes(shape, 2, 512, where, torch.bfloat16) == pytest.approx(predicted, rel=0.1)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="plays a GPU that torch cannot use")
 def test_an_unusable_gpu_is_an_error_in_doctor_and_train(cli, tmp_path, monkeypatch):
     assert {"torch", "device", "bf16", "compiler", "/dev/shm", "mpi"} < {
         c["name"] for c in cli("doctor", "--json")["checks"]
     }
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'NVIDIA GeForce RTX 3090, 470.82'\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", f"{tmp_path}{os.pathsep}{os.environ['PATH']}")
-    monkeypatch.delenv("DS_ACCELERATOR", raising=False)
+    monkeypatch.setenv("PATH", fake_nvidia_smi(tmp_path, "NVIDIA GeForce RTX 3090", "550.54", "8.6")["PATH"])
+    monkeypatch.delenv("DS_ACCELERATOR")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES")
     assert "torch cannot use" in cli("doctor", status=1)
-    with pytest.raises(InputError, match="RTX 3090"):
+    with pytest.raises(InputError, match=r"RTX 3090.*pip install .*\+cu126"):
         device.pick()
     monkeypatch.setenv("DS_ACCELERATOR", "cpu")
     assert device.pick().type == "cpu"

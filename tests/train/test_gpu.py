@@ -1,26 +1,42 @@
 """What only a CUDA device can show. `make gpu-check` runs these."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
-from helpers import metrics, settings, train
+from helpers import ds_json, metrics, settings, train
+from reference import CLIPPING, ERRORS, follows_plain_pytorch
 
 from minimind_ds.model import attention
 from minimind_ds.model.presets import PRESETS
+from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
 from minimind_ds.tools.check import TOLERANCE
 from minimind_ds.tools.reference import first_step_errors
+from minimind_ds.train.device import DTYPES
+from minimind_ds.train.path_check import PathCheck
 
 pytestmark = pytest.mark.gpu
 REAL_SIZES = {"model": "demo", "max_seq_len": 512, "micro_batch_size": 2, "accumulation_steps": 3}
 
 
 @pytest.mark.parametrize("name", ["26m", "64m"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_the_kernel_agrees_with_the_plain_one(name, dtype):
-    shape, device = PRESETS[name], torch.device("cuda")
-    kernel = attention.fastest(device, dtype, compiled=True)
-    assert attention.checked(kernel, device, dtype, shape.heads, shape.kv_heads, shape.head_dim) == (kernel, None)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_the_kernel_agrees_with_the_plain_one(name, precision):
+    shape, device = replace(PRESETS[name], layers=2), torch.device("cuda")
+    weights = initial_weights(shape, 0)
+    model = Transformer(shape, weights, device).to(torch.float16 if precision == "fp16" else torch.float32)
+    model.use(ComputePath(attention.fastest(device, DTYPES[precision], compiled=False), chunked_head=True))
+    assert PathCheck(shape, weights, 512, precision).error(model, rows=2) < 0.04
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("precision", ERRORS)
+def test_several_steps_follow_plain_pytorch(corpus, tmp_path, capsys, optimizer, precision):
+    file = ds_json(tmp_path / "ds.json", gradient_clipping=CLIPPING)
+    options = {"deepspeed_config": file, "precision": precision, "compile": precision == "bf16", "steps": 5}
+    follows_plain_pytorch(corpus, tmp_path / "run", optimizer, *ERRORS[precision], **options)
+    assert "failed" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(("precision", "compiled"), [("fp32", False), ("bf16", True), ("fp16", False)])
@@ -40,7 +56,7 @@ def test_running_out_of_gpu_memory_shrinks_the_micro_batch(corpus, tmp_path, cap
     options = {"model": "26m", "max_seq_len": 512, "tokens_per_step": 32 * 512, "steps": 2}
     train(corpus, tmp_path / "roomy", micro_batch_size=4, **options)
     torch.cuda.empty_cache()
-    torch.cuda.set_per_process_memory_fraction(3e9 / torch.cuda.get_device_properties(0).total_memory)
+    torch.cuda.set_per_process_memory_fraction(1.5e9 / torch.cuda.get_device_properties(0).total_memory)
     try:
         train(corpus, tmp_path / "tight", micro_batch_size=32, **options)
     finally:

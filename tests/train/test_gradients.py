@@ -4,19 +4,15 @@ import itertools
 import json
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ds_json, final_weights, metrics, on_ranks, settings, train
+from helpers import ds_json, metrics, on_ranks, settings, train
+from reference import ERRORS, follows_plain_pytorch
 
-from minimind_ds.data.cache import Cache
-from minimind_ds.data.sampler import Sampler
-from minimind_ds.model.transformer import Transformer, initial_weights
 from minimind_ds.tools.reference import first_step_errors
 from minimind_ds.train.checkpoint import read_checkpoint
 from minimind_ds.train.device import EMULATE_PRECISION
-from minimind_ds.train.inputs import find_origin, load_data
 
 BATCHINGS = ("packed", "bucketed", "padded")
 EIGHT_ROWS = 8 * 32
@@ -72,51 +68,24 @@ def test_several_ranks(corpus, chats, tmp_path, ranks):
     on_ranks(ranks, every_layout, corpus, chats, tmp_path)
 
 
-def newton_schulz(matrix):
-    x = matrix.T if matrix.shape[0] > matrix.shape[1] else matrix
-    x = x / x.norm()
-    for _ in range(5):
-        gram = x @ x.T
-        x = 3.4445 * x + (-4.7750 * gram + 2.0315 * gram @ gram) @ x
-    return x.T if matrix.shape[0] > matrix.shape[1] else x
-
-
-def follows_plain_pytorch(corpus, out, optimizer, **changes):
-    """Three clipped steps, against torch's AdamW and a textbook Muon."""
-    options = {"steps": 3, "lr": 1e-2, "schedule": "constant", "warmup_steps": 0, "weight_decay": 0.5}
-    train(corpus, out, optimizer=optimizer, tokens_per_step=EIGHT_ROWS, micro_batch_size=2, **options, **changes)
-    chosen = settings(corpus, out)
-    cache = Cache(chosen)
-    origin = find_origin(chosen, cache, None)
-    documents = load_data(chosen, cache, origin, None).train
-    start = initial_weights(origin.shape, 0)
-    model = Transformer(origin.shape, start)
-    named = dict(model.named_parameters())
-    momenta = {n: torch.zeros_like(p) for n, p in named.items() if optimizer == "muon" and "proj" in n}
-    groups = [{"params": [p], "weight_decay": 0.5 * (p.ndim > 1)} for n, p in named.items() if n not in momenta]
-    adamw = torch.optim.AdamW(groups, lr=1e-2, betas=(0.9, 0.95))
-    for step, logged_norm in zip(Sampler(documents, 0).epoch_steps(8), metrics(out, "grad_norm"), strict=False):
-        for piece in np.concatenate(step.rows).tolist():
-            inputs, targets = (torch.from_numpy(ids)[None] for ids in documents.read(*piece))
-            (model(inputs, targets, torch.arange(inputs.shape[1])[None]) / step.targets).backward()
-        norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1))
-        assert norm > 0.1
-        assert logged_norm == pytest.approx(norm, rel=1e-4)
-        adamw.step()
-        for name, momentum in momenta.items():
-            gradient, (rows, columns) = named[name].grad, momentum.shape
-            update = newton_schulz(gradient + 0.95 * momentum.mul_(0.95).add_(gradient))
-            size = 0.2 * (origin.shape.hidden_size * max(1, rows / columns)) ** 0.5
-            named[name].data.mul_(1 - 1e-2 * 0.5).sub_(1e-2 * size * update)
-        model.zero_grad()
-    for name, got in final_weights(out).items():
-        assert (got - named[name]).norm() < 1e-3 * (named[name] - start[name]).norm(), name
-
-
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_the_update_is_plain_pytorchs(corpus, tmp_path, optimizer):
     file = ds_json(tmp_path / "ds.json", gradient_clipping=0.1)
     follows_plain_pytorch(corpus, tmp_path / "run", optimizer, deepspeed_config=file)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "muon"])
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_16_bit_updates_keep_to_the_bounds_of_the_gpu_test(corpus, tmp_path, optimizer, precision):
+    file = ds_json(tmp_path / "ds.json", gradient_clipping=0.1)
+    options = {"deepspeed_config": file, "precision": precision, "steps": 5}
+    follows_plain_pytorch(corpus, tmp_path / "run", optimizer, *ERRORS[precision], **options)
+
+
+@pytest.mark.parametrize("batching", ["packed", "bucketed"])
+def test_compiled_blocks(corpus, tmp_path, capsys, batching):
+    assert_exact(errors(corpus, tmp_path, compile=True, batching=batching))
+    assert "matmul attention, compiled" in capsys.readouterr().out
 
 
 def test_stage_3_leaves_torch_as_it_found_it(corpus, tmp_path):
@@ -126,7 +95,7 @@ def test_stage_3_leaves_torch_as_it_found_it(corpus, tmp_path):
 
 def test_compiled_blocks_with_checkpointing(corpus, tmp_path):
     assert_exact(errors(corpus, tmp_path, compile=True, gradient_checkpointing=True))
-    assert "matmul attention, compiled" in (tmp_path / "run.json").read_text() or torch.cuda.is_available()
+    assert "matmul attention, compiled" in (tmp_path / "run.json").read_text()
 
 
 @pytest.mark.parametrize(

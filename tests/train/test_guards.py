@@ -26,7 +26,9 @@ def poison(is_bad, factor=float("nan")):
     original = Stepper.run
 
     def run(self, work, *arguments):
-        hook = self.engine.model.register_forward_hook(lambda m, i, loss: loss * factor if is_bad(work.step) else None)
+        hook = self.engine.model.lm_head.register_forward_hook(
+            lambda m, i, loss: loss * factor if is_bad(work.step) else None
+        )
         try:
             return original(self, work, *arguments)
         finally:
@@ -131,7 +133,7 @@ def test_memory_is_watched_during_the_run(corpus, tmp_path, monkeypatch, capsys)
         return original(self, work, rate, updates, wants_save)
 
     monkeypatch.setattr(Stepper, "run", run)
-    train(corpus, tmp_path, steps=4, memory_limit=300_000_000 if torch.cuda.is_available() else limit)
+    train(corpus, tmp_path, steps=4, memory_limit=limit)
     assert capsys.readouterr().err.count("is over the limit") == 1
 
 
@@ -139,14 +141,14 @@ WIDE = {
     "hidden_size": 32,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
-    "intermediate_size": 32,
-    "vocab_size": 16384,
+    "intermediate_size": 8192,
+    "vocab_size": 512,
 }
 HUNGRY = {"steps": 2, "tokens_per_step": 8192, "micro_batch_size": 64, "max_seq_len": 64, "save_every": 1}
 
 
 def leave_little_memory():
-    """The logits of 64 rows take 268 MB, several times over."""
+    """The feed-forward activations of 64 rows take 268 MB, several times over."""
     device.release_memory(torch.device("cpu"))
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 450_000_000, resource.RLIM_INFINITY))
 
@@ -174,7 +176,6 @@ def run_out_of_memory(corpus, folder):
         train(corpus, folder / "stage-3", deepspeed_config="zero3.json", **options)
 
 
-@pytest.mark.skipif(torch.cuda.is_available(), reason="limits the host's memory")
 def test_real_allocation_failures(corpus, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(WIDE))
     assert "out of memory: micro-batch 64 -> 32" in on_ranks(1, run_out_of_memory, corpus, tmp_path)

@@ -1,9 +1,11 @@
 import io
 import json
+import pty
 import sys
 
 import pytest
-from helpers import metrics, sentences, train, write_jsonl
+import torch
+from helpers import CLI, environment, flags, metrics, run, sentences, train, write_jsonl
 
 from minimind_ds.data.sampler import Sampler
 from minimind_ds.errors import InputError
@@ -125,3 +127,21 @@ def test_a_trackers_failure_never_stops_training(corpus, tmp_path, monkeypatch, 
     monkeypatch.setattr(trackers.TensorBoard, "log", lambda *arguments: 1 / 0)
     assert train(corpus, tmp_path, steps=3, report_to=["tensorboard"]).status == "finished"
     assert capsys.readouterr().err.count("tensorboard failed and is turned off") == 1
+
+
+def test_a_sample_that_fails_never_ends_a_run(corpus, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(torch, "multinomial", lambda *arguments, **options: 1 / 0)
+    assert train(corpus, tmp_path, steps=1).status == "finished"
+    assert "no sample at step 1 (ZeroDivisionError" in capsys.readouterr().err
+
+
+def test_swanlab_without_a_login_fails_at_once_on_a_terminal(corpus, tmp_path):
+    pytest.importorskip("swanlab")
+    ours, theirs = pty.openpty()
+    env = environment(HOME=tmp_path, SWANLAB_API_HOST="http://127.0.0.1:9", SWANLAB_WEB_HOST="http://127.0.0.1:9")
+    command = [*CLI, "train", *flags(corpus, tmp_path / "run", steps=1, report_to=["swanlab"])]
+    with open(ours), open(theirs):  # noqa: PTH123
+        assert (
+            "interactive prompts are disabled"
+            in run(command, env=env, stdin=theirs, stdout=theirs, cwd=tmp_path).stdout
+        )

@@ -172,6 +172,14 @@ def test_a_checkpoint_and_store_of_format_1_resume(tmp_path):
     assert metrics(tmp_path / "run", "loss") == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.parametrize("name", ["chat", "two-ranks"])
+def test_runs_of_format_1_resume_from_their_raw_files(tmp_path, name):
+    fixture = shutil.copytree(ROOT / "tests/fixtures/format-1" / name, tmp_path / name)
+    train(fixture / "data.jsonl", fixture / "run", model=None, max_seq_len=None, resume="require")
+    expected = json.loads((fixture / "losses.json").read_text())
+    assert metrics(fixture / "run", "loss") == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_later_format_is_refused_not_set_aside(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(checkpoint, "FORMAT_VERSION", 2)

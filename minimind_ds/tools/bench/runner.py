@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import json
+import os
 import shutil
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,6 +25,12 @@ from minimind_ds.tools.child_job import run_job
 
 # The allocator settings that minimind-ds makes for itself on a CPU. The peers get them too.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def visible_gpus(count: int) -> list[str]:
+    """The names of the `count` GPUs that this process sees."""
+    chosen = os.environ.get("CUDA_VISIBLE_DEVICES")
+    return chosen.split(",")[:count] if chosen else [str(index) for index in range(count)]
 
 
 class OutOfTime(RunError):
@@ -45,6 +53,7 @@ class Runner:
     rows_per_step: int
     scratch: Path
     deadline: float | None = None  # on the monotonic clock
+    gpus: Sequence[str] = ()  # as CUDA_VISIBLE_DEVICES names them; none on a CPU
 
     def run(self, contender: Contender, micro_batch_size: int, steps: int, eval_every: int | None = None) -> Trial:
         rows = contender.rows_per_step or self.rows_per_step
@@ -54,18 +63,19 @@ class Runner:
         if contender.peer_script and self.peers:
             flags += ["--workload", str(self.workload.folder), "--result", str(out), "--steps", str(steps)]
             flags += ["--documents-per-step", str(self.workload.hand_to_peers(steps, rows))]
-            launcher = deepspeed_command(1) if "--zero2" in contender.flags else [sys.executable]
+            launcher = self._launcher(1) if "--zero2" in contender.flags else [sys.executable]
             self._execute([*launcher, str(self.peers / contender.peer_script), *flags, *contender.flags], contender)
             result = json.loads(out.read_text())
             return Trial(result["steps"], result["startup_seconds"], 0.0)
         # Stopping short of the run's length spares the final evaluation.
         flags += [] if eval_every else ["--steps", str(steps + 1), "--stop-after", str(steps)]
         flags += ["--out", str(out), "--tokens-per-step", str(rows * self.workload.max_seq_len), "--optimizer", "adamw"]
-        launcher = [*deepspeed_command(contender.ranks), "--module"] if contender.ranks > 1 else [sys.executable, "-m"]
+        launcher = [*self._launcher(contender.ranks), "--module"] if contender.ranks > 1 else [sys.executable, "-m"]
         started = time.time()
         command = [*launcher, "minimind_ds", "train", *self.workload.train_flags, *flags, *contender.flags]
         self._execute(command, contender)
-        run, warnings = read_run(out), [event["message"] for event in read_lines(out / EVENTS)]
+        run = read_run(out)
+        warnings = [event["message"] for event in read_lines(out / EVENTS) if event["kind"] == "warning"]
         if changed := [text for text in warnings if "The update stays the same" in text or "failed" in text]:
             raise RunError(f"{contender.name} did not run as asked: {changed[0]}")
         warm_up = run["warm_up_seconds"]
@@ -73,10 +83,17 @@ class Runner:
         shutil.rmtree(out)
         return trial
 
+    def _launcher(self, ranks: int) -> list[str]:
+        # Told a number of GPUs, the launcher would take the machine's first ones, whichever are visible.
+        return deepspeed_command(None if self.gpus else ranks)
+
     def _execute(self, command: list[str], contender: Contender) -> None:
         time_left = None if self.deadline is None else self.deadline - time.monotonic()
+        environment = child_environment(**ALLOCATOR)
+        # Every contender gets the same card. The Trainer would spread over all that it sees.
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(self.gpus[: contender.ranks])
         with tempfile.TemporaryFile("w+", errors="replace") as log:
-            status = run_job(command, child_environment(**ALLOCATOR), log, time_left)
+            status = run_job(command, environment, log, time_left)
             log.seek(0)
             lines = [line.strip() for line in log if line.strip() and "[launch.py" not in line]
         if status is None:

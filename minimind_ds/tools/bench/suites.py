@@ -92,7 +92,7 @@ class Bench:
         return {"table": table, **ceiling, "ratios": ratios}
 
     def techniques(self) -> dict[str, Any]:
-        two_ranks = self.device.type == "cpu" or torch.cuda.device_count() > 1
+        two_ranks = self.device.type == "cpu" or len(self.runner.gpus) > 1
         table = self._table(contenders.techniques(self.precision != "fp32", two_ranks), self.micro_batch_sizes[:1])
         workload = self.runner.workload
         wide, mixed = (

@@ -1,0 +1,108 @@
+"""The output layer, and its cross-entropy in chunks, so that the logits of a whole batch never exist at once."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minimind_ds.model.layers import Layer
+
+IGNORE = -100  # a target that counts for nothing
+# Logits in a chunk. A GPU wants few launches; a CPU wants little memory.
+CHUNK_LOGITS = {"cuda": 1 << 27, "cpu": 1 << 22}
+MIN_CHUNK_TOKENS = 128
+# A chunk's weight gradient is a sum over thousands of tokens. Divided by this, it stays inside fp16's range.
+FP16_HEADROOM = 64
+
+ChunkFunction = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+
+
+def chunk_tokens(vocabulary: int, hidden_size: int, device_type: str) -> int:
+    """The most tokens in a chunk. With fewer than `hidden_size`, its weight gradient would outweigh its logits."""
+    return max(MIN_CHUNK_TOKENS, hidden_size, CHUNK_LOGITS[device_type] // vocabulary)
+
+
+def chunk_losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each token's cross-entropy, and the gradients of their sum for `hidden` and (over FP16_HEADROOM) `weight`."""
+    counts = (targets != IGNORE)[:, None]  # [tokens, 1]
+    targets = targets.clamp(min=0)[:, None]
+    log_probabilities = (hidden @ weight.T).log_softmax(-1, dtype=torch.float32)  # [tokens, vocabulary]
+    losses = -log_probabilities.gather(1, targets) * counts
+    # The gradient of cross-entropy for the logits: the probabilities, less one at the target.
+    is_target = torch.arange(len(weight), device=weight.device) == targets
+    logit_gradient = log_probabilities.exp_().add_(is_target, alpha=-1).to(hidden.dtype)
+    return losses, (logit_gradient @ weight) * counts, logit_gradient.T @ (hidden * counts / FP16_HEADROOM)
+
+
+def _chunks(hidden: Tensor, vocabulary: int) -> list[slice]:
+    """Nearly equal ranges of tokens, within the device's budget."""
+    tokens, hidden_size = hidden.shape
+    count = -(-tokens // chunk_tokens(vocabulary, hidden_size, hidden.device.type))
+    return [slice(tokens * chunk // count, tokens * (chunk + 1) // count) for chunk in range(count)]
+
+
+def _of_any_length(tensor: Tensor) -> Tensor:
+    """Else each number of targets would compile anew."""
+    torch._dynamo.maybe_mark_dynamic(tensor, 0)
+    return tensor
+
+
+class ChunkedCrossEntropy(torch.autograd.Function):
+    """Takes each chunk's gradient while its logits are at hand, so the backward pass only has to scale."""
+
+    @staticmethod
+    def forward(context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, run_chunk: ChunkFunction) -> Tensor:
+        weight = weight.detach().to(hidden.dtype)
+
+        def run(chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
+            return run_chunk(_of_any_length(hidden[chunk].detach()), weight, _of_any_length(targets[chunk].detach()))
+
+        chunks = _chunks(hidden, len(weight))
+        if len(chunks) == 1:
+            losses, hidden_gradient, weight_gradient = run(chunks[0])
+        else:
+            losses = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
+            hidden_gradient = torch.empty_like(hidden)
+            weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
+            for chunk in chunks:
+                losses[chunk], hidden_gradient[chunk], term = run(chunk)
+                weight_gradient += term
+        context.save_for_backward(hidden_gradient, weight_gradient)
+        return losses.sum()
+
+    @staticmethod
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+        hidden_gradient, weight_gradient = context.saved_tensors
+        # In fp32, or the scale would be rounded to 16 bits. Autograd casts each result to its input's type.
+        return hidden_gradient.float() * scale, weight_gradient.float() * (scale * FP16_HEADROOM), None, None
+
+
+class Head(Layer):
+    """Hidden states to logits or, given targets, to their summed cross-entropy.
+
+    Both go through `forward`, because that is where ZeRO-3 gathers the weight.
+    """
+
+    role = "embeddings"
+    # None computes all logits at once with autograd: the plain path, which the chunked one is checked against.
+    run_chunk: ChunkFunction | None = None
+
+    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
+        """`hidden` is [..., hidden size]; with `targets` [tokens] it is [tokens, hidden size]."""
+        if targets is None:
+            return F.linear(hidden, self.weight).float()
+        if self.run_chunk is None:
+            return self._cross_entropy(hidden, targets)
+        if not torch.is_grad_enabled():
+            total = hidden.new_zeros((), dtype=torch.float32)
+            for chunk in _chunks(hidden, self.weight_shape[0]):
+                total += self._cross_entropy(hidden[chunk], targets[chunk])
+            return total
+        return ChunkedCrossEntropy.apply(hidden, self.weight, targets, self.run_chunk)
+
+    def _cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(F.linear(hidden, self.weight).float(), targets, ignore_index=IGNORE, reduction="sum")

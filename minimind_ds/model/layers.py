@@ -1,0 +1,118 @@
+"""The modules that own a weight. Each declares how it starts, how it is optimized, and how it is saved."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+# Muon takes the matrices and AdamW the rest. Norms get no weight decay.
+Role = Literal["matrices", "embeddings", "norms"]
+Weights = dict[str, Tensor]
+INIT_STD = 0.02
+
+
+class Layer(nn.Module):
+    """A module with one `weight`."""
+
+    role: ClassVar[Role]
+
+    def __init__(self, *shape: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.empty(shape))
+        self.weight_shape = torch.Size(shape)  # ZeRO-3 empties `weight` between uses
+
+    def initial_value(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        """What a saved tensor of this layer holds before training."""
+        return torch.randn(shape, generator=generator) * INIT_STD
+
+    def saved_shapes(self, path: str) -> dict[str, torch.Size]:
+        """The tensors that the weight is saved as, in order, when this module is at `path` in the model."""
+        return {f"{path}.weight": self.weight_shape}
+
+
+class Embedding(Layer):
+    """Token ids to vectors."""
+
+    role = "embeddings"
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return F.embedding(ids, self.weight)
+
+
+class RMSNorm(Layer):
+    """Root-mean-square normalisation (Zhang and Sennrich, 2019), computed in fp32."""
+
+    role = "norms"
+
+    def __init__(self, size: int, eps: float) -> None:
+        super().__init__(size)
+        self.eps = eps
+
+    def initial_value(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        return torch.ones(shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        wide = x.float()
+        normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + self.eps)
+        return (normed * self.weight).to(x.dtype)
+
+
+class Linear(Layer):
+    """A projection without a bias."""
+
+    role = "matrices"
+
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__(outputs, inputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)
+
+
+class FusedLinear(Linear):
+    """Several projections of one input in one matmul. Each is still saved, and seen by Muon, as its own matrix."""
+
+    def __init__(self, inputs: int, **outputs: int) -> None:
+        super().__init__(inputs, sum(outputs.values()))
+        self.outputs = outputs
+
+    def saved_shapes(self, path: str) -> dict[str, torch.Size]:
+        parent = path.rpartition(".")[0]
+        inputs = self.weight_shape[1]
+        return {f"{parent}.{name}.weight": torch.Size([rows, inputs]) for name, rows in self.outputs.items()}
+
+
+@dataclass(frozen=True)
+class SavedTensor:
+    """One tensor of a model file, and where it lies in a layer's weight."""
+
+    name: str
+    shape: torch.Size
+    layer: Layer
+    offset: int  # in elements, from the start of the weight
+
+    @property
+    def trainable(self) -> bool:
+        return self.layer.weight.requires_grad
+
+    def view(self, like_weight: Tensor) -> Tensor:
+        """This tensor's part of the layer's weight, or of its gradient."""
+        return like_weight.detach().view(-1)[self.offset : self.offset + self.shape.numel()].view(self.shape)
+
+
+def saved_tensors(model: nn.Module) -> Iterator[SavedTensor]:
+    """In the model's order. A weight that two layers share is saved once, under the first one's name."""
+    seen: set[int] = set()
+    for path, layer in model.named_modules():
+        if not isinstance(layer, Layer) or id(layer.weight) in seen:
+            continue
+        seen.add(id(layer.weight))
+        offset = 0
+        for name, shape in layer.saved_shapes(path).items():
+            yield SavedTensor(name, shape, layer, offset)
+            offset += shape.numel()

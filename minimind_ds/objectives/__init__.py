@@ -1,0 +1,1 @@
+"""What is trained for: one short file an objective."""

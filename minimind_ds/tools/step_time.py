@@ -1,0 +1,47 @@
+"""An estimate of a step's time on a card: the longer of the card's work and the host's, which run side by side."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from minimind_ds.config.cards import Card
+from minimind_ds.model.presets import ModelShape
+
+# An assumption, not a measurement: upstream's published time on an RTX 3090 works out at 46% of its peak.
+ASSUMED_PEAK_SHARE = 0.4
+# The host's seconds for one layer, from the GPU rehearsal on a Zen 3 core (docs/performance.md).
+COMPILED_PASS_SECONDS = 0.001  # forward and backward, for one micro-batch
+UNCOMPILED_PASS_SECONDS = 0.003
+UPDATE_SECONDS = 0.0007
+
+
+@dataclass(frozen=True)
+class StepTime:
+    """One rank's step, without communication."""
+
+    device_seconds: float
+    host_seconds: float
+
+    @property
+    def seconds(self) -> float:
+        return max(self.device_seconds, self.host_seconds)
+
+
+def step_time(
+    shape: ModelShape,
+    card: Card,
+    *,
+    positions: float,
+    context: float,
+    micro_batches: int,
+    compiled: bool,
+    checkpointing: bool,
+) -> StepTime:
+    """For a rank that computes `positions` in 16 bits, each attending to `context` others."""
+    passes = 4 / 3 if checkpointing else 1  # a second forward pass is a third more work
+    flops = positions * shape.flops_per_token(context) * passes
+    pass_seconds = COMPILED_PASS_SECONDS if compiled else UNCOMPILED_PASS_SECONDS
+    return StepTime(
+        device_seconds=flops / (card.peak_tflops * 1e12 * ASSUMED_PEAK_SHARE),
+        host_seconds=shape.layers * (micro_batches * pass_seconds * passes + UPDATE_SECONDS),
+    )
