@@ -1,0 +1,97 @@
+import json
+
+import pytest
+from helpers import CLI, ROOT, SCRIPT, metrics, saved_steps, status
+
+from minimind_ds.launch_env import deepspeed_command
+
+FLASH = "bf16, varlen attention, compiled"
+
+
+def test_the_26m_model_keeps_to_its_budgets(machine):
+    (run,) = machine.train({"run": "--model 26m --deepspeed-config zero2_rtx3090.json"}).values()
+    run.assert_smooth(f"RTX 3090, {FLASH}")
+    assert run.most_in_a_step("waits") <= 3
+    assert run.most_in_a_step("aten", "triton", "matmuls", "copies") <= 1000
+
+
+def test_offload_keeps_to_its_budget(machine):
+    (run,) = machine.train({"run": "--model 26m --deepspeed-config zero2_offload.json --no-compile"}).values()
+    run.assert_smooth("varlen attention, not compiled, offload")
+    assert run.most_in_a_step("waits") <= 30
+
+
+def test_every_shipped_config(machine):
+    names = sorted(path.name for path in (ROOT / "ds_configs").glob("*.json"))
+    special = {
+        "zero2_fp16.json": "fp16, varlen attention, compiled",
+        "zero2_offload.json": f"{FLASH}, offload",
+        "zero3.json": "bf16, varlen attention, not compiled",
+    }
+    for name, run in machine.train({name: f"--deepspeed-config {name}" for name in names}).items():
+        run.assert_smooth(special.get(name, FLASH))
+
+
+@pytest.mark.parametrize("batching", ["bucketed", "padded"])
+def test_changing_shapes_compile_only_in_the_warm_up(machine, batching):
+    machine.train({"run": f"--batching {batching} --stop-after 12"})["run"].assert_smooth(FLASH)
+
+
+def test_gradient_checkpointing_and_adamw(machine):
+    run = machine.train({"run": "--gradient-checkpointing --optimizer adamw"})["run"]
+    run.assert_smooth(f"{FLASH}, gradient checkpointing")
+
+
+@pytest.mark.parametrize(
+    # A T4 has neither bf16 nor FlashAttention, so there the plain kernel is the choice, and no fallback.
+    ("card", "engine"),
+    [("t4", "Tesla T4, fp16, plain attention, compiled"), ("h100", f"H100 80GB HBM3, {FLASH}")],
+)
+def test_other_cards_with_the_default_config(machine, card, engine):
+    run = machine.train({"run": ""}, card)["run"]
+    run.assert_smooth(engine)
+    assert run.most_in_a_step("waits") <= 3
+
+
+def test_two_ranks_under_the_launcher_then_a_resume_on_one_then_eval_and_generate(machine):
+    out = machine.folder / "run"
+    flags = machine.flags("run", "--deepspeed_config ds_configs/zero2.json --steps 6 --eval-every 2")
+    output = machine.run([*deepspeed_command(2), SCRIPT, *flags], NULL_GPUS=2, TORCH_LOGS="graph_breaks,recompiles")
+    assert "x ranks 2" in output.stdout
+    assert FLASH in output.stdout
+    assert not [word for word in ("warning", "graph break", "recompiling") if word in output.stdout.lower()]
+    assert saved_steps(out)[-1] == 4
+
+    assert "resuming from step 4" in machine.run([*CLI, "train", *flags, "--stop-after", 6]).stdout
+    assert (status(out), metrics(out, "step")) == ("finished", [1, 2, 3, 4, 5, 6])
+    assert '"kind": "sample"' in (out / "events.jsonl").read_text()
+
+    figures = json.loads(machine.run([*CLI, "eval", out, "--data", machine.store, "--json"]).stdout.splitlines()[-1])
+    assert figures["tokens"] > 0
+    written = machine.run([*CLI, "generate", out, "--prompt", "The", "--max-new-tokens", 8, "--seed", 0]).stdout
+    assert written.startswith("The")
+
+
+def test_stage_3_on_two_ranks_gives_no_warning(machine):
+    runs = [{"flags": machine.flags("run", "--deepspeed-config zero3.json")}]
+    command = [
+        *deepspeed_command(2),
+        "--no_local_rank",
+        "rehearsal/observed.py",
+        machine.folder / "r",
+        json.dumps(runs),
+    ]
+    output = machine.run(command, NULL_GPUS=2).stdout
+    assert "saved and stopped at step 4" in output
+    assert "barrier()" not in output
+
+
+def test_running_out_of_memory_before_the_first_step_and_after_it(machine):
+    # The limit is out of reach, so that only the allocator's own error can shrink the micro-batch.
+    flags = "--no-compile --micro-batch-size 64 --accumulation-steps 1 --memory-limit 100GB"
+    early = machine.train({"early": flags}, NULL_GB=2)["early"]
+    assert early.warnings[0].startswith("out of memory: micro-batch 64 -> 32")
+    late = machine.train({"late": flags}, ballast_bytes=23 * 2**30)["late"]
+    assert late.warnings[0].startswith("out of memory: micro-batch 64 -> 32")
+    assert metrics(late.out, "tokens") == metrics(early.out, "tokens")
+    assert '"step": 2' in (late.out / "events.jsonl").read_text().splitlines()[0]
