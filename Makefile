@@ -9,7 +9,7 @@ setup: $(READY)
 # torch goes first, in the build that suits this machine's driver and cards.
 $(READY): setup.py requirements.txt constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	torch=$$($(VENV)/bin/python -m minimind_ds.torch_build) && $(VENV)/bin/pip install --quiet $$torch
+	torch=$$($(VENV)/bin/python -m minimind_ds.runtime.torch_build) && $(VENV)/bin/pip install --quiet $$torch
 	grep -v '^torch==' constraints.txt >$(VENV)/constraints.txt
 	DS_ACCELERATOR=cpu $(VENV)/bin/pip install --quiet -c $(VENV)/constraints.txt -e '.[all,dev]'
 	touch $@

@@ -17,7 +17,7 @@ import time
 from contextlib import ExitStack
 from pathlib import Path
 
-from minimind_ds.data.demo_text import write_demo_text
+from minimind_ds.data.read.demo_text import write_demo_text
 from minimind_ds.run_files import METRICS, read_lines
 
 TOY_MODEL = {

@@ -12,10 +12,10 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from minimind_ds.data.demo_text import write_demo_text
+from minimind_ds.data.read.demo_text import write_demo_text
 from minimind_ds.files import default_cache_dir
-from minimind_ds.launch_env import LOOPBACK, child_environment, free_port
 from minimind_ds.run_files import METRICS, read_lines
+from minimind_ds.runtime.launch_env import LOOPBACK, child_environment, free_port
 
 KILLS, STEPS, TOLERANCE = 30, 200, 1e-4
 FLAGS = f"--model tiny --max-seq-len 64 --tokens-per-step 768 --steps {STEPS}"

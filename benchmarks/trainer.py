@@ -64,7 +64,7 @@ def main() -> None:
     args = parser.parse_args()
     on_gpu = torch.cuda.is_available()
     if args.zero2:
-        from minimind_ds.train.zero_internals import prepare_deepspeed
+        from minimind_ds.train.engine.zero_internals import prepare_deepspeed
 
         prepare_deepspeed(torch.device("cuda" if on_gpu else "cpu"))
     model = peer.model(args.workload, args.seed)

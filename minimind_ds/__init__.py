@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from minimind_ds.api import run_training
     from minimind_ds.config.settings import TrainSettings
-    from minimind_ds.data.library import Collator, TokenBudgetSampler
+    from minimind_ds.data.sample.library import Collator, TokenBudgetSampler
     from minimind_ds.errors import MinimindError
 
 __version__ = "0.1.0"
@@ -16,9 +16,9 @@ __all__ = ["Collator", "MinimindError", "TokenBudgetSampler", "TrainSettings", "
 
 # Loaded on first use, so that `minimind-ds --help` does not wait for torch.
 _HOMES = {
-    "Collator": "data.library",
+    "Collator": "data.sample.library",
     "MinimindError": "errors",
-    "TokenBudgetSampler": "data.library",
+    "TokenBudgetSampler": "data.sample.library",
     "TrainSettings": "config.settings",
     "run_training": "api",
 }

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from minimind_ds.config.settings import TrainSettings
-from minimind_ds.train.signals import StopRequest
+from minimind_ds.runtime.signals import StopRequest
 
 if TYPE_CHECKING:
     from minimind_ds.train.run import RunResult
@@ -18,8 +18,8 @@ def run_training(settings: TrainSettings) -> RunResult:
     """
     with StopRequest(settings.time_limit) as stop:
         # Importing takes seconds, and a signal meanwhile should pause the run like any other.
+        from minimind_ds.runtime.cluster import join
         from minimind_ds.tools.report import leave_report
-        from minimind_ds.train.cluster import join
         from minimind_ds.train.run import Run
 
         with join(stop) as cluster:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 
 class MinimindError(Exception):
+    """The base of all our errors."""
+
     exit_status = 1
     # Every rank meets most errors alike, and then only one of them prints it.
     on_every_rank = True
@@ -32,4 +34,11 @@ class Paused(MinimindError):
 
 
 def missing_extra(package: str, purpose: str) -> InputError:
+    """For an optional package that `purpose` needs."""
     return InputError(f"{purpose} needs the {package} package. Install it with: pip install {package}")
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's exception, short enough to stand inside a message of ours."""
+    line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {line[:200]}"

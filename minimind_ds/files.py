@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import fcntl
 import hashlib
 import json
 import os
@@ -11,7 +10,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
+
+from filelock import BaseFileLock, FileLock, Timeout
 
 from minimind_ds.errors import InputError
 
@@ -20,6 +21,7 @@ REPLACED = ".replaced"
 
 
 def sync(path: Path) -> None:
+    """Make a file or folder durable."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
@@ -28,6 +30,7 @@ def sync(path: Path) -> None:
 
 
 def sibling(path: Path, suffix: str) -> Path:
+    """A hidden name beside `path`."""
     return path.with_name(f".{path.name}{suffix}")
 
 
@@ -66,11 +69,13 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Whole or not at all."""
     with atomic_file(path) as partial:
         partial.write_text(json.dumps(value, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """A JSON object, or an error that names the file."""
     try:
         value = json.loads(path.read_bytes())
     except OSError as error:
@@ -83,12 +88,14 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def require_format(saved: dict[str, Any], supported: int, path: Path) -> None:
+    """Refuse a format version that this release does not read."""
     version = saved.get("format_version")
     if version != supported:
         raise InputError(f"{path} has format {version}, and this release reads {supported}. Upgrade minimind-ds.")
 
 
 def file_digest(path: Path) -> str:
+    """SHA-256, in hexadecimal."""
     digest = hashlib.sha256()
     with path.open("rb") as stream:
         while block := stream.read(1 << 20):
@@ -97,19 +104,19 @@ def file_digest(path: Path) -> str:
 
 
 def json_digest(value: Any) -> str:
+    """The SHA-256 of `value` as JSON with sorted keys."""
     return hashlib.sha256(json.dumps(value, sort_keys=True, default=str).encode()).hexdigest()
 
 
-def try_lock(path: Path) -> IO[bytes] | None:
-    """The open file that holds the lock until it is closed, or None if another process has it."""
+def try_lock(path: Path) -> BaseFileLock | None:
+    """The lock, held until it is released or this process ends; or None if another process has it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    handle = path.open("ab")
+    lock = FileLock(path, blocking=False, thread_local=False)
     try:
-        fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        handle.close()
+        lock.acquire()
+    except Timeout:
         return None
-    return handle
+    return lock
 
 
 @contextmanager
@@ -118,9 +125,12 @@ def locked(path: Path, while_waiting: Callable[[], None] = lambda: None) -> Iter
     while (lock := try_lock(sibling(path, ".lock"))) is None:
         while_waiting()
         time.sleep(0.1)
-    with lock:
+    try:
         yield
+    finally:
+        lock.release()
 
 
 def default_cache_dir() -> Path:
+    """~/.cache/minimind-ds, or the same under XDG_CACHE_HOME."""
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "minimind-ds"

@@ -12,6 +12,7 @@ MODEL_FILES = [*TOKENIZER_FILES, "config.json", "model*.safetensors", "model.saf
 
 
 def locate(name: str | Path, patterns: list[str]) -> Path:
+    """The local path. From the hub, the files that match `patterns` are downloaded first."""
     path = Path(name).expanduser()
     if path.exists():
         return path

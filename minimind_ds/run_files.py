@@ -16,6 +16,7 @@ PRODUCER = "minimind-ds"
 
 
 def read_run(folder: Path) -> dict[str, Any]:
+    """The folder's run.json."""
     run = read_json(folder / RUN) if (folder / RUN).is_file() else {}
     if run.get("producer") != PRODUCER:
         raise InputError(f"{folder} is not a run folder of minimind-ds")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from helpers import ROOT, environment, run
 
-from minimind_ds.data.demo_text import write_demo_text
+from minimind_ds.data.read.demo_text import write_demo_text
 from minimind_ds.model.presets import PRESETS
 
 CARDS = {

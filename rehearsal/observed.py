@@ -13,8 +13,8 @@ import torch
 from torch._dynamo.utils import counters
 
 from minimind_ds.commands.main import dispatch
-from minimind_ds.train import cluster
-from minimind_ds.train.journal import Journal
+from minimind_ds.runtime import cluster
+from minimind_ds.train.logs.journal import Journal
 
 COUNTED = ("aten", "triton", "matmuls", "waits", "copies", "collectives", "allocations")
 

@@ -5,7 +5,7 @@ import json
 import pytest
 from helpers import CLI, SCRIPT, fake_nvidia_smi
 
-from minimind_ds.launch_env import deepspeed_command, free_port
+from minimind_ds.runtime.launch_env import deepspeed_command, free_port
 
 
 def test_doctor_compiles_a_kernel_on_each_ranks_own_gpu(machine):

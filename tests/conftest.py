@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 
@@ -7,8 +8,8 @@ from helpers import conversations, sentences, train, write_jsonl
 from hypothesis import settings
 
 from minimind_ds.commands.main import dispatch
-from minimind_ds.data.tokenizer import load_tokenizer
-from minimind_ds.data.tokenizer_training import train_tokenizer
+from minimind_ds.data.tokenize.tokenizer import load_tokenizer
+from minimind_ds.data.tokenize.tokenizer_training import train_tokenizer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -19,6 +20,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    os.environ["OMP_NUM_THREADS"] = "1"
     config.option.gpu = config.option.gpu or config.option.markexpr == "gpu"
     if not config.option.gpu:  # the others start more ranks than a machine has GPUs
         os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")
@@ -28,6 +30,10 @@ def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if bool(item.get_closest_marker("gpu")) == config.option.gpu]
 
 
+def pytest_collection_finish():
+    gc.freeze()  # ZeRO-3 collects garbage at each start, which otherwise walks all that was imported
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA device")
@@ -35,7 +41,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session", autouse=True)
 def _isolated(tmp_path_factory):
-    os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), HF_HUB_OFFLINE="1", OMP_NUM_THREADS="1")
+    os.environ.update(XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")), HF_HUB_OFFLINE="1")
     torch.set_num_threads(1)
 
 

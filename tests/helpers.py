@@ -11,16 +11,18 @@ import tempfile
 import time
 from pathlib import Path
 
+import forked
 import psutil
 import torch
 from safetensors.torch import load_file
 
 from minimind_ds import TrainSettings
-from minimind_ds.launch_env import child_environment, free_port
+from minimind_ds.model.transformer import tensor_shapes
 from minimind_ds.run_files import read_lines
-from minimind_ds.train.cluster import join
+from minimind_ds.runtime.cluster import join
+from minimind_ds.runtime.launch_env import child_environment, free_port
+from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.run import Run
-from minimind_ds.train.signals import StopRequest
 
 ROOT = Path(__file__).parent.parent
 SCRIPT = str(ROOT / "launch/train.py")
@@ -47,6 +49,12 @@ def conversations(count, seed=0):
     said = iter(sentences(4 * count, seed, longest=6))
     roles = ["user", "assistant"] * 2
     return [{"messages": [{"role": r, "content": next(said)} for r in roles[: 2 + i % 2 * 2]]} for i in range(count)]
+
+
+def lively(shape):
+    """Weights large enough for every part of the model to matter."""
+    generator = torch.Generator().manual_seed(0)
+    return {name: torch.randn(size, generator=generator) / 3 for name, size in tensor_shapes(shape).items()}
 
 
 def ds_json(path, stage=2, **values):
@@ -127,17 +135,25 @@ def run(command, timeout=240, check=True, env=None, **options):
 
 
 @contextlib.contextmanager
-def started(command, env=None, **options):
-    """A process with its output in a file. It and its descendants are ended with the block."""
+def started(command, env=None, fresh=False, **options):
+    """A process with its output in a file. It and its descendants are ended with the block.
+
+    `fresh` asks for a new interpreter, where a fork with the imports done would serve.
+    """
+    command, env = list(map(str, command)), env or environment()
     with tempfile.NamedTemporaryFile() as log:
-        options = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL, **options}
-        process = subprocess.Popen(list(map(str, command)), env=env or environment(), start_new_session=True, **options)
+        if not fresh and not options and forked.can_run(command, env):
+            process = forked.Process(command, env, log.name)
+        else:
+            options = {"stdout": log, "stderr": log, "stdin": subprocess.DEVNULL, **options}
+            process = subprocess.Popen(command, env=env, start_new_session=True, **options)
         process.output = lambda: Path(log.name).read_text(errors="replace")
         try:
             yield process
         finally:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
+            process.kill()
             process.wait()
 
 
@@ -153,9 +169,8 @@ def started_ranks(count, command, **variables):
 
 
 def on_ranks(count, function, *arguments):
-    """Call a test module's function on each of `count` ranks. Starting ranks is slow, so it should do a lot."""
-    program = "import json, runpy, sys; runpy.run_path(sys.argv[1])[sys.argv[2]](*json.loads(sys.argv[3]))"
-    command = [sys.executable, "-c", program, function.__code__.co_filename, function.__name__]
+    """Call a test module's function on each of `count` ranks."""
+    command = [sys.executable, ROOT / "tests/call.py", function.__code__.co_filename, function.__name__]
     with started_ranks(count, [*command, json.dumps(arguments, default=str)]) as ranks:
         wait_for(lambda: all(r.poll() is not None for r in ranks) or any(r.poll() for r in ranks), seconds=400)
         assert [rank.poll() for rank in ranks] == [0] * count, "\n".join(rank.output()[-3000:] for rank in ranks)
@@ -169,13 +184,13 @@ def wait_for(condition, seconds=120):
         time.sleep(0.02)
 
 
-def wait_for_step(out, step, process):
-    wait_for(lambda: len(metrics(out)) >= step or process.poll() is not None)
-    assert process.poll() is None, process.output()
-
-
 def has_ended(process):
     try:
         return process.status() == psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return True
+
+
+def wait_for_step(out, step, process):
+    wait_for(lambda: len(metrics(out)) >= step or process.poll() is not None)
+    assert process.poll() is None, process.output()

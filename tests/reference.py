@@ -1,17 +1,17 @@
 """Training in plain PyTorch on the CPU, with torch's AdamW and a textbook Muon, to hold whole runs against."""
 
-import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import final_weights, metrics, settings, train
 
-from minimind_ds.data.cache import Cache
-from minimind_ds.data.sampler import Position, Sampler
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Position, Sampler
+from minimind_ds.data.store.cache import Cache
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.transformer import Transformer, initial_weights
-from minimind_ds.train.inputs import find_origin, load_data
+from minimind_ds.train.inputs import find_starting_model, load_data
 
 RATE, DECAY, CLIPPING, ROWS = 1e-2, 0.5, 0.1, 8
 # The relative errors allowed in a step's gradient norm, and in how far each tensor has moved after the last step.
@@ -33,10 +33,10 @@ def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=
     recipe = {"lr": RATE, "schedule": "constant", "warmup_steps": 0, "weight_decay": DECAY, "optimizer": optimizer}
     train(corpus, out, steps=steps, tokens_per_step=ROWS * chosen.max_seq_len, micro_batch_size=2, **recipe, **changes)
     cache = Cache(chosen)
-    origin = find_origin(chosen, cache, None)
-    documents = load_data(chosen, cache, origin, None).train
-    start = initial_weights(origin.shape, 0)
-    model = Transformer(origin.shape, start)
+    beginning = find_starting_model(chosen, cache, None)
+    documents = load_data(chosen, cache, beginning, None).train
+    start = initial_weights(beginning.shape, 0)
+    model = Transformer(beginning.shape, start)
     # Each saved matrix is optimized apart, though the model fuses some of them.
     weights = {saved.name: saved.view(saved.layer.weight) for saved in saved_tensors(model)}
     momenta = {name: torch.zeros_like(w) for name, w in weights.items() if optimizer == "muon" and "proj" in name}
@@ -44,20 +44,20 @@ def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=
     adamw = torch.optim.AdamW(groups, lr=RATE, betas=(0.9, 0.95))
     planned = Sampler(documents, 0).steps(Position(), ROWS)
     for logged_norm, step in zip(metrics(out, "grad_norm"), planned, strict=False):
-        for piece in np.concatenate(step.rows).tolist():
-            inputs, targets = map(torch.from_numpy, documents.read(*piece))
+        for piece in each_piece(step.pieces):
+            inputs, targets = map(torch.from_numpy, documents.read(piece)[0])
             logits = model.lm_head(model(inputs[None], DocumentBounds(torch.arange(len(inputs))[None])))[0]
             (F.cross_entropy(logits, targets, reduction="sum") / step.targets).backward()
         norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING))
         assert norm > CLIPPING
         assert logged_norm == pytest.approx(norm, rel=norm_error)
         for saved in saved_tensors(model):
-            weights[saved.name].grad = saved.view(saved.layer.weight.grad)
+            weights[saved.name].grad = saved.gradient()
         adamw.step()
         for name, momentum in momenta.items():
             gradient, (rows, columns) = weights[name].grad, momentum.shape
             update = newton_schulz(gradient + 0.95 * momentum.mul_(0.95).add_(gradient))
-            size = 0.2 * (origin.shape.hidden_size * max(1, rows / columns)) ** 0.5
+            size = 0.2 * (beginning.shape.hidden_size * max(1, rows / columns)) ** 0.5
             weights[name].mul_(1 - RATE * DECAY).sub_(RATE * size * update)
         model.zero_grad()
     for name, got in final_weights(out).items():

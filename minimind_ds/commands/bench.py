@@ -1,3 +1,5 @@
+"""`minimind-ds bench`."""
+
 from __future__ import annotations
 
 import tempfile
@@ -74,15 +76,16 @@ HEADER = ["tokens/s", "spread", "micro-batch", "memory", "fill", "data wait", "r
 
 
 def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
     deadline = time.monotonic() + flags.time_limit if flags.time_limit else None
     import torch
 
     from minimind_ds.config import precision
-    from minimind_ds.data.cache import Cache
-    from minimind_ds.data.demo_text import write_demo_text
+    from minimind_ds.data.read.demo_text import write_demo_text
+    from minimind_ds.data.store.cache import Cache
+    from minimind_ds.runtime import device as devices
     from minimind_ds.tools.bench import runner, suites, workload
     from minimind_ds.tools.bench.plot import plot
-    from minimind_ds.train import device as devices
 
     if flags.peers and not (flags.peers / "trainer.py").is_file():
         raise InputError(f"--peers {flags.peers} is not the repository's benchmarks folder")
@@ -108,9 +111,14 @@ def run(flags: Flags) -> int:
             flags.only,
             note,
         )
+        by_name = {
+            "speed": bench.speed,
+            "techniques": bench.techniques,
+            "accumulation": bench.accumulation,
+            "convergence": lambda: bench.convergence(flags.convergence_tokens),
+        }
         for name in flags.suites:
-            arguments = [flags.convergence_tokens] * (name == "convergence")
-            results["suites"][name] = getattr(bench, name)(*arguments)
+            results["suites"][name] = by_name[name]()
             write_json(flags.out / "bench.json", results)
     plot(results["suites"], title, flags.out / "bench.png")
     if flags.as_json:

@@ -1,3 +1,5 @@
+"""`minimind-ds check`."""
+
 from __future__ import annotations
 
 from dataclasses import asdict
@@ -9,7 +11,7 @@ from tyro.conf import Positional
 from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import Settings
 from minimind_ds.config.units import Seconds
-from minimind_ds.tools.check import Verdict, check_file
+from minimind_ds.tools.check import Verdict, check_files
 
 
 class Flags(Settings):
@@ -39,22 +41,21 @@ def _row(verdict: Verdict, strict: bool) -> tuple[str, ...]:
 
 
 def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
     names = [
         str(file)
         for name in flags.files
         for file in (sorted(Path(name).glob("*.json")) if Path(name).is_dir() else [name])
     ]
-    verdicts = []
-    for name in names:
-        verdicts.append(verdict := check_file(name, flags.ranks, flags.lint_only, flags.timeout))
-        if not flags.as_json:
-            print("\n  ".join([name, *(f"{f.level}: {f.message}" for f in verdict.findings)]), flush=True)
+    verdicts = check_files(names, flags.ranks, flags.lint_only, flags.timeout)
     passed = bool(verdicts) and all(verdict.passed(flags.strict) for verdict in verdicts)
     if not verdicts:
         note("error: there are no files to check")
     if flags.as_json:
         print_json({"ok": passed, "files": [{**asdict(v), "ok": v.passed(flags.strict)} for v in verdicts]})
     elif verdicts:
+        for verdict in verdicts:
+            print("\n  ".join([verdict.file, *(f"{f.level}: {f.message}" for f in verdict.findings)]))
         print()
         print_table(
             [("file", "result", "gradient error", "resume", "seconds"), *(_row(v, flags.strict) for v in verdicts)]

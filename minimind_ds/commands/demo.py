@@ -1,3 +1,5 @@
+"""`minimind-ds demo`."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -20,9 +22,10 @@ class Flags(Settings):
 
 
 def run(flags: Flags) -> int:
-    from minimind_ds import launch_env
+    """Do the command, and return its exit status."""
     from minimind_ds.api import run_training
-    from minimind_ds.data.demo_text import write_demo_text
+    from minimind_ds.data.read.demo_text import write_demo_text
+    from minimind_ds.runtime import launch_env
 
     settings = TrainSettings(
         data=[str(write_demo_text(default_cache_dir()))],
@@ -38,11 +41,11 @@ def run(flags: Flags) -> int:
     if run_training(settings).status == "paused":
         return Paused.exit_status
     if launch_env.local_rank() == 0 and (flags.out / "model").is_dir():
-        from minimind_ds.model.generation import Sampling
-        from minimind_ds.tools.inference import LoadedModel
+        from minimind_ds.inference.generator import Sampling
+        from minimind_ds.inference.loaded_model import LoadedModel
 
-        model, sampling = LoadedModel(str(flags.out)), Sampling(max_new_tokens=60, temperature=0.6, seed=0)
+        model, sampling = LoadedModel(str(flags.out)), Sampling(max_new_tokens=60, temperature=0.6)
         for prompt in PROMPTS:
-            print(f"\nsample: {prompt}{''.join(model.continue_text(prompt, sampling))}")
+            print(f"\nsample: {prompt}{''.join(model.continue_text(prompt, sampling, seed=0))}")
         print(f"\nThe curves are in {flags.out / 'report.html'}")
     return 0

@@ -1,13 +1,15 @@
+"""`minimind-ds doctor`."""
+
 from __future__ import annotations
 
 import os
 from dataclasses import asdict
 from pathlib import Path
 
-from minimind_ds import launch_env
 from minimind_ds.commands.output import JsonFlag, print_json, print_table
 from minimind_ds.config.settings import Settings
 from minimind_ds.files import default_cache_dir
+from minimind_ds.runtime import launch_env
 
 
 class Flags(Settings):
@@ -21,9 +23,10 @@ class Flags(Settings):
 
 
 def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
+    from minimind_ds.runtime.cluster import join
+    from minimind_ds.runtime.signals import StopRequest
     from minimind_ds.tools.doctor import check_cluster, check_machine
-    from minimind_ds.train.cluster import join
-    from minimind_ds.train.signals import StopRequest
 
     folders = {"--out": flags.out, "--cache-dir": flags.cache_dir or default_cache_dir()}
     if "WORLD_SIZE" not in os.environ and not launch_env.under_mpi() and not launch_env.under_srun():

@@ -1,3 +1,5 @@
+"""`minimind-ds eval`."""
+
 from __future__ import annotations
 
 from pydantic import Field, PositiveInt
@@ -22,10 +24,14 @@ class Flags(CacheSettings):
 
 
 def run(flags: Flags) -> int:
-    from minimind_ds.data.cache import Cache
-    from minimind_ds.tools.inference import LoadedModel
+    """Do the command, and return its exit status."""
+    from minimind_ds.data.store.cache import Cache
+    from minimind_ds.inference.loaded_model import LoadedModel
+    from minimind_ds.tools.evaluate import evaluate_saved
 
-    figures = LoadedModel(flags.model, flags.tokenizer).evaluate(flags.data, Cache(flags, note), flags.max_seq_len)
+    figures = evaluate_saved(
+        LoadedModel(flags.model, flags.tokenizer), flags.data, Cache(flags, note), flags.max_seq_len
+    )
     if flags.as_json:
         print_json(figures)
     else:

@@ -1,3 +1,5 @@
+"""`minimind-ds export`."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -25,9 +27,10 @@ class Flags(Settings):
 
 
 def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
     from minimind_ds.export.formats import export
+    from minimind_ds.inference.loaded_model import tokenizer_of
     from minimind_ds.model.folder import open_model
-    from minimind_ds.train.inputs import tokenizer_of
 
     ending = flags.out.suffix.lower()[1:]
     if not flags.format and ending.isalpha() and ending not in ("gguf", "pth"):

@@ -1,3 +1,5 @@
+"""`minimind-ds generate`."""
+
 from __future__ import annotations
 
 import sys
@@ -60,18 +62,19 @@ def _questions() -> Iterator[str]:
 
 
 def run(flags: Flags) -> int:
-    from minimind_ds.model.generation import Sampling
-    from minimind_ds.tools.inference import LoadedModel
+    """Do the command, and return its exit status."""
+    from minimind_ds.inference.generator import Sampling
+    from minimind_ds.inference.loaded_model import LoadedModel
 
     model = LoadedModel(flags.model, flags.tokenizer)
-    sampling = Sampling(flags.max_new_tokens, flags.temperature, flags.top_k, flags.top_p, flags.seed)
+    sampling = Sampling(flags.max_new_tokens, flags.temperature, flags.top_k, flags.top_p)
     prompt = _valid_unicode(flags.prompt or "")
-    trained_on = model.saved.trained.get("kind")
-    if trained_on == ("text" if flags.chat else "chat"):
+    trained_on = model.saved.trained_on
+    if trained_on and trained_on.uses_chat_template != flags.chat:
         note("note: this model was not fine-tuned to chat" if flags.chat else "note: this model is meant for --chat")
     if not flags.chat:
         print(prompt, end="")
-        _print_stream(model.continue_text(prompt, sampling))
+        _print_stream(model.continue_text(prompt, sampling, flags.seed))
         return 0
     opening = [{"role": "system", "content": _valid_unicode(flags.system)}] if flags.system else []
     messages = list(opening)
@@ -80,5 +83,5 @@ def run(flags: Flags) -> int:
             messages = list(opening)
             continue
         messages.append({"role": "user", "content": question})
-        messages.append({"role": "assistant", "content": _print_stream(model.reply(messages, sampling))})
+        messages.append({"role": "assistant", "content": _print_stream(model.reply(messages, sampling, flags.seed))})
     return 0

@@ -10,8 +10,9 @@ import time
 from contextlib import suppress
 from typing import NoReturn
 
-from minimind_ds import __version__, launch_env
+from minimind_ds import __version__
 from minimind_ds.errors import InputError, MinimindError
+from minimind_ds.runtime import launch_env
 
 COMMANDS = {
     "train": "pretrain or fine-tune; the same command again resumes",
@@ -34,6 +35,7 @@ SILENT_RANK_WAIT_SECONDS = 1.5
 
 
 def without_launcher_flags(arguments: list[str]) -> list[str]:
+    """The arguments, less those that launchers add or that people add for them."""
     kept: list[str] = []
     words = iter(arguments)
     for word in words:
@@ -48,6 +50,7 @@ def without_launcher_flags(arguments: list[str]) -> list[str]:
 
 
 def dispatch(arguments: list[str]) -> int:
+    """Run the command that `arguments` name, and return its exit status."""
     name, *flags = without_launcher_flags(arguments) or ["--help"]
     if name in ("-h", "--help", "--version"):
         print(f"minimind-ds {__version__}" if name == "--version" else USAGE)
@@ -57,10 +60,12 @@ def dispatch(arguments: list[str]) -> int:
     from minimind_ds.commands.parsing import parse
 
     command = importlib.import_module(f"minimind_ds.commands.{name}")
-    return int(command.run(parse(command.Flags, name, flags)))
+    groups, description = getattr(command, "GROUPS", None), getattr(command, "DESCRIPTION", None)
+    return int(command.run(parse(command.Flags, name, flags, groups, description)))
 
 
 def main(arguments: list[str] | None = None) -> NoReturn:
+    """The entry point: our errors become one message and an exit status."""
     # C++ stack traces from torch's networking would bury our own message.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
@@ -77,7 +82,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         _report(f"{error.filename}: {error.strerror}" if error.filename else str(error), prints=True)
     except KeyboardInterrupt:
         status = 130
-    if cluster := sys.modules.get("minimind_ds.train.cluster"):
+    if cluster := sys.modules.get("minimind_ds.runtime.cluster"):
         cluster.disconnect()
     for stream in (sys.stdout, sys.stderr):
         try:

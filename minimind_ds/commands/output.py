@@ -14,6 +14,7 @@ JsonFlag = Annotated[bool, tyro.conf.arg(name="json", help="Print one JSON objec
 
 
 def note(message: str) -> None:
+    """Print to standard error, which keeps standard output for the result."""
     print(message, file=sys.stderr, flush=True)
 
 
@@ -26,10 +27,12 @@ def _finite(value: Any) -> Any:
 
 
 def print_json(value: dict[str, Any]) -> None:
+    """Strict JSON: numbers that are not finite become null."""
     print(json.dumps(_finite(value), ensure_ascii=False, default=str))
 
 
 def print_table(rows: Sequence[Sequence[Any]]) -> None:
+    """Left-aligned columns."""
     cells = [[str(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:

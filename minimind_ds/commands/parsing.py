@@ -6,51 +6,72 @@ import dataclasses
 import inspect
 import io
 import re
+from collections.abc import Iterable
 from contextlib import redirect_stderr
 from typing import Annotated, Any, TypeVar
 
 import tyro
 from pydantic import BaseModel, ValidationError
+from pydantic.fields import FieldInfo
 
 from minimind_ds.config.settings import flag_name
 from minimind_ds.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
+Groups = dict[str, list[str]]  # a heading of --help, and the fields under it
 
 
-def _unchecked_copy(model: type[BaseModel]) -> type:
-    """tyro would stop at the first invalid value, so it fills a dataclass that checks nothing.
-
-    The fields are in the order for --help: the required ones, then the model's own, then its bases'.
-    """
-    names = [name for base in model.__mro__ for name in inspect.get_annotations(base) if name in model.model_fields]
-    fields = []
-    for name in sorted(dict.fromkeys(names), key=lambda name: not model.model_fields[name].is_required()):
-        info = model.model_fields[name]
-        default: Any = dataclasses.MISSING if info.is_required() else info.get_default(call_default_factory=True)
-        # Where None stands for a default that depends on other things, the description says which.
-        hint = "" if default in (None, False, []) else None
-        marks: list[Any] = [tyro.conf.arg(help=info.description, help_behavior_hint=hint), tyro.conf.DisallowNone]
-        marks += [tyro.conf.FlagCreatePairsOff] * (default is False)
-        annotation = Annotated[(info.rebuild_annotation(), *marks)]  # type: ignore[valid-type]
-        if isinstance(default, list):
-            fields.append((name, annotation, dataclasses.field(default_factory=default.copy)))
-        else:
-            fields.append((name, annotation, dataclasses.field(default=default)))
-    return dataclasses.make_dataclass(model.__name__, fields, namespace={"__doc__": model.__doc__})
+def _unchecked_field(name: str, info: FieldInfo) -> tuple[str, Any, Any]:
+    """The field for a dataclass that checks nothing. With the model itself, tyro would stop at the first bad value."""
+    default: Any = dataclasses.MISSING if info.is_required() else info.get_default(call_default_factory=True)
+    # Where None stands for a default that depends on other things, the description says which.
+    hint = "" if default in (None, False, []) else None
+    marks: list[Any] = [tyro.conf.arg(help=info.description, help_behavior_hint=hint), tyro.conf.DisallowNone]
+    if default is False:
+        marks.append(tyro.conf.FlagCreatePairsOff)
+    annotation = Annotated[(info.rebuild_annotation(), *marks)]  # type: ignore[valid-type]
+    if isinstance(default, list):
+        return name, annotation, dataclasses.field(default_factory=default.copy)
+    return name, annotation, dataclasses.field(default=default)
 
 
-def parse(model: type[Model], command: str, arguments: list[str]) -> Model:
+def _unchecked_copy(model: type[BaseModel], groups: Groups) -> type:
+    """With a nested dataclass for each group. Other fields are in this order: required, the model's own, its bases'."""
+
+    def fields(names: Iterable[str]) -> list[tuple[str, Any, Any]]:
+        return [_unchecked_field(name, model.model_fields[name]) for name in names]
+
+    grouped = {name for names in groups.values() for name in names}
+    declared = [name for base in model.__mro__ for name in inspect.get_annotations(base) if name in model.model_fields]
+    others = [name for name in dict.fromkeys(declared) if name not in grouped]
+    others.sort(key=lambda name: not model.model_fields[name].is_required())
+    members: list[Any] = fields(others)
+    for title, names in groups.items():
+        group = dataclasses.make_dataclass(title, fields(names), kw_only=True, namespace={"__doc__": " "})
+        members.append((title, tyro.conf.OmitArgPrefixes[group]))  # type: ignore[misc, valid-type]
+    return dataclasses.make_dataclass(model.__name__, members, kw_only=True, namespace={"__doc__": model.__doc__})
+
+
+def parse(
+    model: type[Model], command: str, arguments: list[str], groups: Groups | None = None, description: str | None = None
+) -> Model:
+    """`groups` and `description` shape --help. Bad flags raise `InputError`."""
+    groups = groups or {}
     complaint = io.StringIO()
     try:
         with redirect_stderr(complaint):
-            parsed: Any = tyro.cli(_unchecked_copy(model), prog=f"minimind-ds {command}", args=arguments)
+            parsed: Any = tyro.cli(
+                _unchecked_copy(model, groups), prog=f"minimind-ds {command}", description=description, args=arguments
+            )
     except SystemExit as end:
         if not end.code:
             raise
         raise InputError(_unboxed(complaint.getvalue())) from None
+    values = {name: value for name, value in vars(parsed).items() if name not in groups}
+    for title in groups:
+        values |= vars(getattr(parsed, title))
     try:
-        return model.model_validate(vars(parsed))
+        return model.model_validate(values)
     except ValidationError as invalid:
         raise InputError("\n  ".join(_describe(problem) for problem in invalid.errors())) from None
 

@@ -1,3 +1,5 @@
+"""`minimind-ds plan`."""
+
 from __future__ import annotations
 
 from pydantic import PositiveInt
@@ -18,7 +20,8 @@ class Flags(JobSettings):
 
 
 def run(flags: Flags) -> int:
-    from minimind_ds.data.cache import Cache
+    """Do the command, and return its exit status."""
+    from minimind_ds.data.store.cache import Cache
     from minimind_ds.tools.plan import make_plan
 
     plan = make_plan(flags, Cache(flags, note), flags.ranks, flags.card)

@@ -1,3 +1,5 @@
+"""`minimind-ds prepare`."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -6,7 +8,7 @@ from pydantic import NonNegativeInt, PositiveInt
 from tyro.conf import Positional
 
 from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
-from minimind_ds.config.recipe import DEFAULT_MAX_SEQ_LEN
+from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.errors import InputError
 
@@ -30,10 +32,11 @@ class Flags(CacheSettings):
 
 
 def run(flags: Flags) -> int:
-    from minimind_ds.data.cache import Cache, prepared_store
-    from minimind_ds.data.store import is_store
-    from minimind_ds.data.summary import summarise, with_mask
-    from minimind_ds.data.tokenizer import load_tokenizer
+    """Do the command, and return its exit status."""
+    from minimind_ds.data.sample.summary import summarise, with_mask
+    from minimind_ds.data.store.cache import Cache, prepared_store
+    from minimind_ds.data.store.token_store import is_store
+    from minimind_ds.data.tokenize.tokenizer import load_tokenizer
 
     out = flags.out
     if not flags.paths:
@@ -47,7 +50,7 @@ def run(flags: Flags) -> int:
         load_tokenizer(flags.tokenizer) if flags.tokenizer else cache.tokenizer_for(flags.paths, flags.vocab_size)
     )
     store = cache.store_for(flags.paths, tokenizer, out)
-    facts = summarise(store, flags.max_seq_len or DEFAULT_MAX_SEQ_LEN[store.kind])
+    facts = summarise(store, flags.max_seq_len or KINDS[store.kind].max_seq_len)
     samples = [with_mask(store, document) for document in range(min(flags.show, len(store)))]
     for message in facts["notes"]:
         note(f"warning: {message}")

@@ -1,3 +1,5 @@
+"""`minimind-ds report`."""
+
 from __future__ import annotations
 
 from pathlib import Path
@@ -20,6 +22,7 @@ class Flags(Settings):
 
 
 def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
     from minimind_ds.tools.report import write_report
 
     if not flags.runs:

@@ -13,21 +13,26 @@ DEFAULT_ACCUMULATION_STEPS = 2
 
 
 def ceil_div(numerator: int, denominator: int) -> int:
+    """The quotient, rounded up."""
     return -(-numerator // denominator)
 
 
 @dataclass(frozen=True)
 class BatchSize:
+    """A step's rows, and the most that a rank may compute at once."""
+
     rows_per_step: int
     micro_batch_cap: int
     ranks: int
 
     @property
     def rows_per_rank(self) -> int:
+        """On the fullest rank."""
         return ceil_div(self.rows_per_step, self.ranks)
 
     @property
     def accumulation_steps(self) -> int:
+        """How many micro-batches a rank computes in a step."""
         return ceil_div(self.rows_per_rank, self.micro_batch_cap)
 
     @property
@@ -36,9 +41,11 @@ class BatchSize:
         return ceil_div(self.rows_per_rank, self.accumulation_steps)
 
     def capped(self, rows: int) -> BatchSize:
+        """The same step, in micro-batches of at most `rows`."""
         return replace(self, micro_batch_cap=min(rows, self.micro_batch_cap))
 
     def describe(self) -> str:
+        """The arithmetic, in words."""
         product = self.micro_batch_size * self.accumulation_steps * self.ranks
         terms = f"micro-batch {self.micro_batch_size} x accumulation {self.accumulation_steps} x ranks {self.ranks}"
         filler = f", less {product - self.rows_per_step} of filler" if product != self.rows_per_step else ""
@@ -50,6 +57,7 @@ def _stated(file: DeepSpeedFile) -> list[int | None]:
 
 
 def implied_ranks(file: DeepSpeedFile) -> int | None:
+    """The rank count that the file was written for, if it states all three batch keys."""
     total, micro, accumulation = _stated(file)
     return max(1, total // (micro * accumulation)) if total and micro and accumulation else None
 

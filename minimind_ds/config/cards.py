@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Card:
+    """What `plan` knows of a GPU."""
+
     memory_gib: int
     peak_tflops: float
     has_bf16: bool = True
@@ -31,6 +33,7 @@ CARDS = {
 
 
 def find_card(name: str) -> Card | None:
+    """By a key of CARDS, or by the name that CUDA reports."""
     words = set(re.split(r"[\s_-]+|(?<=rtx)", name.lower()))
     if words & {"ti", "laptop", "nvl"}:
         return None  # other chips under the same number

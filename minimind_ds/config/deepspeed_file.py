@@ -17,6 +17,8 @@ MAX_FILE_BYTES = 100_000
 
 @dataclass(frozen=True)
 class DeepSpeedFile:
+    """A parsed DeepSpeed config."""
+
     path: Path
     # Keys set to "auto" or null are left out: both hand the choice to us.
     values: dict[str, Any]
@@ -24,6 +26,7 @@ class DeepSpeedFile:
     duplicate_keys: list[str]
 
     def get(self, dotted_key: str, default: Any = None) -> Any:
+        """The value at a key such as "fp16.enabled"."""
         value: Any = self.values
         for key in dotted_key.split("."):
             if not isinstance(value, dict) or key not in value:
@@ -33,26 +36,31 @@ class DeepSpeedFile:
 
     @property
     def stage(self) -> int:
+        """The ZeRO stage as written; 0 if there is none."""
         return int(self.get("zero_optimization.stage", 0))
 
     @property
     def offloads_optimizer(self) -> bool:
+        """Whether the optimizer's state is kept in host memory."""
         device = self.get("zero_optimization.offload_optimizer.device")
         return device == "cpu" or self.get("zero_optimization.cpu_offload") is True
 
 
 def shipped_folder() -> Path:
+    """Where our own configs are: in the installed package, or in the checkout."""
     package = Path(__file__).parent.parent
     in_wheel = package / "ds_configs"
     return in_wheel if in_wheel.is_dir() else package.parent / "ds_configs"
 
 
 def suggestion(word: str, known: Any) -> str:
+    """The end of a message that names the nearest of `known`, if any is near."""
     close = difflib.get_close_matches(word.lower(), list(known), n=1)
     return f"; did you mean {close[0]}?" if close else ""
 
 
 def find(name: str) -> Path:
+    """A path, or the name of a shipped config."""
     path = Path(name).expanduser()
     if path.exists():
         return path
@@ -63,6 +71,7 @@ def find(name: str) -> Path:
 
 
 def load(name: str) -> DeepSpeedFile:
+    """Parse the file as DeepSpeed does. `lint` checks what it says."""
     path = find(name)
     duplicates: list[str] = []
 

@@ -16,6 +16,7 @@ MAX_BUCKET_ELEMENTS = 2**25
 
 
 def effective_stage(file: DeepSpeedFile, precision: Precision) -> int:
+    """The ZeRO stage that runs, which may be higher than the file's."""
     # With 16-bit weights, stage 1 swaps in an optimizer that applies non-finite steps or sums in 16 bits.
     return max(file.stage, 1 if has_fp32_weights(precision) else 2)
 
@@ -23,6 +24,7 @@ def effective_stage(file: DeepSpeedFile, precision: Precision) -> int:
 def build(
     file: DeepSpeedFile, size: BatchSize, precision: Precision, gradient_clipping: float, parameters: int
 ) -> dict[str, Any]:
+    """The config for a model with that many `parameters`."""
     left_out = (*DECIDED_HERE, *REPLACED_SECTIONS, *UNSUPPORTED_SECTIONS, "sparse_gradients")
     config = {key: copy.deepcopy(value) for key, value in file.values.items() if key not in left_out}
     config |= {

@@ -42,6 +42,8 @@ UNSUPPORTED_VALUES = {
 
 @dataclass(frozen=True)
 class Finding:
+    """One thing to say of a config."""
+
     level: Literal["error", "warning", "note"]
     message: str
 
@@ -56,6 +58,7 @@ def lint(file: DeepSpeedFile) -> list[Finding]:
 
 
 def load_checked(name: str) -> tuple[DeepSpeedFile, list[Finding]]:
+    """The file with its warnings and notes. Errors are raised."""
     file = deepspeed_file.load(name)
     findings = lint(file)
     if errors := [finding.message for finding in findings if finding.level == "error"]:
@@ -64,6 +67,7 @@ def load_checked(name: str) -> tuple[DeepSpeedFile, list[Finding]]:
 
 
 def lint_batch(file: DeepSpeedFile, ranks: int) -> list[Finding]:
+    """The batch arithmetic for `ranks`."""
     try:
         size = batch.resolve(file, ranks)
     except InputError as error:

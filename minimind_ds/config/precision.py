@@ -14,14 +14,17 @@ MAX_LOW_PRECISION_SUM = 64
 
 
 def number_format(precision: Precision) -> str:
+    """fp32, bf16 or fp16."""
     return precision.removesuffix("-weights")
 
 
 def has_fp32_weights(precision: Precision) -> bool:
+    """Whether the model keeps its weights, and so sums their gradients, in fp32."""
     return precision in ("fp32", "bf16")
 
 
 def stated_precision(file: DeepSpeedFile) -> Precision | None:
+    """What the file asks for, if it says."""
     if file.get("fp16.enabled"):
         return "fp16"
     if file.get("bf16.enabled") or file.get("bfloat16.enabled"):
@@ -49,6 +52,7 @@ def choose(
 
 
 def low_precision_sum_warning(file: DeepSpeedFile, precision: Precision | None, accumulation: int) -> str | None:
+    """For a file that sums many micro-batches in 16 bits."""
     if precision is None or has_fp32_weights(precision) or accumulation <= MAX_LOW_PRECISION_SUM:
         return None
     if file.get("data_types.grad_accum_dtype", "fp32") == "fp32":

@@ -7,22 +7,14 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal
 
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
-from minimind_ds.config.settings import JobSettings, OptimizerName, RateScaling, Schedule
+from minimind_ds.config.kinds import KINDS, Kind
+from minimind_ds.config.settings import JobSettings, OptimizerName, RateScaling, ScheduleName
 
-Kind = Literal["text", "chat"]
 LengthUnit = Literal["steps", "epochs", "tokens"]
 
 OPTIMIZERS: dict[str, OptimizerName] = {"Adam": "adamw", "AdamW": "adamw", "Muon": "muon"}
-SCHEDULERS: dict[str, Schedule] = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+SCHEDULERS: dict[str, ScheduleName] = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
-DEFAULT_MAX_SEQ_LEN: dict[Kind, int] = {"text": 512, "chat": 1024}
-DEFAULT_OPTIMIZER: dict[Kind, OptimizerName] = {"text": "muon", "chat": "adamw"}
-DEFAULT_RATE: dict[tuple[Kind, OptimizerName], float] = {
-    ("text", "muon"): 3e-3,
-    ("text", "adamw"): 1e-3,
-    ("chat", "muon"): 1e-4,
-    ("chat", "adamw"): 1e-4,
-}
 WARMUP_SHARE: dict[OptimizerName, float] = {"adamw": 0.1, "muon": 0.02}
 MAX_WARMUP_STEPS = 500
 WSD_DECAY_SHARE = 0.4
@@ -31,10 +23,12 @@ FAR_STEP_RATIO = 8
 
 @dataclass(frozen=True)
 class Recipe:
+    """How the weights are updated, and for how long. Checkpoints hold it."""
+
     optimizer: OptimizerName
     lr: float
     warmup_steps: int = 0
-    schedule: Schedule = "wsd"
+    schedule: ScheduleName = "wsd"
     cosine_floor: float = 0.1
     weight_decay: float = 0.1
     beta1: float = 0.9
@@ -50,6 +44,7 @@ class Recipe:
     length_unit: LengthUnit = "epochs"
 
     def peak_rate(self, tokens_per_step: int) -> float:
+        """`lr`, scaled with the step size if `lr_scaling` says so."""
         power = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}[self.lr_scaling]
         return float(self.lr * (tokens_per_step / self.lr_reference_tokens) ** power)
 
@@ -64,15 +59,18 @@ class Recipe:
         return min(decay, step / self.warmup_steps) if step < self.warmup_steps else decay
 
     def progress(self, steps: int, tokens: int, tokens_per_epoch: int) -> float:
+        """The share of the run that lies behind it, after that many steps and tokens."""
         if self.length_unit == "steps":
             return steps / self.length
         return tokens / (self.length * (tokens_per_epoch if self.length_unit == "epochs" else 1))
 
     def estimated_steps(self, tokens_per_epoch: int, steps_per_epoch: int) -> int:
+        """The run's length in steps."""
         per_unit = {"steps": 1, "epochs": steps_per_epoch, "tokens": steps_per_epoch / tokens_per_epoch}
         return math.ceil(self.length * per_unit[self.length_unit])
 
     def step_size_warning(self, tokens_per_step: int) -> str | None:
+        """For a step far from the size that the rate is meant for."""
         ratio = tokens_per_step / self.lr_reference_tokens
         if self.lr_scaling != "none" or 1 / FAR_STEP_RATIO <= ratio <= FAR_STEP_RATIO:
             return None
@@ -82,6 +80,7 @@ class Recipe:
         )
 
     def changes_from(self, earlier: Recipe) -> list[str]:
+        """In words."""
         return [f"{key} {old} -> {new}" for key, old in asdict(earlier).items() if (new := getattr(self, key)) != old]
 
 
@@ -103,8 +102,8 @@ def resolve(
     stated |= _from_flags(settings)
     if saved:
         return replace(saved, **stated)
-    optimizer = stated.get("optimizer", DEFAULT_OPTIMIZER[kind])
-    recipe = replace(Recipe(optimizer, DEFAULT_RATE[kind, optimizer]), **stated)
+    optimizer = stated.get("optimizer", KINDS[kind].optimizer)
+    recipe = replace(Recipe(optimizer, KINDS[kind].rates[optimizer]), **stated)
     if "warmup_steps" in stated:
         return recipe
     steps = recipe.estimated_steps(tokens_per_epoch, steps_per_epoch)

@@ -23,7 +23,7 @@ from minimind_ds.config.units import Count, Memory, Seconds
 
 Batching = Literal["packed", "bucketed", "padded"]
 OptimizerName = Literal["adamw", "muon"]
-Schedule = Literal["cosine", "linear", "wsd", "constant"]
+ScheduleName = Literal["cosine", "linear", "wsd", "constant"]
 RateScaling = Literal["none", "linear", "sqrt"]
 PrecisionFlag = Literal["auto", "bf16", "fp16", "fp32"]
 
@@ -42,10 +42,14 @@ Names = Annotated[list[Name], BeforeValidator(_several)]
 
 
 class Settings(BaseModel):
+    """The base of every command's flags. A field's docstring is its help."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
 
 class ReadSettings(Settings):
+    """How files are read."""
+
     text_field: str | None = None
     """The key or column that holds the text. By default the kind of record is detected."""
     text_split: Literal["line", "paragraph", "file"] = "line"
@@ -71,10 +75,13 @@ class ReadSettings(Settings):
         return "gb18030" if codec in ("gbk", "gb2312") else codec
 
     def reading(self) -> ReadSettings:
+        """Only these settings, without a subclass's."""
         return ReadSettings(**{name: getattr(self, name) for name in ReadSettings.model_fields})
 
 
 class CacheSettings(ReadSettings):
+    """How files are read, and where their tokens are kept."""
+
     cache_dir: Path | None = None
     """Where token stores are kept. Default: ~/.cache/minimind-ds."""
 
@@ -120,7 +127,7 @@ class JobSettings(CacheSettings):
     """Peak learning rate, on AdamW's scale for both optimizers. Default: 3e-3 for text, 1e-4 for conversations."""
     weight_decay: NonNegativeFloat | None = None
     """Decoupled decay of all weights but the norms'. Default: 0.1."""
-    schedule: Schedule | None = None
+    schedule: ScheduleName | None = None
     """How the rate falls after the warm-up. Default: wsd."""
     warmup_steps: NonNegativeInt | None = None
     """Steps over which the rate rises to its peak. Default: 2% of the run for muon, 10% for adamw."""
@@ -183,4 +190,5 @@ class TrainSettings(JobSettings):
 
 
 def flag_name(field: str) -> str:
+    """A field's name on the command line."""
     return "--" + field.replace("_", "-")

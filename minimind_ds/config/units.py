@@ -23,11 +23,13 @@ def _quantity(value: Any, units: dict[str, int], examples: str) -> Any:
 
 
 def parse_count(value: Any) -> Any:
+    """Such as 500k or 1B."""
     count = _quantity(value, COUNT_UNITS, "16384, 500k, 20M or 1B")
     return round(count) if isinstance(value, str) else count
 
 
 def parse_seconds(value: Any) -> Any:
+    """Such as 45m or 01:30:00."""
     if isinstance(value, str) and (clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)):
         return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
     return _quantity(value, SECOND_UNITS, "90s, 45m, 2h or 01:30:00")
@@ -60,10 +62,12 @@ Memory = Annotated[float, Field(gt=0), BeforeValidator(parse_memory), _flag("SHA
 
 
 def show_bytes(count: float) -> str:
+    """In MB or GB."""
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
 def show_seconds(seconds: float) -> str:
+    """In seconds, minutes or hours."""
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

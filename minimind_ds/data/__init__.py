@@ -1,1 +1,1 @@
-"""From the user's files to micro-batches: readers, tokenizer, token store, sampler, collation."""
+"""From files to micro-batches: read -> tokenize -> store -> sample."""

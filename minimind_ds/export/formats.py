@@ -8,10 +8,11 @@ from pathlib import Path
 
 import torch
 
-from minimind_ds.data.tokenizer import Tokenizer
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.files import atomic_file, atomic_folder
-from minimind_ds.model.folder import EMBEDDING, HEAD, SavedModel, Weights, save_model
+from minimind_ds.model.folder import EMBEDDING, HEAD, SavedModel, write_model_folder
+from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import PRESETS, ModelShape
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
@@ -40,8 +41,7 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
     if kind == "pth":
         return _write_upstream(out, model.shape, weights, tokenizer)
     with atomic_folder(out) as folder:
-        save_model(folder, model.shape, weights, tokenizer.bos_id, tokenizer.stop_ids, model.trained)
-        tokenizer.save(folder)
+        write_model_folder(folder, model.shape, weights, tokenizer, model.trained)
     return [f"wrote {out} for transformers, in {dtype}"]
 
 

@@ -10,11 +10,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from minimind_ds.data.chat import ChatFormat
-from minimind_ds.data.tokenizer import BYTE_TOKEN, Tokenizer
+from minimind_ds.data.tokenize.chat import ChatFormat
+from minimind_ds.data.tokenize.tokenizer import BYTE_TOKEN, Tokenizer
 from minimind_ds.errors import InputError, missing_extra
 from minimind_ds.files import atomic_file
-from minimind_ds.model.folder import SavedModel, Weights
+from minimind_ds.model.folder import SavedModel
+from minimind_ds.model.layers import Weights
+from minimind_ds.model.presets import ARCHITECTURES
 
 try:
     import gguf
@@ -30,10 +32,10 @@ FILE_TYPES = {
 
 
 def write_gguf(path: Path, model: SavedModel, weights: Weights, tokenizer: Tokenizer, dtype: str) -> None:
-    shape, is_chat = model.shape, model.trained.get("kind") != "text"
-    architecture = gguf.MODEL_ARCH.QWEN3 if shape.qk_norm else gguf.MODEL_ARCH.LLAMA
+    """Write the weights, the shape and the tokenizer as one file."""
+    shape, architecture = model.shape, ARCHITECTURES[model.shape.architecture]
     with atomic_file(path) as partial:
-        writer = gguf.GGUFWriter(partial, gguf.MODEL_ARCH_NAMES[architecture])
+        writer = gguf.GGUFWriter(partial, architecture.gguf_name)
         writer.add_name(path.stem)
         writer.add_file_type(FILE_TYPES[dtype])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
@@ -49,16 +51,20 @@ def write_gguf(path: Path, model: SavedModel, weights: Weights, tokenizer: Token
         writer.add_rope_freq_base(shape.rope_theta)
         writer.add_layer_norm_rms_eps(shape.eps)
         writer.add_vocab_size(shape.vocab_size)
-        _add_tokenizer(writer, tokenizer, shape.vocab_size, is_chat)
-        names = gguf.get_tensor_name_map(architecture, shape.layers)
+        _add_tokenizer(writer, tokenizer, shape.vocab_size, _may_chat(model))
+        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.gguf_name.upper()], shape.layers)
         for name, tensor in weights.items():
-            if not shape.qk_norm and name.endswith(("q_proj.weight", "k_proj.weight")):
+            if architecture.gguf_interleaves_rope and name.endswith(("q_proj.weight", "k_proj.weight")):
                 tensor = _interleaved(tensor, shape.head_dim)
             _add_tensor(writer, str(names.get_name(name, try_suffixes=(".weight",))), tensor.numpy(), dtype)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+
+
+def _may_chat(model: SavedModel) -> bool:
+    return model.trained_on is None or model.trained_on.uses_chat_template
 
 
 def _interleaved(projection: Tensor, head_dim: int) -> Tensor:
@@ -135,8 +141,9 @@ def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
 
 
 def modelfile(gguf_name: str, model: SavedModel, tokenizer: Tokenizer) -> str:
+    """The text of ollama's Modelfile."""
     lines = [f"FROM {json.dumps('./' + gguf_name, ensure_ascii=False)}"]
-    if model.trained.get("kind") == "text":
+    if not _may_chat(model):
         lines.append('TEMPLATE """{{ .Prompt }}"""')
     else:
         chat = ChatFormat(tokenizer)

@@ -1,1 +1,1 @@
-"""The transformer, its attention kernels, generation and model folders."""
+"""The transformer, its attention kernels and model folders."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from safetensors import SafetensorError
@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from minimind_ds import hub
+from minimind_ds.config.kinds import KINDS, DataKind
 from minimind_ds.errors import InputError
 from minimind_ds.files import read_json, require_format, write_json
 from minimind_ds.model.layers import Weights
@@ -28,12 +29,20 @@ UPSTREAM_HEADS = 8  # a .pth does not record it, and every upstream dense model 
 
 @dataclass(frozen=True)
 class SavedModel:
+    """A model on disk, whose weights are read only when asked for."""
+
     path: Path  # a model folder, or a .pth file
     shape: ModelShape
     # For our own models: the row length and the kind of data that they were last trained on.
     trained: dict[str, Any]
 
+    @property
+    def trained_on(self) -> DataKind | None:
+        """None for other people's models."""
+        return KINDS.get(self.trained.get("kind", ""))
+
     def weights(self) -> Weights:
+        """In fp32, checked against the shape."""
         weights = _read_pth(self.path) if self.path.is_file() else _read_safetensors(self.path)
         if self.shape.tied_embeddings and HEAD in weights and EMBEDDING in weights:
             if not torch.equal(weights[HEAD], weights[EMBEDDING]):
@@ -65,7 +74,8 @@ def open_model(name: str | Path) -> SavedModel:
     if (path / "run.json").is_file():
         finished = read_json(path / "run.json").get("status") == "finished"
         final = [path / "model"] if (path / "model").is_dir() else []
-        candidates = final + numbered_checkpoints(path) if finished else numbered_checkpoints(path) + final
+        checkpoints = numbered_checkpoints(path)
+        candidates = [*final, *checkpoints] if finished else [*checkpoints, *final]
         if not candidates:
             raise InputError(f"the run in {path} has saved no model or checkpoint yet")
         path = candidates[0]
@@ -78,6 +88,7 @@ def open_model(name: str | Path) -> SavedModel:
 
 
 def save_tensors(tensors: Weights, path: Path) -> None:
+    """As safetensors. A failure is an OSError."""
     try:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
     except SafetensorError as error:
@@ -85,15 +96,28 @@ def save_tensors(tensors: Weights, path: Path) -> None:
     path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors leaves the file readable by its owner alone
 
 
-def save_model(
-    folder: Path, shape: ModelShape, weights: Weights, bos_id: int, stop_ids: list[int], trained: dict[str, Any]
+class FolderTokenizer(Protocol):
+    """What a model folder needs of a tokenizer."""
+
+    @property
+    def bos_id(self) -> int: ...
+    @property
+    def stop_ids(self) -> list[int]: ...
+    def save(self, folder: Path) -> None: ...
+
+
+def write_model_folder(
+    folder: Path, shape: ModelShape, weights: Weights, tokenizer: FolderTokenizer, trained: dict[str, Any]
 ) -> None:
-    tokens = {"bos_token_id": bos_id, "eos_token_id": stop_ids[0] if len(stop_ids) == 1 else stop_ids}
+    """Write all that transformers needs. Checkpoints, a run's final model and exports are all made here."""
+    stop_ids = tokenizer.stop_ids
+    tokens = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids[0] if len(stop_ids) == 1 else stop_ids}
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
     ours = {**trained, "format_version": FORMAT_VERSION}
     write_json(folder / "config.json", {**shape.to_config(), **tokens, "torch_dtype": dtype, OUR_KEY: ours})
     write_json(folder / "generation_config.json", tokens)
     save_tensors(weights, folder / WEIGHTS)
+    tokenizer.save(folder)
 
 
 def _read_safetensors(folder: Path) -> Weights:
@@ -140,7 +164,7 @@ def _infer_shape(weights: Weights, path: Path) -> ModelShape:
         kv_heads=keys // head_dim,
         head_dim=head_dim,
         intermediate_size=gate,
-        qk_norm=norm is not None,
+        architecture="llama" if norm is None else "qwen3",  # a .pth has only its tensors to go by
         eps=1e-5 if norm is None else 1e-6,
         vocab_size=vocab_size,
         tied_embeddings=torch.equal(weights.get(HEAD, weights[EMBEDDING]), weights[EMBEDDING]),

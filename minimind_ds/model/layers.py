@@ -98,11 +98,17 @@ class SavedTensor:
 
     @property
     def trainable(self) -> bool:
+        """False for a frozen weight, which gets no gradient and no optimizer state."""
         return self.layer.weight.requires_grad
 
     def view(self, like_weight: Tensor) -> Tensor:
         """This tensor's part of the layer's weight, or of its gradient."""
         return like_weight.detach().view(-1)[self.offset : self.offset + self.shape.numel()].view(self.shape)
+
+    def gradient(self) -> Tensor:
+        """Its part of the gradient that autograd has left on the weight."""
+        assert self.layer.weight.grad is not None
+        return self.view(self.layer.weight.grad)
 
 
 def saved_tensors(model: nn.Module) -> Iterator[SavedTensor]:

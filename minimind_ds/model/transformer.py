@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 
@@ -37,6 +37,7 @@ class ComputePath:
         return replace(self, kernel=kernel, compiled=False)
 
     def describe(self) -> str:
+        """For the first screen."""
         return f"{self.kernel.__name__} attention, {'compiled' if self.compiled else 'not compiled'}"
 
 
@@ -67,6 +68,7 @@ class Attention(nn.Module):
         self.k_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> Tensor:
+        """[rows, length, hidden size] to the same."""
         heads = self.qkv_proj(x).unflatten(-1, (-1, self.head_dim))  # [rows, length, all heads, head_dim]
         queries, keys, values = heads.split(self.head_counts, dim=2)
         # Rotated together, which compiles to one kernel in place of two.
@@ -86,6 +88,7 @@ class FeedForward(nn.Module):
         self.down_proj = Linear(width, shape.hidden_size)
 
     def forward(self, x: Tensor) -> Tensor:
+        """[rows, length, hidden size] to the same."""
         gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
         return self.down_proj(F.silu(gate) * up)
 
@@ -101,6 +104,7 @@ class Block(nn.Module):
         self.mlp = FeedForward(shape)
 
     def forward(self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> Tensor:
+        """[rows, length, hidden size] to the same."""
         x = x + self.self_attn(self.input_layernorm(x), rotation, bounds, kernel)
         return x + self.mlp(self.post_attention_layernorm(x))
 
@@ -145,12 +149,12 @@ class Transformer(nn.Module):
             return torch.compile(function, dynamic=False) if path.compiled else function
 
         self.path = path
-        self._run_norm = prepared(RMSNorm.forward)
+        self._run_norm = prepared(_run_norm)
         self._run_blocks = prepared(_run_blocks)
         self._blocks_per_graph = _blocks_per_graph(self.shape, self.device, path.fixed_shape)
         self.lm_head.run_chunk = prepared(chunk_losses_and_gradients) if path.chunked_head else None
 
-    def embed(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
+    def _embed(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
         """The first block's input [rows, length, hidden size], and the rotation for `positions`."""
         x = self.model.embed_tokens(inputs)
         if torch.is_autocast_enabled(x.device.type):
@@ -160,7 +164,7 @@ class Transformer(nn.Module):
 
     def forward(self, inputs: Tensor, bounds: DocumentBounds) -> Tensor:
         """Token ids [rows, length] to the last, normalised hidden states [rows, length, hidden size]."""
-        x, rotation = self.embed(inputs, bounds.positions)
+        x, rotation = self._embed(inputs, bounds.positions)
         kernel = self.path.kernel
         if kernel is not attention.varlen:
             bounds = DocumentBounds(bounds.positions)
@@ -179,6 +183,13 @@ class Transformer(nn.Module):
                 group = blocks[first : first + self._blocks_per_graph]
                 x = self._run_blocks(group, self._marked(x), rotation, bounds, kernel)
         return self._run_norm(self.model.norm, self._marked(x))
+
+    def with_kernels(self, inputs: Tensor, positions: Tensor, kernels: Sequence[Kernel]) -> Tensor:
+        """As `forward`, uncompiled and with an attention kernel for each layer, such as one that keeps a cache."""
+        x, rotation = self._embed(inputs, positions)
+        for block, kernel in zip(self.model.layers, kernels, strict=True):
+            x = block(x, rotation, DocumentBounds(positions), kernel)
+        return self.model.norm(x)
 
     def _marked(self, tensor: Tensor) -> Tensor:
         """Tell the compiler if rows and length will change, so that it compiles once for all of them."""
@@ -200,6 +211,10 @@ def _run_blocks(blocks: list[Block], x: Tensor, rotation: Rotation, bounds: Docu
     for block in blocks:
         x = block(x, rotation, bounds, kernel)
     return x
+
+
+def _run_norm(norm: RMSNorm, x: Tensor) -> Tensor:
+    return norm(x)
 
 
 def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:

@@ -2,26 +2,54 @@
 
 from __future__ import annotations
 
-from torch import Tensor, nn
+import math
 
-from minimind_ds.data.collate import MicroBatch
+from torch import Tensor
+
+from minimind_ds.data.sample.collate import MicroBatch
+from minimind_ds.data.sample.examples import IGNORE, Examples
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Sampler, Step
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.objective import LOSS, Policy
+
+MAX_LOG_PERPLEXITY = 700  # exp overflows above it
 
 
-def summed_loss(model: Transformer, batch: MicroBatch) -> Tensor:
-    """The cross-entropy, summed over the targets. Prompts and padding never reach the head."""
-    hidden = model(batch.inputs, DocumentBounds(batch.positions, batch.offsets))  # [rows, length, hidden size]
-    at_targets = hidden.flatten(0, 1).index_select(0, batch.target_indices)  # [targets, hidden size]
-    return model.lm_head(at_targets, batch.targets)
+class NextToken:
+    """The mean cross-entropy over a step's targets."""
 
+    name = "next token"
 
-class WithLoss(nn.Module):
-    """What DeepSpeed wraps, so that the loss is computed inside the engine's forward pass."""
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
 
-    def __init__(self, model: Transformer) -> None:
-        super().__init__()
-        self.model = model
+    def prepare(self, step: Step, policy: Policy) -> Step:
+        return step
 
-    def forward(self, batch: MicroBatch) -> Tensor:
-        return summed_loss(self.model, batch)
+    def denominator(self, step: Step) -> int:
+        return step.targets
+
+    def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
+        hidden = model(batch.inputs, DocumentBounds(batch.positions, batch.offsets))  # [rows, length, hidden size]
+        # Prompts and padding never reach the head.
+        at_targets = hidden.flatten(0, 1).index_select(0, batch.target_indices)  # [targets, hidden size]
+        return {LOSS: model.lm_head(at_targets, batch.targets)}
+
+    def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+        bits = means[LOSS] * examples.targets / math.log(2)
+        return means | {
+            "perplexity": math.exp(min(means[LOSS], MAX_LOG_PERPLEXITY)),
+            "bits_per_byte": bits / max(1, self._target_bytes(examples)),
+        }
+
+    def _target_bytes(self, examples: Examples) -> int:
+        """How much UTF-8 text the targets stand for."""
+        total = 0
+        for step in Sampler(examples, seed=0).epoch_steps(rows_per_step=1024):
+            for piece in each_piece(step.pieces):
+                for segment in examples.read(piece):
+                    total += int(self._tokenizer.token_bytes[segment.targets[segment.targets != IGNORE]].sum())
+        return total

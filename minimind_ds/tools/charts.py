@@ -16,6 +16,7 @@ Curve = tuple[Sequence[float], Sequence[float]]
 
 
 def colour(index: int) -> str:
+    """For the curve with that number."""
     return COLOURS[index % len(COLOURS)]
 
 
@@ -25,6 +26,7 @@ def thinned(values: Sequence[float]) -> list[float]:
 
 
 def svg_chart(curves: Sequence[Curve], x_label: str) -> str:
+    """One chart of all `curves`."""
     figure = Figure(figsize=(4.4, 2.7))
     axes = figure.add_axes((0.15, 0.18, 0.82, 0.76))
     for index, (xs, ys) in enumerate(curves):

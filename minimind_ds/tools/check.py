@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import tempfile
 import time
 from contextlib import suppress
@@ -15,10 +14,12 @@ from minimind_ds.config.deepspeed_file import DeepSpeedFile
 from minimind_ds.config.lint import Finding, lint, lint_batch
 from minimind_ds.config.precision import number_format, stated_precision
 from minimind_ds.errors import InputError
-from minimind_ds.launch_env import child_environment, deepspeed_command
+from minimind_ds.files import read_json, write_json
+from minimind_ds.runtime.launch_env import child_environment, deepspeed_command
 from minimind_ds.tools.child_job import run_job
 
 RANKS = 2
+RESULT = "result.json"
 MAX_ROWS = 128
 SCALED_MICRO_BATCH, SCALED_ACCUMULATION = 4, 4
 # Relative error of the gradient against plain PyTorch in fp32.
@@ -28,6 +29,8 @@ SHOWN_LOG_LINES = 6
 
 @dataclass
 class Verdict:
+    """What `check` found of one file."""
+
     file: str
     findings: list[Finding] = field(default_factory=list)
     gradient_error: float | None = None
@@ -35,23 +38,42 @@ class Verdict:
     seconds: float = 0.0
 
     def passed(self, strict: bool = False) -> bool:
+        """With `strict`, a warning fails too."""
         return not any(f.level == "error" or (strict and f.level == "warning") for f in self.findings)
 
 
-def check_file(name: str, ranks: int | None, lint_only: bool, timeout: float) -> Verdict:
-    verdict, started = Verdict(name), time.monotonic()
+def check_files(names: list[str], ranks: int | None, lint_only: bool, timeout: float) -> list[Verdict]:
+    """A verdict on each file. `timeout` is for one file's steps."""
+    verdicts = []
+    with tempfile.TemporaryDirectory(prefix="minimind-ds-check-") as scratch:
+        to_run: dict[Path, Verdict] = {}
+        for number, name in enumerate(names):
+            verdict, values = _lint(name, ranks, lint_only)
+            verdicts.append(verdict)
+            if values is not None:
+                folder = Path(scratch) / str(number)
+                write_json(folder / "ds.json", values)
+                to_run[folder] = verdict
+        _take_steps(to_run, timeout)
+    return verdicts
+
+
+def _lint(name: str, ranks: int | None, lint_only: bool) -> tuple[Verdict, dict[str, Any] | None]:
+    """The verdict so far, and the config to take steps with, if any are to be taken."""
     try:
         file = deepspeed_file.load(name)
     except InputError as error:
-        return Verdict(name, [Finding("error", str(error))])
-    verdict.findings = lint(file)
-    if verdict.passed():
-        ranks = ranks or batch.implied_ranks(file) or 1
-        verdict.findings += lint_batch(file, ranks)
-        if verdict.passed() and not lint_only:
-            _take_steps(file, ranks, timeout, verdict)
-    verdict.seconds = round(time.monotonic() - started, 1)
-    return verdict
+        return Verdict(name, [Finding("error", str(error))]), None
+    verdict = Verdict(name, lint(file))
+    if not verdict.passed():
+        return verdict, None
+    ranks = ranks or batch.implied_ranks(file) or 1
+    verdict.findings += lint_batch(file, ranks)
+    if lint_only or not verdict.passed():
+        return verdict, None
+    values, change = scaled_down(file, ranks)
+    verdict.findings += [Finding("note", message) for message in (change, _not_exercised(file)) if message]
+    return verdict, values
 
 
 def scaled_down(file: DeepSpeedFile, ranks: int) -> tuple[dict[str, Any], str | None]:
@@ -77,16 +99,27 @@ def _not_exercised(file: DeepSpeedFile) -> str:
     return f"a CPU cannot exercise {', '.join(parts)}"
 
 
-def _take_steps(file: DeepSpeedFile, ranks: int, timeout: float, verdict: Verdict) -> None:
-    values, change = scaled_down(file, ranks)
-    verdict.findings += [Finding("note", message) for message in (change, _not_exercised(file)) if message]
-    with tempfile.TemporaryDirectory(prefix="minimind-ds-check-") as name:
-        folder = Path(name)
-        (folder / "ds.json").write_text(json.dumps(values))
-        if problem := _launch(folder, timeout):
-            verdict.findings.append(Finding("error", problem))
-            return
-        result = json.loads((folder / "result.json").read_text())
+def _take_steps(to_run: dict[Path, Verdict], timeout: float) -> None:
+    """Starting the ranks takes far longer than a file's steps, so one launch goes through as many files as it can."""
+    pending = list(to_run)
+    while pending:
+        began = time.time()
+        problem = _launch(pending, timeout)
+        finished = [folder for folder in pending if (folder / RESULT).is_file()]
+        # A file is blamed only if it was a launch's first. Else it is tried again, as the first of the next.
+        if not finished:
+            verdict = to_run[pending.pop(0)]
+            verdict.findings.append(Finding("error", problem or "the steps gave no result"))
+            verdict.seconds = round(time.time() - began, 1)
+        for folder in finished:
+            result = read_json(folder / RESULT)
+            _judge(result, to_run[folder])
+            to_run[folder].seconds = round(result["ended_at"] - began, 1)
+            began = result["ended_at"]
+            pending.remove(folder)
+
+
+def _judge(result: dict[str, Any], verdict: Verdict) -> None:
     verdict.gradient_error, verdict.resumed_exactly = result["gradient_error"], result["resumed_exactly"]
     tolerance = TOLERANCE[number_format(result["precision"])]
     if not result["gradient_error"] < tolerance:
@@ -96,12 +129,22 @@ def _take_steps(file: DeepSpeedFile, ranks: int, timeout: float, verdict: Verdic
         verdict.findings.append(Finding("error", "a resumed run ends with other weights than an uninterrupted one"))
 
 
-def _launch(folder: Path, timeout: float) -> str | None:
-    command = [*deepspeed_command(RANKS), "--module", "minimind_ds.tools.check_worker", str(folder)]
+def _launch(folders: list[Path], timeout: float) -> str | None:
+    command = [
+        *deepspeed_command(RANKS),
+        "--no_local_rank",
+        "--module",
+        "minimind_ds.tools.check_worker",
+        *map(str, folders),
+    ]
     environment = child_environment(DS_ACCELERATOR="cpu", OMP_NUM_THREADS="1")
     environment.pop("CUDA_VISIBLE_DEVICES", None)  # the launcher would count its ranks from it
-    with (folder / "log").open("w+", errors="replace") as log:
-        status = run_job(command, environment, log, timeout)
+
+    def files_done() -> int:
+        return sum((folder / RESULT).is_file() for folder in folders)
+
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        status = run_job(command, environment, log, timeout, progress=files_done)
         if status == 0:
             return None
         if status is None:

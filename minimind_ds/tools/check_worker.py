@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
+import time
 from dataclasses import astuple
 from pathlib import Path
 
@@ -12,11 +13,12 @@ from minimind_ds.config.precision import stated_precision
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.files import file_digest, write_json
 from minimind_ds.run_files import read_run
+from minimind_ds.runtime.cluster import Cluster, disconnect, join
+from minimind_ds.runtime.device import EMULATE_PRECISION
+from minimind_ds.runtime.signals import StopRequest
+from minimind_ds.tools.check import RESULT
 from minimind_ds.tools.reference import first_step_errors
-from minimind_ds.train.cluster import disconnect, join
-from minimind_ds.train.device import EMULATE_PRECISION
 from minimind_ds.train.run import Run
-from minimind_ds.train.signals import StopRequest
 
 SAFE_LOSS_SCALE_POWER = 12
 
@@ -32,36 +34,44 @@ def _write_inputs(folder: Path) -> None:
         write_json(folder / "ds.json", file.as_written | {"fp16": lowered})
 
 
-def main(folder: Path) -> None:
+def check_config(folder: Path, cluster: Cluster, stop: StopRequest) -> None:
+    """Train with the folder's ds.json, and leave the result beside it."""
+    cluster.run_on_leader(lambda: _write_inputs(folder))
+    whole = TrainSettings(
+        deepspeed_config=str(folder / "ds.json"),
+        data=[str(folder / "corpus.txt")],
+        out=folder / "whole",
+        cache_dir=folder / "cache",
+        model="tiny",
+        max_seq_len=16,
+        steps=3,
+        compile=False,
+        precision=None if stated_precision(deepspeed_file.load(str(folder / "ds.json"))) else "fp32",
+        report_to=[],
+    )
+    parts = whole.model_copy(update={"out": folder / "parts"})
+    for settings in (parts.model_copy(update={"stop_after": 1}), parts, whole):
+        Run(settings, cluster, stop).execute()
+    if cluster.is_leader:
+        digests = [file_digest(run.out / "model/model.safetensors") for run in (parts, whole)]
+        result = {
+            "precision": read_run(whole.out)["settings"]["precision"],
+            "gradient_error": max(astuple(first_step_errors(parts))),
+            "resumed_exactly": digests[0] == digests[1],
+            "ended_at": time.time(),
+        }
+        write_json(folder / RESULT, result)
+
+
+def main(folders: list[str]) -> None:
+    """Check each folder's config in turn."""
     os.environ[EMULATE_PRECISION] = "1"
     stop = StopRequest()
     with join(stop) as cluster:
-        cluster.from_leader(lambda: _write_inputs(folder))
-        whole = TrainSettings(
-            deepspeed_config=str(folder / "ds.json"),
-            data=[str(folder / "corpus.txt")],
-            out=folder / "whole",
-            cache_dir=folder / "cache",
-            model="tiny",
-            max_seq_len=16,
-            steps=3,
-            compile=False,
-            precision=None if stated_precision(deepspeed_file.load(str(folder / "ds.json"))) else "fp32",
-            report_to=[],
-        )
-        parts = whole.model_copy(update={"out": folder / "parts"})
-        for settings in (parts.model_copy(update={"stop_after": 1}), parts, whole):
-            Run(settings, cluster, stop).execute()
-        if cluster.is_leader:
-            result = {
-                "precision": read_run(whole.out)["settings"]["precision"],
-                "gradient_error": max(astuple(first_step_errors(parts))),
-                "resumed_exactly": len({file_digest(run.out / "model/model.safetensors") for run in (parts, whole)})
-                == 1,
-            }
-            write_json(folder / "result.json", result)
+        for folder in folders:
+            check_config(Path(folder), cluster, stop)
     disconnect()
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[-1]))
+    main(sys.argv[1:])

@@ -7,9 +7,12 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import IO
+
+POLL_SECONDS = 0.1
 
 
 @contextmanager
@@ -26,17 +29,28 @@ def _unwinding_on_signals() -> Iterator[None]:
             signal.signal(number, signal.SIG_DFL)
 
 
-def run_job(command: list[str], environment: dict[str, str], log: IO[str], timeout: float | None) -> int | None:
-    """The exit status, or None if time ran out."""
+def run_job(
+    command: list[str],
+    environment: dict[str, str],
+    log: IO[str],
+    timeout: float | None,
+    progress: Callable[[], object] = lambda: None,
+) -> int | None:
+    """The exit status, or None if time ran out. The clock starts anew whenever the value of `progress` changes."""
     with _unwinding_on_signals():
         # A session of its own, since killing only the launcher would orphan the ranks.
         process = subprocess.Popen(
             command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
         )
         try:
-            return process.wait(timeout)
-        except subprocess.TimeoutExpired:
-            return None
+            reached, since = progress(), time.monotonic()
+            while process.poll() is None:
+                if progress() != reached:
+                    reached, since = progress(), time.monotonic()
+                if timeout is not None and time.monotonic() - since >= timeout:
+                    return None
+                time.sleep(POLL_SECONDS)
+            return process.returncode
         finally:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)

@@ -11,6 +11,7 @@ Records = list[dict[str, Any]]
 
 
 def series(records: Records, key: str) -> list[float]:
+    """One metric's values, where it has any."""
     return [record[key] for record in records if isinstance(record.get(key), int | float)]
 
 

@@ -20,9 +20,10 @@ import torch
 import torch.distributed as dist
 
 from minimind_ds.config.units import show_bytes
+from minimind_ds.errors import first_line
 from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS
-from minimind_ds.train import device as devices
-from minimind_ds.train.cluster import Cluster
+from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cluster import Cluster
 
 Level = Literal["ok", "warning", "error"]
 MIN_SHARED_MEMORY, MIN_DISK = 10**9, 5 * 10**9
@@ -31,6 +32,8 @@ TIMED_REDUCTIONS = 3
 
 @dataclass(frozen=True)
 class Check:
+    """One line of the result."""
+
     name: str
     level: Level
     found: str
@@ -50,6 +53,7 @@ def _version(package: str) -> tuple[str, tuple[int, ...]]:
 
 
 def check_machine(folders: dict[str, Path], local_rank: int = 0) -> list[Check]:
+    """`folders` are those that a run will write to, by their flags."""
     (torch_text, torch_version), (deepspeed_text, deepspeed_version) = _version("torch"), _version("deepspeed")
     tokenizers_text, tokenizers_version = _version("tokenizers")
     is_tested = (0, 20, 3) <= deepspeed_version < (0, 21)
@@ -91,9 +95,8 @@ def _triton(device: torch.device) -> Check:
         torch.compile(lambda x: (x + 1).sin(), fullgraph=True)(torch.zeros(8, device=device))
         torch.cuda.synchronize(device)
     except Exception as error:  # the compiler stack raises many kinds
-        cause = str(error).strip().partition("\n")[0][:200]
         fix = "apt-get install gcc python3-dev; until Triton works, runs are not compiled, and slower"
-        return Check("triton", "warning", f"cannot compile a kernel ({type(error).__name__}: {cause})", fix)
+        return Check("triton", "warning", f"cannot compile a kernel ({first_line(error)})", fix)
     return Check("triton", "ok", f"compiled and ran a kernel on GPU {device.index}")
 
 

@@ -1,22 +1,23 @@
-"""Step 1 of a run in plain PyTorch, one document at a time, to hold the engine's gradient against."""
+"""Step 1 of a run in plain PyTorch, one example at a time, to hold the engine's gradient against."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 
 from minimind_ds.config.settings import TrainSettings
-from minimind_ds.data.cache import Cache
-from minimind_ds.data.collate import from_rows
-from minimind_ds.data.sampler import Position, Sampler
+from minimind_ds.data.sample.collate import batch_of
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Position, Sampler
+from minimind_ds.data.store.cache import Cache
 from minimind_ds.model.layers import saved_tensors
-from minimind_ds.model.transformer import Transformer, initial_weights
-from minimind_ds.objectives.next_token import summed_loss
+from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.objective import LOSS
 from minimind_ds.run_files import METRICS, read_lines
-from minimind_ds.train.checkpoint import Checkpoint, read_checkpoint
-from minimind_ds.train.inputs import find_origin, load_data
+from minimind_ds.train.checkpoint.folders import Checkpoint, read_checkpoint
+from minimind_ds.train.inputs import find_starting_model, load_data
+from minimind_ds.train.run_spec import choose_objective
 
 
 @dataclass(frozen=True)
@@ -38,20 +39,24 @@ def recorded_gradient(checkpoint: Checkpoint, name: str, tensors: dict[str, torc
 
 def first_step_errors(settings: TrainSettings) -> Errors:
     """For a run from random weights that has saved its first step."""
-    checkpoint, cache = read_checkpoint(settings.out / "checkpoints/step-1"), Cache(settings)
-    state, origin = checkpoint.state, find_origin(settings, cache, checkpoint)
-    documents = load_data(settings, cache, origin, state.identity["max_seq_len"]).train
-    step = Sampler(documents, state.identity["seed"]).step(Position(), state.rows_per_step)
-    model = Transformer(origin.shape, initial_weights(origin.shape, state.identity["seed"]))
+    checkpoint = read_checkpoint(settings.out / "checkpoints/step-1")
+    state, cache = checkpoint.state, Cache(settings)
+    start = find_starting_model(settings, cache, checkpoint)
+    data = load_data(settings, cache, start, state.identity)
+    objective = choose_objective(settings, start, data)
+    model = Transformer(start.shape, start.weights(state.identity.seed))
+    planned = Sampler(data.train, state.identity.seed).step(Position(), state.rows_per_step)
+    step = objective.prepare(planned, lambda: model)
     loss = torch.zeros(())
-    for piece in np.concatenate(step.rows).tolist():
-        inputs, targets = (ids[None] for ids in documents.read(*piece))
-        loss = loss + summed_loss(model, from_rows(inputs, targets, np.arange(inputs.size)[None])) / step.targets
+    for piece in each_piece(step.pieces):
+        alone = batch_of([step.examples.read(piece)], height=1, width=piece.length)
+        loss = loss + objective.sums(model, alone)[LOSS] / objective.denominator(step)
     loss.backward()
     norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), state.recipe.gradient_clipping or torch.inf))
     tensors, logged = checkpoint.tensors(), read_lines(settings.out / METRICS)[0]
-    wanted = torch.cat([p.grad.flatten() for p in model.parameters() if p.grad is not None])
-    got = torch.cat([recorded_gradient(checkpoint, saved.name, tensors).flatten() for saved in saved_tensors(model)])
+    trainable = [saved for saved in saved_tensors(model) if saved.trainable]
+    wanted = torch.cat([saved.gradient().flatten() for saved in trainable])
+    got = torch.cat([recorded_gradient(checkpoint, saved.name, tensors).flatten() for saved in trainable])
     return Errors(
         gradient=float((got - wanted).norm() / wanted.norm()),
         norm=abs((logged["grad_norm"] or 0) / norm - 1),

@@ -36,6 +36,8 @@ CHARTS = (
 
 @dataclass(frozen=True)
 class RunView:
+    """A run folder, as the report shows it."""
+
     folder: Path
     info: dict[str, Any]
     metrics: Records
@@ -47,14 +49,18 @@ class RunView:
 
     @property
     def troubles(self) -> list[tuple[str, str]]:
+        """Each with its evidence and remedy."""
         return list(diagnose(self.metrics, self.info.get("settings", {}).get("grad_norm_warning", 10.0)))
 
     def curve(self, key: str, factor: float) -> Curve:
+        """A metric against tokens."""
         tokens = itertools.accumulate(record["tokens"] for record in self.metrics)
         points = [(x, r[key] * factor) for x, r in zip(tokens, self.metrics, strict=True) if r.get(key) is not None]
         return [x for x, _ in points], [y for _, y in points]
 
     def headline(self) -> dict[str, str]:
+        """The run's line in the first table."""
+
         def last(key: str, style: str) -> str:
             values = series(self.metrics, key)
             return format(values[-1], style) if values else "-"
@@ -72,13 +78,16 @@ class RunView:
         }
 
     def samples(self) -> Records:
+        """The latest sample texts."""
         return [event for event in self.events if event["kind"] == "sample"][-SHOWN_SAMPLES:]
 
     def incidents(self) -> Records:
+        """The latest other events."""
         return [event for event in self.events if event["kind"] not in ("sample", "documents")][-SHOWN_EVENTS:]
 
 
 def write_report(folders: Sequence[Path], out: Path) -> list[RunView]:
+    """Write the page to `out`, and return the runs as read."""
     runs = [RunView.read(folder) for folder in folders]
     charts = {}
     for key, title, factor in CHARTS:

@@ -1,1 +1,1 @@
-"""The training run: ranks, engine, step, loop, checkpoints, guards and metrics."""
+"""One loop for every objective. Start reading at `loop.py`."""

@@ -1,36 +1,47 @@
-"""Held-out loss, perplexity and bits per byte, and a sample of what the model writes."""
+"""The objective's figures on held-out examples, and a sample of what the model writes."""
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.precision import Precision
-from minimind_ds.data.chat import ChatFormat
-from minimind_ds.data.collate import collate
-from minimind_ds.data.documents import IGNORE, Documents
-from minimind_ds.data.layout import lay_out
-from minimind_ds.data.sampler import Sampler
-from minimind_ds.data.tokenizer import Tokenizer
-from minimind_ds.model.generation import Sampling, generate
+from minimind_ds.data.sample.collate import collate
+from minimind_ds.data.sample.examples import Examples
+from minimind_ds.data.sample.layout import lay_out
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Position, Sampler
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.inference.generator import Prompt, Sampling, continuation
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.next_token import summed_loss
-from minimind_ds.train.cluster import Cluster
-from minimind_ds.train.device import autocast
+from minimind_ds.objectives.objective import LOSS, Objective, Policy
+from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.runtime.signals import StopRequest
+from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.guards.memory import MemoryGuard
+from minimind_ds.train.schedule import Schedule
 
-SAMPLE = Sampling(max_new_tokens=48, temperature=0.7, seed=0)
-PROMPT_TOKENS = 8
-MAX_LOG_PERPLEXITY = 700  # exp overflows above it
+MIN_STEPS_BETWEEN = 200
+SAMPLE = Sampling(max_new_tokens=48, temperature=0.7)
+
+
+class _RankReport(NamedTuple):
+    stopped: bool
 
 
 @torch.no_grad()
 def evaluate(
     model: Transformer,
-    documents: Documents,
-    tokenizer: Tokenizer,
+    objective: Objective,
+    examples: Examples,
     cluster: Cluster,
     micro_batch_size: int,
     precision: Precision,
@@ -38,37 +49,83 @@ def evaluate(
 ) -> dict[str, float] | None:
     """None if any rank was told to stop. `model` is a whole copy, so the ranks meet only at the end."""
     size = BatchSize(micro_batch_size * cluster.size, micro_batch_size, cluster.size)
-    loss = torch.zeros((), dtype=torch.float64, device=cluster.device)
-    text_bytes, stopped = 0, False
-    for step in Sampler(documents, seed=0).epoch_steps(size.rows_per_step):
+    own_sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=cluster.device))
+    denominator = 0
+    for planned in Sampler(examples, seed=0).epoch_steps(size.rows_per_step):
+        step = objective.prepare(planned, lambda: model)
+        denominator += objective.denominator(step)
+        for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
+            with devices.autocast(cluster.device, precision):
+                sums = objective.sums(model, collate(layout, step.examples).to(cluster.device))
+            for name, value in sums.items():
+                own_sums[name] += value
         if stopped := bool(should_stop()):
             break
-        for layout in lay_out(step.rows, size, "packed", documents.max_seq_len)[cluster.rank]:
-            if layout.rows:
-                batch = collate(layout, documents)
-                text_bytes += int(tokenizer.token_bytes[batch.targets[batch.targets != IGNORE].numpy()].sum())
-                with autocast(cluster.device, precision):
-                    loss += summed_loss(model, batch.to(cluster.device))
-    ranks = cluster.exchange(stopped=stopped, text_bytes=text_bytes, nats=float(loss))
-    if any(ranks["stopped"]):
+    values = dict(zip(own_sums, devices.read_sums(list(own_sums.values())), strict=True))
+    reports, totals = cluster.exchange(_RankReport(stopped), values)
+    if any(report.stopped for report in reports):
         return None
-    nats, all_bytes = sum(ranks["nats"]), sum(ranks["text_bytes"])
-    mean = nats / documents.targets
-    return {
-        "loss": mean,
-        "perplexity": math.exp(min(mean, MAX_LOG_PERPLEXITY)),
-        "bits_per_byte": nats / math.log(2) / max(1, all_bytes),
-        "tokens": documents.targets,
-    }
+    return objective.held_out_figures({name: total / denominator for name, total in totals.items()}, examples)
 
 
-def sample_text(model: Transformer, documents: Documents, tokenizer: Tokenizer) -> str:
+def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) -> str:
     """Continue the start of a held-out text, or answer the first question of a held-out conversation."""
-    document, _, length = Sampler(documents, seed=0).window(0, 0)[0][0].tolist()
-    inputs, targets = documents.read(document, 0, length)
-    if documents.store.kind == "chat":
-        prompt, stop_ids = inputs[: int((targets != IGNORE).argmax()) + 1].tolist(), ChatFormat(tokenizer).stop_ids
-    else:
-        prompt, stop_ids = inputs[:PROMPT_TOKENS].tolist(), tokenizer.stop_ids
-    written = generate(model, prompt, SAMPLE, stop_ids, tokenizer.size)
-    return tokenizer.decode([*(prompt[1:] if documents.store.kind == "text" else prompt[-64:]), *written])
+    first_piece = next(each_piece(Sampler(examples, seed=0).step(Position(), rows_per_step=1).pieces))
+    prompt = examples.sample_prompt(first_piece, tokenizer)
+    written = continuation(model, Prompt(prompt.tokens, seed=0), SAMPLE, prompt.stop_ids, tokenizer.size)
+    return tokenizer.decode([*prompt.shown, *written])
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The result of one evaluation in a run."""
+
+    figures: dict[str, float]
+    sample: str | None  # on rank 0
+    reached_target: bool
+
+
+@dataclass(frozen=True)
+class Evaluator:
+    """Evaluates a run from time to time, on a copy of its model."""
+
+    examples: Examples | None
+    objective: Objective
+    tokenizer: Tokenizer
+    model_copy: Policy
+    precision: Precision
+    schedule: Schedule
+    every: int | None  # steps; None is a tenth of the run
+    target_perplexity: float | None
+    memory: MemoryGuard
+    cluster: Cluster
+    stop: StopRequest
+    warn: Callable[[str], None]
+
+    def is_due(self, state: RunState) -> bool:
+        """Whether `state` should be evaluated, and has not been."""
+        if self.examples is None or state.step in (0, state.evaluated_step):
+            return False
+        every = self.every or max(MIN_STEPS_BETWEEN, self.schedule.total_steps // 10)
+        return state.step % every == 0 or self.schedule.is_over(state)
+
+    def run(self, state: RunState) -> Evaluation | None:
+        """None if a stop request cuts it short."""
+        assert self.examples is not None
+        model = self.model_copy()
+        rows = self.memory.size.micro_batch_size
+        figures = evaluate(
+            model, self.objective, self.examples, self.cluster, rows, self.precision, lambda: self.stop.reason
+        )
+        if figures is None:
+            return None
+        sample = None
+        if self.cluster.is_leader and math.isfinite(figures[LOSS]):
+            try:
+                sample = sample_text(model, self.examples, self.tokenizer)
+            except Exception as error:  # a sample is only for show
+                self.warn(f"no sample at step {state.step} ({type(error).__name__}: {error})")
+        del model
+        devices.release_memory(self.cluster.device)
+        target = self.target_perplexity
+        return Evaluation(figures, sample, reached_target=target is not None and figures["perplexity"] <= target)

@@ -8,51 +8,57 @@ from dataclasses import dataclass
 import torch
 
 from minimind_ds.config.batch import BatchSize
-from minimind_ds.data.collate import MicroBatch, collate
-from minimind_ds.data.layout import Layout, fill, lay_out
-from minimind_ds.data.prefetch import Prefetcher
-from minimind_ds.data.sampler import Position, Step
-from minimind_ds.train.cluster import Cluster
-from minimind_ds.train.job import Job
-from minimind_ds.train.state import RunState
+from minimind_ds.config.settings import Batching
+from minimind_ds.data.sample.collate import MicroBatch, collate
+from minimind_ds.data.sample.layout import Layout, fill, lay_out
+from minimind_ds.data.sample.prefetch import Prefetcher
+from minimind_ds.data.sample.sampler import Position, Range, Sampler, Step
 
 
 @dataclass(frozen=True)
-class Work:
+class StepBatches:
+    """A step, and this rank's share of it."""
+
     step: Step
     layouts: list[Layout]
-    batches: list[MicroBatch]
-    fill: float
-    context: float
+    batches: list[MicroBatch]  # one for each layout
+    fill: float  # real over computed positions, on all ranks
 
 
 class Feed:
-    def __init__(self, job: Job, cluster: Cluster) -> None:
-        self.job, self.cluster = job, cluster
-        self._prefetcher: Prefetcher[Work] | None = None
-        self._expected: object = None
+    """Lays steps out and reads their tokens, a little ahead of training."""
 
-    def take(self, state: RunState, size: BatchSize) -> Work:
-        """The step at the state's position. After a rollback or a new micro-batch size, prefetching starts over."""
-        passed_over = list(state.guard.passed_over)
-        if self._prefetcher is None or self._expected != (state.position, size, passed_over):
+    def __init__(self, sampler: Sampler, batching: Batching, rank: int, device: torch.device) -> None:
+        self._sampler = sampler
+        self._batching = batching
+        self._rank = rank
+        self._device = device
+        self._prefetcher: Prefetcher[StepBatches] | None = None
+        self._expected_request: object = None
+
+    def take(self, position: Position, size: BatchSize, passed_over: list[Range]) -> StepBatches:
+        """The step at `position`. After a rollback or a new micro-batch size, prefetching starts over."""
+        if self._prefetcher is None or self._expected_request != (position, size, passed_over):
             self.close()
-            self._prefetcher = Prefetcher(self._work(state.position, size, passed_over))
-        work = self._prefetcher.take()
-        self._expected = (work.step.end, size, passed_over)
-        return work
+            self._prefetcher = Prefetcher(self._steps(position, size, passed_over))
+        taken = self._prefetcher.take()
+        self._expected_request = (taken.step.end, size, passed_over)
+        return taken
 
-    def _work(self, start: Position, size: BatchSize, passed_over: list[tuple[Position, Position]]) -> Iterator[Work]:
-        job, cluster = self.job, self.cluster
-        for step in job.sampler.steps(start, size.rows_per_step, passed_over):
-            layouts = lay_out(step.rows, size, job.settings.batching, job.max_seq_len)
-            batches = [collate(layout, job.data.train) for layout in layouts[cluster.rank]]
-            if cluster.device.type == "cuda":
-                # A new thread starts on GPU 0, and pinning would open a context there.
-                with torch.cuda.device(cluster.device):
-                    batches = [batch.pinned() for batch in batches]
-            yield Work(step, layouts[cluster.rank], batches, fill(layouts), step.context)
+    def batches_of(self, step: Step, size: BatchSize) -> StepBatches:
+        """Divide `step` among the ranks, and read this rank's share."""
+        by_rank = lay_out(step.rows, size, self._batching, step.examples.max_seq_len)
+        batches = [collate(layout, step.examples) for layout in by_rank[self._rank]]
+        if self._device.type == "cuda":
+            # A new thread starts on GPU 0, and pinning would open a context there.
+            with torch.cuda.device(self._device):
+                batches = [batch.pinned() for batch in batches]
+        return StepBatches(step, by_rank[self._rank], batches, fill(by_rank))
 
     def close(self) -> None:
         if self._prefetcher:
             self._prefetcher.close()
+
+    def _steps(self, start: Position, size: BatchSize, passed_over: list[Range]) -> Iterator[StepBatches]:
+        for step in self._sampler.steps(start, size.rows_per_step, passed_over):
+            yield self.batches_of(step, size)

@@ -1,36 +1,32 @@
-"""A run from start to end: claim the folder, resolve the job, build the engine, loop, record how it ended."""
+"""A run from start to end: claim the folder, specify the run, build the loop, run it, record how it ended."""
 
 from __future__ import annotations
 
-import time
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
-from minimind_ds.config import engine_config
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
 from minimind_ds.config.lint import load_checked
 from minimind_ds.config.settings import TrainSettings
-from minimind_ds.data.cache import Cache
+from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError, Paused, RankError
-from minimind_ds.train import overview, trackers
-from minimind_ds.train.checkpoint import Checkpoint, Checkpoints
-from minimind_ds.train.cluster import Cluster
-from minimind_ds.train.console import Console, deepspeed_log
-from minimind_ds.train.device import is_out_of_memory
-from minimind_ds.train.engine import Engine
-from minimind_ds.train.job import Job, continued_state, resolve_job
-from minimind_ds.train.journal import Journal
-from minimind_ds.train.loop import Ending, Loop
-from minimind_ds.train.memory import NOTHING_LEFT
-from minimind_ds.train.run_folder import RunFolder
-from minimind_ds.train.saving import Saver
-from minimind_ds.train.signals import StopRequest
-from minimind_ds.train.state import RunState
-from minimind_ds.train.step import Stepper
-from minimind_ds.train.warm_up import muon_dtype, ready_model
+from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.runtime.device import is_out_of_memory
+from minimind_ds.runtime.signals import StopRequest
+from minimind_ds.train.assembly import Assembly
+from minimind_ds.train.checkpoint.folders import Checkpoint, Checkpoints
+from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.guards.memory import NOTHING_LEFT
+from minimind_ds.train.logs import trackers
+from minimind_ds.train.logs.console import Console
+from minimind_ds.train.logs.journal import Journal
+from minimind_ds.train.logs.run_folder import RunFolder
+from minimind_ds.train.loop import Ending
+from minimind_ds.train.run_spec import RunSpec, specify_run
+from minimind_ds.train.schedule import Schedule
+
+STATE_IN_RUN_JSON = {"step", "tokens", "best_step", "best_valid_loss", "target_step"}
 
 
 @dataclass(frozen=True)
@@ -43,30 +39,37 @@ class RunResult:
 
 
 class Run:
+    """One call of `train`, on one rank."""
+
     def __init__(self, settings: TrainSettings, cluster: Cluster, stop: StopRequest) -> None:
-        self.settings, self.cluster, self.stop = settings, cluster, stop
         self.console = Console(speaks=cluster.is_leader)
-        self.folder: RunFolder | None = None
         self.has_trained = False
+        self._settings = settings
+        self._cluster = cluster
+        self._stop = stop
+        self._folder: RunFolder | None = None  # on rank 0
         self._cleanup = ExitStack()
-        self._early_warnings: list[str] = []
-        self.console.on_warning = self._early_warnings.append
 
     def execute(self) -> RunResult:
+        """Start or resume the run."""
         with self._cleanup:
-            file = self.cluster.together(self._read_config)
-            resumed = self.cluster.from_leader(self._claim_folder)
-            cache = Cache(self.settings, self.console.say, self.stop.raise_if_requested)
+            file = self._cluster.run_on_all(self._read_config)
+            resumed = self._cluster.run_on_leader(self._claim_folder)
+            cache = Cache(self._settings, self.console.say, self._stop.raise_if_requested)
             try:
-                job = resolve_job(self.settings, file, resumed, self.cluster, cache, self.console)
-                return self._nothing_to_do(job, resumed) or self._train(job, resumed)
+                spec = specify_run(self._settings, file, resumed, self._cluster, cache)
+                if spec.job.precision_notice:
+                    self.console.say(f"note: {spec.job.precision_notice}")
+                if resumed and (result := self._nothing_to_do(spec.job.schedule, resumed.state)):
+                    return result
+                return self._train(spec, resumed)
             except Paused as pause:
                 self._set_status("paused", str(pause))
                 self.console.say(str(pause))
-                return RunResult("paused", resumed.state.step if resumed else 0, self.settings.out)
+                return RunResult("paused", resumed.state.step if resumed else 0, self._settings.out)
 
     def _read_config(self) -> DeepSpeedFile:
-        file, findings = load_checked(self.settings.deepspeed_config)
+        file, findings = load_checked(self._settings.deepspeed_config)
         for finding in findings:
             if finding.level == "warning":
                 self.console.warn(f"{file.path}: {finding.message}")
@@ -75,11 +78,12 @@ class Run:
         return file
 
     def _claim_folder(self) -> Checkpoint | None:
-        out = self.settings.out
-        trackers.require_installed(self.settings.report_to)
-        if self.settings.resume == "require" and not any(out.glob("checkpoints/step-*")):
+        """Lock the run folder, and find the checkpoint to resume from."""
+        out = self._settings.out
+        trackers.require_installed(self._settings.report_to)
+        if self._settings.resume == "require" and not any(out.glob("checkpoints/step-*")):
             raise InputError(f"--resume require, but {out} holds no checkpoint")
-        self.folder = self._cleanup.enter_context(closing(RunFolder(out)))
+        self._folder = self._cleanup.enter_context(closing(RunFolder(out)))
         resumed = Checkpoints(out, self.console.warn).newest()
         if resumed is None and (out / "model").is_dir():
             raise InputError(
@@ -88,103 +92,72 @@ class Run:
             )
         return resumed
 
-    def _nothing_to_do(self, job: Job, resumed: Checkpoint | None) -> RunResult | None:
-        if resumed is None:
-            return None
-        state, out = resumed.state, self.settings.out
-        is_written = self.cluster.from_leader(
-            lambda: (
-                self.folder is not None and self.folder.info.get("status") == "finished" and (out / "model").is_dir()
-            )
-        )
-        if job.is_over(state) and is_written:
-            self.console.say(
-                f"{out} is already finished, at step {state.step}. More --steps, --epochs or --tokens train on."
-            )
-            if changes := job.recipe.changes_from(state.recipe):
-                self.console.warn(
-                    f"{'; '.join(changes)} has no effect on a finished run. A new run needs another --out."
-                )
-            return RunResult("finished", state.step, out)
-        if not job.is_over(state) and state.step >= (self.settings.stop_after or float("inf")):
+    def _nothing_to_do(self, schedule: Schedule, state: RunState) -> RunResult | None:
+        out, stop_after = self._settings.out, self._settings.stop_after
+        if not schedule.is_over(state):
+            if stop_after is None or state.step < stop_after:
+                return None
             self.console.say(f"{out} is already at step {state.step}. Raise or drop --stop-after to train on.")
             return RunResult("stopped", state.step, out)
-        return None
+        if not self._cluster.run_on_leader(self._has_final_model):
+            return None
+        self.console.say(
+            f"{out} is already finished, at step {state.step}. More --steps, --epochs or --tokens train on."
+        )
+        if changes := schedule.recipe.changes_from(state.recipe):
+            self.console.warn(f"{'; '.join(changes)} has no effect on a finished run. A new run needs another --out.")
+        return RunResult("finished", state.step, out)
 
-    def _train(self, job: Job, resumed: Checkpoint | None) -> RunResult:
-        out = self.settings.out
-        if self.cluster.heartbeat:
-            self.cluster.heartbeat.on_loss = lambda message: self._set_status("failed", message)
-        loop = None
+    def _has_final_model(self) -> bool:
+        assert self._folder is not None
+        return self._folder.info.get("status") == "finished" and (self._settings.out / "model").is_dir()
+
+    def _train(self, spec: RunSpec, resumed: Checkpoint | None) -> RunResult:
+        if self._cluster.heartbeat:
+            self._cluster.heartbeat.on_loss = lambda message: self._set_status("failed", message)
+        assembly = Assembly(spec, self._cluster, self._stop, self.console, self._folder, self._cleanup)
         try:
-            loop = self._build_loop(job, resumed)
+            self._set_status("running", "")
+            loop = assembly.build_loop(resumed)
             self.has_trained = True
             ending = loop.run()
         except Paused:
             raise
         except Exception as error:
-            explained = None
-            if isinstance(error, OSError):
-                explained = f"cannot write {error.filename or out}: {error.strerror}"
-            elif is_out_of_memory(error):
-                advice = loop.stepper.memory.advice(job.tokens_per_step) if loop else NOTHING_LEFT
-                explained = f"rank {self.cluster.rank} ran out of memory; any checkpoint is intact. {advice}"
-            self._set_status("failed", explained or str(error))
-            if explained:
-                raise RankError(explained) from None
+            advice = assembly.memory.advice(spec.job.schedule.tokens_per_step) if self.has_trained else NOTHING_LEFT
+            explanation = self._explain(error, advice)
+            self._set_status("failed", explanation or str(error))
+            if explanation:
+                raise RankError(explanation) from None
             raise
-        step = loop.state.step
-        reason = next(filter(None, self.cluster.gather(self.stop.reason)), None)
-        message = {
-            "finished": f"finished at step {step}; the model is in {out / 'model'}",
-            "stopped": f"saved and stopped at step {step}; run again without --stop-after to go on",
-            "paused": f"saved and paused at step {step} by {reason}; the same command resumes",
-        }[ending if step else "paused"]
-        loop.journal.close()
-        loop.journal.announce(ending, message if step else f"paused by {reason} before the first step")
-        self._set_status(ending, message, loop.state)
-        return RunResult(ending, step, out)
+        return self._end(ending, loop.state, assembly.journal)
 
-    def _build_loop(self, job: Job, resumed: Checkpoint | None) -> Loop:
-        cluster, console = self.cluster, self.console
-        self._set_status("running", "")
-        state, changes = continued_state(job, resumed.state) if resumed else (job.new_state(), [])
-        journal = self._cleanup.enter_context(closing(Journal(job, cluster, self.folder, console)))
-        journal.step = state.step
-        console.on_warning = lambda message: journal.event("warning", message)
-        for message in self._early_warnings:
-            console.on_warning(message)
-        self._cleanup.enter_context(deepspeed_log(self.settings.out / "logs" / f"rank-{cluster.rank}.log", console))
-        torch.manual_seed(job.sampler.seed)
-        started = time.monotonic()
-        memory = ready_model(job, cluster, console, self.stop)
-        warm_up_seconds = round(time.monotonic() - started, 1)
-        parameters = job.origin.shape.parameters
-        config = engine_config.build(job.file, memory.size, job.precision, job.recipe.gradient_clipping, parameters)
-        engine = Engine(
-            memory.model, config, job.recipe, job.precision, cluster, muon_dtype(job, cluster.device, console)
-        )
-        self._cleanup.callback(engine.close)
-        saver = Saver(job, engine, console, journal.flush)
-        saver.load(resumed)
-        for topic, line in overview.summary(job, memory, cluster).items():
-            console.say(f"{topic:<7} {line}")
-        for warning in overview.warnings(job, memory):
-            console.warn(warning)
-        if resumed:
-            journal.announce("resume", f"resuming from step {state.step}")
-        if changes:
-            journal.announce("change", f"changed since the checkpoint: {'; '.join(changes)}")
-        if self.folder:
-            timing = {"warm_up_seconds": warm_up_seconds, "ready_at": round(time.time(), 1)}
-            self.folder.update(**overview.resolved(job, memory, cluster, config), **timing)
-        journal.continue_from(state.step)
-        return Loop(job, state, Stepper(engine, memory, job.data.train, self.stop), saver, journal)
+    def _explain(self, error: Exception, memory_advice: str) -> str | None:
+        """Our own words for the failures that are the machine's, and no bug."""
+        if isinstance(error, OSError):
+            return f"cannot write {error.filename or self._settings.out}: {error.strerror}"
+        if is_out_of_memory(error):
+            return f"rank {self._cluster.rank} ran out of memory; any checkpoint is intact. {memory_advice}"
+        return None
+
+    def _end(self, ending: Ending, state: RunState, journal: Journal) -> RunResult:
+        out = self._settings.out
+        reason = next(filter(None, self._cluster.gather(self._stop.reason)), None)
+        if state.step == 0:
+            message = f"paused by {reason} before the first step"
+        elif ending == "paused":
+            message = f"saved and paused at step {state.step} by {reason}; the same command resumes"
+        elif ending == "stopped":
+            message = f"saved and stopped at step {state.step}; run again without --stop-after to go on"
+        else:
+            message = f"finished at step {state.step}; the model is in {out / 'model'}"
+        journal.close()
+        journal.announce(ending, message)
+        self._set_status(ending, message, state)
+        return RunResult(ending, state.step, out)
 
     def _set_status(self, status: str, message: str, state: RunState | None = None) -> None:
-        reached = (
-            state.model_dump(include={"step", "tokens", "best_step", "best_valid_loss", "target_step"}) if state else {}
-        )
-        if self.folder:
+        reached = state.model_dump(include=STATE_IN_RUN_JSON) if state else {}
+        if self._folder:
             with suppress(OSError):  # a full disk must not hide how the run ended
-                self.folder.update(status=status, message=message, **reached)
+                self._folder.update(status=status, message=message, **reached)

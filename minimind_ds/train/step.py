@@ -6,95 +6,170 @@ import gc
 import math
 import time
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 import torch
+from torch import Tensor
 
-from minimind_ds.data.collate import MicroBatch, collate
-from minimind_ds.data.documents import Documents
-from minimind_ds.data.layout import FILLER_WIDTH, Layout, split
-from minimind_ds.train import device as devices
-from minimind_ds.train.engine import Engine
-from minimind_ds.train.feed import Work
-from minimind_ds.train.memory import MemoryGuard
-from minimind_ds.train.signals import StopRequest
+from minimind_ds.data.sample.collate import MicroBatch, batch_of, collate
+from minimind_ds.data.sample.layout import FILLER_WIDTH, split
+from minimind_ds.data.sample.sampler import Step
+from minimind_ds.objectives.objective import LOSS, Objective
+from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.runtime.signals import StopRequest
+from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.engine.engine import Engine
+from minimind_ds.train.feed import Feed, StepBatches
+from minimind_ds.train.guards.memory import MemoryGuard
+
+SkipReason = Literal["non_finite", "loss_scale"]
 
 
 @dataclass(frozen=True)
-class Outcome:
-    loss: float
-    grad_norm: float | None  # None: not finite, and no weight changed
-    loss_scale_skip: bool
+class StepResult:
+    """What a step did. But for the timings, it is the same on all ranks."""
+
+    step: Step
+    means: dict[str, float]  # the objective's loss and metrics
+    rate: float
+    grad_norm: float | None  # before clipping; None if the step was skipped
+    skipped: SkipReason | None  # why no weight changed
+    loss_scale: float | None
+    fill: float
     memory_bytes: int
+    seconds: float
+    data_wait_seconds: float
     communication_seconds: float
     stop_requested: bool
     save_requested: bool
 
 
+class RankReport(NamedTuple):
+    """What each rank tells the others before the update, beside the objective's sums."""
+
+    squared_norm: float
+    abandoned: bool  # a stop request cut its share short
+    wants_stop: bool
+    wants_save: bool
+    micro_batch_size: int
+    checkpointing: bool
+    peak_memory: int
+
+
 class Stepper:
-    def __init__(self, engine: Engine, memory: MemoryGuard, documents: Documents, stop: StopRequest) -> None:
-        self.engine, self.memory, self.documents, self.stop = engine, memory, documents, stop
-        self.cluster = engine.cluster
+    """Takes steps. Every rank has one, and they call `run` together."""
+
+    def __init__(
+        self, engine: Engine, objective: Objective, feed: Feed, memory: MemoryGuard, cluster: Cluster, stop: StopRequest
+    ) -> None:
+        self._engine = engine
+        self._objective = objective
+        self._feed = feed
+        self._memory = memory
+        self._cluster = cluster
+        self._stop = stop
         self._abandoned = False
 
-    def run(self, work: Work, rate: float, updates_done: int, wants_save: bool) -> Outcome | None:
-        """None if a stop request cut the step short. Then nothing has changed, and the engine is only fit to save."""
-        engine, device = self.engine, self.cluster.device
-        with engine.accumulating():
-            loss_sum = self._accumulate_within_memory(work)
-            reduction = devices.Stopwatch(device)
+    def run(self, state: RunState, rate: float, wants_save: bool) -> StepResult | None:
+        """The step after `state`. None if a stop request cut it short: then the engine is unchanged, but must stop."""
+        began = time.perf_counter()
+        share = self._next_batches(state)
+        data_wait = time.perf_counter() - began
+        denominator = self._objective.denominator(share.step)
+
+        with self._engine.accumulating():
+            own_sums = self._accumulate_within_memory(share, denominator)
+            reduction = devices.Stopwatch(self._cluster.device)  # leaving the block reduces the gradient
         reduction.stop()
+
         # The step's one wait for the device.
-        own_loss, own_squared_norm = devices.read([loss_sum, engine.squared_norm()])
+        squared_norm, *values = devices.read_sums([self._engine.squared_norm(), *own_sums.values()])
         exchange_began = time.perf_counter()
-        ranks = self.cluster.exchange(
-            loss=own_loss,
-            squared_norm=own_squared_norm,
-            abandoned=self._abandoned,
-            stop=bool(self.stop.reason),
-            save=wants_save,
-            rows=self.memory.size.micro_batch_size,
-            checkpointing=self.memory.model.gradient_checkpointing,
-            peak=devices.take_peak_memory(device),
+        reports, sums = self._cluster.exchange(
+            self._report(squared_norm, wants_save), dict(zip(own_sums, values, strict=True))
         )
-        if any(ranks["abandoned"]):
+        if any(report.abandoned for report in reports):
             return None
-        communication = reduction.seconds() + time.perf_counter() - exchange_began if self.cluster.size > 1 else 0.0
-        loss, peak = sum(ranks["loss"]) / work.step.targets, int(max(ranks["peak"]))
-        scale_can_fall = engine.loss_scale_can_fall()
-        grad_norm = engine.update(rate, updates_done, sum(ranks["squared_norm"]))
-        self.memory.adopt(int(min(ranks["rows"])), any(ranks["checkpointing"]), "another rank ran out of memory")
-        if self.memory.watch(peak):
-            devices.release_memory(device)
-        scale_skip = grad_norm is None and scale_can_fall and math.isfinite(loss)
-        return Outcome(loss, grad_norm, scale_skip, peak, communication, any(ranks["stop"]), any(ranks["save"]))
+        communication = reduction.seconds() + time.perf_counter() - exchange_began
 
-    def _accumulate_within_memory(self, work: Work) -> torch.Tensor:
+        scale_can_fall = self._engine.loss_scale_can_fall()
+        grad_norm = self._engine.update(rate, state.updates, sum(report.squared_norm for report in reports))
+        skipped: SkipReason | None = None
+        if grad_norm is None:
+            skipped = "loss_scale" if scale_can_fall and math.isfinite(sums[LOSS]) else "non_finite"
+        peak_memory = self._follow_memory(reports)
+        return StepResult(
+            step=share.step,
+            means={name: total / denominator for name, total in sums.items()},
+            rate=rate,
+            grad_norm=grad_norm,
+            skipped=skipped,
+            loss_scale=self._engine.loss_scaler().get("cur_scale"),
+            fill=share.fill,
+            memory_bytes=peak_memory,
+            seconds=time.perf_counter() - began,
+            data_wait_seconds=data_wait,
+            communication_seconds=communication if self._cluster.size > 1 else 0.0,
+            stop_requested=any(report.wants_stop for report in reports),
+            save_requested=any(report.wants_save for report in reports),
+        )
+
+    def _next_batches(self, state: RunState) -> StepBatches:
+        planned = self._feed.take(state.position, self._memory.size, state.guard.passed_over)
+        step = self._objective.prepare(planned.step, self._engine.model_copy)
+        return planned if step is planned.step else self._feed.batches_of(step, self._memory.size)
+
+    def _accumulate_within_memory(self, share: StepBatches, denominator: int) -> dict[str, Tensor]:
         """If memory runs out, and no collective is under way, redo this rank's share in smaller micro-batches."""
-        batches = work.batches
+        batches, examples = share.batches, share.step.examples
         while True:
+            self._engine.set_gradient_checkpointing(self._memory.checkpointing)
             try:
-                return self._accumulate(batches, work.step.targets)
+                return self._accumulate(batches, denominator)
             except (RuntimeError, MemoryError) as error:
-                can_redo = self.engine.ranks_run_freely and devices.is_out_of_memory(error)
-                if not (can_redo and self.memory.shrink("out of memory")):
+                can_redo = self._engine.ranks_run_freely and devices.is_out_of_memory(error)
+                if not can_redo or not self._memory.shrink("out of memory"):
                     raise
-            self.engine.discard_gradient()
+            self._engine.discard_gradient()
             gc.collect()
-            devices.release_memory(self.cluster.device)
-            smaller = split(work.layouts, self.memory.size.micro_batch_size * self.documents.max_seq_len)
-            batches = [collate(layout, self.documents) for layout in smaller]
+            devices.release_memory(self._cluster.device)
+            smaller = split(share.layouts, self._memory.size.micro_batch_size * examples.max_seq_len)
+            batches = [collate(layout, examples) for layout in smaller]
 
-    def _accumulate(self, batches: list[MicroBatch], step_targets: int) -> torch.Tensor:
-        total = torch.zeros((), dtype=torch.float64, device=self.cluster.device)
+    def _accumulate(self, batches: list[MicroBatch], denominator: int) -> dict[str, Tensor]:
+        """Returns the objective's sums, each as [micro-batches]."""
+        each_batch = []
         for number, batch in enumerate(batches, 1):
-            if not self.stop.reason:
-                total += self.engine.accumulate(batch, step_targets, number == len(batches))
+            is_last = number == len(batches)
+            if not self._stop.reason:
+                each_batch.append(self._engine.accumulate(batch, denominator, is_last))
                 continue
             # A step may take longer than a launcher waits. Tiny filler keeps the ranks' collectives matched.
             self._abandoned = True
-            filler = collate(Layout([], 1, FILLER_WIDTH), self.documents)
             with torch.compiler.set_stance("force_eager"):
-                self.engine.accumulate(filler, step_targets, number == len(batches))
-            if self.engine.ranks_run_freely:
+                each_batch.append(self._engine.accumulate(batch_of([], 1, FILLER_WIDTH), denominator, is_last))
+            if self._engine.ranks_run_freely:
                 break
-        return total
+        return {name: torch.stack([sums[name] for sums in each_batch]) for name in each_batch[0]}
+
+    def _report(self, squared_norm: float, wants_save: bool) -> RankReport:
+        return RankReport(
+            squared_norm=squared_norm,
+            abandoned=self._abandoned,
+            wants_stop=bool(self._stop.reason),
+            wants_save=wants_save,
+            micro_batch_size=self._memory.size.micro_batch_size,
+            checkpointing=self._memory.checkpointing,
+            peak_memory=devices.take_peak_memory(self._cluster.device),
+        )
+
+    def _follow_memory(self, reports: list[RankReport]) -> int:
+        """All ranks shrink to what the fullest one needs. Returns its peak."""
+        rows = min(report.micro_batch_size for report in reports)
+        checkpointing = any(report.checkpointing for report in reports)
+        self._memory.adopt(rows, checkpointing, "another rank ran out of memory")
+        peak = max(report.peak_memory for report in reports)
+        if self._memory.shrink_if_over_limit(peak):
+            devices.release_memory(self._cluster.device)
+        return peak

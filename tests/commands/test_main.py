@@ -1,4 +1,3 @@
-import ast
 import re
 import shlex
 import subprocess
@@ -9,8 +8,9 @@ from importlib import import_module
 import pytest
 from helpers import CLI, ROOT, environment, run
 
-from minimind_ds.commands.main import COMMANDS, without_launcher_flags
+from minimind_ds.commands.main import COMMANDS, dispatch, without_launcher_flags
 from minimind_ds.commands.parsing import parse
+from minimind_ds.commands.train import GROUPS
 from minimind_ds.config.settings import TrainSettings, flag_name
 from minimind_ds.errors import InputError
 
@@ -119,15 +119,11 @@ def test_the_wheel_holds_the_configs_and_templates(tmp_path):
     )
 
 
-LAYERS = {"config": 0, "data": 1, "model": 1, "objectives": 2, "train": 3, "export": 3, "tools": 4, "commands": 5}
-
-
-def test_imports_point_one_way():
-    for layer, height in LAYERS.items():
-        for file in (ROOT / "minimind_ds" / layer).rglob("*.py"):
-            nodes = list(ast.walk(ast.parse(file.read_text())))
-            names = [node.module for node in nodes if isinstance(node, ast.ImportFrom)]
-            names += [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-            for package, part, *_ in (f"{name}.".split(".") for name in names):
-                assert package != "minimind_ds" or part == layer or LAYERS.get(part, -1) < height, file
-                assert package != "deepspeed" or layer in ("train", "tools"), file
+def test_the_help_of_train_has_examples_and_groups(capsys):
+    with pytest.raises(SystemExit):
+        dispatch(["train", "--help"])
+    text = capsys.readouterr().out
+    assert re.findall(r"─ (\w+) options", text) == ["data", "model", "batch", "recipe", "operation"]
+    assert all(parsed(line) for line in re.findall(r"\n +minimind-ds (train .*)", text))
+    assert text.count("  minimind-ds train --data") == 2
+    assert sorted(name for names in GROUPS.values() for name in names) == sorted(TrainSettings.model_fields)

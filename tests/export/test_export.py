@@ -8,9 +8,9 @@ import torch
 from helpers import final_weights, metrics, sentences, train
 
 from minimind_ds.errors import InputError
-from minimind_ds.model.generation import Sampling
+from minimind_ds.inference.generator import Sampling
+from minimind_ds.inference.loaded_model import LoadedModel
 from minimind_ds.model.presets import PRESETS
-from minimind_ds.tools.inference import LoadedModel
 
 TEXTS = [
     "你好，世界！模型 学习",
@@ -71,7 +71,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_continuation(
 ):
     if family.startswith("qwen3"):
         byte_level_tokenizer.save(tmp_path)
-        (tmp_path / "config.json").write_text(json.dumps(replace(PRESETS["tiny"], qk_norm=True).to_config()))
+        (tmp_path / "config.json").write_text(json.dumps(replace(PRESETS["tiny"], architecture="qwen3").to_config()))
         trained_run = train(corpus, tmp_path / "run", model=tmp_path, tokenizer=tmp_path, steps=60, lr=2e-2).out
     ours = LoadedModel(str(trained_run))
 

@@ -22,7 +22,7 @@ from helpers import (
     write_jsonl,
 )
 
-from minimind_ds.launch_env import free_port
+from minimind_ds.runtime.launch_env import free_port
 
 RUN = {"steps": 3, "tokens_per_step": 256, "micro_batch_size": 2}
 
@@ -54,7 +54,8 @@ def test_the_script_gives_the_same_losses_under_each_launcher(corpus, tmp_path, 
 
 def test_plain_python_needs_no_mpi_or_compiler_and_listens_on_loopback_only(corpus, tmp_path):
     env = environment(CXX="/no/compiler", TORCHINDUCTOR_CACHE_DIR=tmp_path / "inductor", DS_ACCELERATOR="cpu")
-    with started([sys.executable, SCRIPT, *flags(corpus, tmp_path / "run", steps=10_000, compile=True)], env) as job:
+    command = [sys.executable, SCRIPT, *flags(corpus, tmp_path / "run", steps=10_000, compile=True)]
+    with started(command, env, fresh=True) as job:
         wait_for_step(tmp_path / "run", 1, job)
         process = psutil.Process(job.pid)
         assert {connection.laddr.ip for connection in process.net_connections()} <= {"127.0.0.1", "::1"}

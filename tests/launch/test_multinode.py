@@ -11,7 +11,7 @@ import sys
 import pytest
 from helpers import DEEPSPEED, SCRIPT, environment, flags, metrics, run, started, status, train, wait_for, wait_for_step
 
-from minimind_ds.train.heartbeat import PATIENCE_VARIABLE
+from minimind_ds.runtime.heartbeat import PATIENCE_VARIABLE
 
 ADDRESSES = ("10.77.0.1", "10.77.0.2")
 RUN = {"steps": 4, "tokens_per_step": 256, "micro_batch_size": 2}
@@ -51,7 +51,7 @@ class Hosts:
     @contextlib.contextmanager
     def without_ssh(self, *command):
         launcher = [*DEEPSPEED, "--hostfile", self.hostfile, "--no_ssh", "--master_addr", ADDRESSES[0], "--node_rank"]
-        env = environment(**{PATIENCE_VARIABLE: 15})
+        env = environment(**{PATIENCE_VARIABLE: 10})
         with contextlib.ExitStack() as stack:
             yield [stack.enter_context(started(self.on(node, *launcher, node, *command), env)) for node in range(2)]
 

@@ -3,21 +3,15 @@ from dataclasses import replace
 
 import pytest
 import torch
+from helpers import lively
 
 from minimind_ds.errors import InputError
 from minimind_ds.model import attention
-from minimind_ds.model.folder import open_model, save_model
-from minimind_ds.model.generation import Sampling, choose, generate
+from minimind_ds.model.folder import open_model, write_model_folder
 from minimind_ds.model.presets import PRESETS, read_shape
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights, tensor_shapes
 
 TINY = PRESETS["tiny"]
-
-
-def lively(shape):
-    """Weights large enough for every part of the model to matter."""
-    generator = torch.Generator().manual_seed(0)
-    return {name: torch.randn(size, generator=generator) / 3 for name, size in tensor_shapes(shape).items()}
 
 
 def logits(model, inputs, positions=None, boundaries=None):
@@ -30,11 +24,13 @@ def test_parameter_counts(name, count):
     assert PRESETS[name].parameters == sum(size.numel() for size in tensor_shapes(PRESETS[name]).values()) == count
 
 
-@pytest.mark.parametrize("changes", [{}, {"qk_norm": True, "head_dim": 16, "eps": 1e-6}, {"tied_embeddings": False}])
-def test_logits_are_transformers_in_both_directions(tmp_path, changes):
+@pytest.mark.parametrize(
+    "changes", [{}, {"architecture": "qwen3", "head_dim": 16, "eps": 1e-6}, {"tied_embeddings": False}]
+)
+def test_logits_are_transformers_in_both_directions(tmp_path, tokenizer, changes):
     transformers = pytest.importorskip("transformers")
     shape = replace(TINY, **changes)
-    save_model(tmp_path, shape, lively(shape), 1, [2], {})
+    write_model_folder(tmp_path, shape, lively(shape), tokenizer, {})
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert type(theirs).__name__ == ("Qwen3ForCausalLM" if shape.qk_norm else "LlamaForCausalLM")
     theirs.save_pretrained(tmp_path / "again", max_shard_size="50KB")
@@ -80,21 +76,6 @@ def test_the_cuda_kernels_call_on_meta_tensors(name):
     assert [gradient.shape for gradient in torch.autograd.grad(output.sum(), inputs)] == [t.shape for t in inputs]
 
 
-def test_cached_generation_equals_recomputing_everything():
-    model, tokens = Transformer(TINY, lively(TINY)), [1, 5, 9]
-    written = list(generate(model, tokens, Sampling(max_new_tokens=12, temperature=0), [], 512))
-    for _ in range(12):
-        tokens = [*tokens, int(logits(model, torch.tensor([tokens]))[0, -1].argmax())]
-    assert written == tokens[3:]
-    assert list(generate(model, tokens[:3], Sampling(temperature=0), [written[0]], 512)) == []
-
-
-@pytest.mark.parametrize(("top_k", "top_p", "allowed"), [(0, 1, {0, 1, 2, 3}), (3, 1, {0, 1, 2}), (0, 0.6, {0, 1})])
-def test_sampling_keeps_to_top_k_and_top_p(top_k, top_p, allowed):
-    scores, generator = torch.tensor([0.4, 0.3, 0.2, 0.1]).log(), torch.Generator().manual_seed(0)
-    assert {choose(scores, Sampling(1, 1.0, top_k, top_p), generator) for _ in range(200)} == allowed
-
-
 @pytest.mark.parametrize(
     "change",
     [
@@ -116,7 +97,7 @@ class RunsCode:
 
 
 def test_a_pth_is_read_strictly_and_runs_no_code(tmp_path, capsys):
-    shape = replace(TINY, qk_norm=True, eps=1e-6)
+    shape = replace(TINY, architecture="qwen3", eps=1e-6)
     weights, path = initial_weights(shape, 0), tmp_path / "model.pth"
     torch.save(weights, path)
     assert open_model(path).shape == shape

@@ -9,17 +9,36 @@ from minimind_ds.config.cards import CARDS, find_card
 from minimind_ds.errors import InputError
 from minimind_ds.model.activations import activation_bytes, saved_bytes
 from minimind_ds.model.presets import PRESETS
+from minimind_ds.runtime import device
 from minimind_ds.tools import check
 from minimind_ds.tools.diagnosis import diagnose
-from minimind_ds.train import device
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in (ROOT / "ds_configs").glob("*.json")))
-def test_check_passes_every_shipped_file(cli, name):
-    (verdict,) = cli("check", "--strict", name, "--json")["files"]
-    assert verdict["resumed_exactly"]
-    assert 0 < verdict["gradient_error"] < 2e-2
-    assert "a CPU cannot exercise" in verdict["findings"][-1]["message"]
+def test_check_passes_every_shipped_file(cli):
+    verdicts = cli("check", "--strict", ROOT / "ds_configs", "--json")["files"]
+    assert len(verdicts) == len(list((ROOT / "ds_configs").glob("*.json"))) >= 8
+    for verdict in verdicts:
+        assert verdict["resumed_exactly"], verdict
+        assert 0 < verdict["gradient_error"] < 2e-2, verdict
+        assert "a CPU cannot exercise" in verdict["findings"][-1]["message"]
+
+
+def test_a_file_that_ends_a_shared_launch_costs_the_others_nothing(monkeypatch):
+    launches = []
+
+    def launch(folders, timeout):
+        launches.append([folder.name for folder in folders])
+        for folder in folders:
+            if folder.name == "1":
+                return "it crashed"
+            result = {"precision": "fp32", "gradient_error": 1e-7, "resumed_exactly": True, "ended_at": 0}
+            (folder / check.RESULT).write_text(json.dumps(result))
+        return None
+
+    monkeypatch.setattr(check, "_launch", launch)
+    verdicts = check.check_files(["zero2.json"] * 3, None, lint_only=False, timeout=1)
+    assert [verdict.passed() for verdict in verdicts] == [True, False, True]
+    assert launches == [["0", "1", "2"], ["1", "2"], ["2"]]
 
 
 def test_check_fails_on_bad_files_hangs_and_no_files(cli, tmp_path):

@@ -11,10 +11,11 @@ from reference import CLIPPING, ERRORS, follows_plain_pytorch
 from minimind_ds.model import attention
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
+from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.runtime.device import DTYPES
 from minimind_ds.tools.check import TOLERANCE
 from minimind_ds.tools.reference import first_step_errors
-from minimind_ds.train.device import DTYPES
-from minimind_ds.train.path_check import PathCheck
+from minimind_ds.train.guards.path_check import PathCheck
 
 pytestmark = pytest.mark.gpu
 REAL_SIZES = {"model": "demo", "max_seq_len": 512, "micro_batch_size": 2, "accumulation_steps": 3}
@@ -22,12 +23,14 @@ REAL_SIZES = {"model": "demo", "max_seq_len": 512, "micro_batch_size": 2, "accum
 
 @pytest.mark.parametrize("name", ["26m", "64m"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_kernel_agrees_with_the_plain_one(name, precision):
+def test_the_kernel_agrees_with_the_plain_one(tokenizer, name, precision):
     shape, device = replace(PRESETS[name], layers=2), torch.device("cuda")
     weights = initial_weights(shape, 0)
-    model = Transformer(shape, weights, device).to(torch.float16 if precision == "fp16" else torch.float32)
+    model = Transformer(shape, weights)
+    check = PathCheck(model, NextToken(tokenizer), 512, precision)
+    model.to(device, torch.float16 if precision == "fp16" else torch.float32)
     model.use(ComputePath(attention.fastest(device, DTYPES[precision], compiled=False), chunked_head=True))
-    assert PathCheck(shape, weights, 512, precision).error(model, rows=2) < 0.04
+    assert check.error(model, rows=2) < 0.04
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

@@ -7,9 +7,9 @@ import pytest
 import torch
 from helpers import CLI, environment, flags, metrics, run, sentences, train, write_jsonl
 
-from minimind_ds.data.sampler import Sampler
+from minimind_ds.data.sample.sampler import Sampler
 from minimind_ds.errors import InputError
-from minimind_ds.train import trackers
+from minimind_ds.train.logs import trackers
 
 
 def test_the_run_folder(trained_run):

@@ -11,6 +11,8 @@ ACCUMULATION_ROWS = 32
 
 @dataclass(frozen=True)
 class Contender:
+    """One way to train: ours with some flags, or a peer."""
+
     name: str
     flags: list[str] = field(default_factory=list)
     peer_script: str | None = None  # in the peers' folder; None is minimind-ds itself
@@ -20,6 +22,7 @@ class Contender:
 
 
 def speed(with_peers: bool) -> list[Contender]:
+    """Our two optimizers, and the peers."""
     ours = [Contender(OURS), Contender(OURS_MUON, ["--optimizer", "muon"])]
     if not with_peers:
         return ours
@@ -37,21 +40,27 @@ def speed(with_peers: bool) -> list[Contender]:
 
 def techniques(mixed_precision: bool, two_ranks: bool) -> list[Contender]:
     """Each differs from the first in one thing."""
-    return [
+    contenders = [
         Contender("default"),
         Contender("not compiled", ["--no-compile"]),
         Contender("bucketed", ["--batching", "bucketed"]),
         Contender("padded", ["--batching", "padded"]),
         Contender("padded, not compiled", ["--batching", "padded", "--no-compile"]),
-        *[Contender("fp32", ["--precision", "fp32"])] * mixed_precision,
+    ]
+    if mixed_precision:
+        contenders.append(Contender("fp32", ["--precision", "fp32"]))
+    contenders += [
         Contender("gradient checkpointing", ["--gradient-checkpointing"]),
         Contender("ZeRO-1", ["--deepspeed-config", "zero1.json"]),
         Contender("ZeRO-3", ["--deepspeed-config", "zero3.json"]),
-        *[Contender("two ranks", ranks=2)] * two_ranks,
     ]
+    if two_ranks:
+        contenders.append(Contender("two ranks", ranks=2))
+    return contenders
 
 
 def accumulation() -> list[Contender]:
+    """One step, split in four ways."""
     return [
         Contender(f"{rows} rows x {ACCUMULATION_ROWS // rows}", rows_per_step=ACCUMULATION_ROWS, micro_batch_size=rows)
         for rows in (32, 8, 4, 1)

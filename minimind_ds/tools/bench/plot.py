@@ -14,6 +14,7 @@ from minimind_ds.tools.charts import colour
 
 
 def plot(suites: dict[str, Any], title: str, path: Path) -> None:
+    """A panel for each suite, as a PNG."""
     tables = {name: suite["table"] for name, suite in suites.items() if "table" in suite}
     curves = suites.get("convergence", {}).get("curves")
     count = max(1, len(tables) + 2 * bool(curves))

@@ -16,9 +16,9 @@ from typing import Any
 
 from minimind_ds.config.precision import has_fp32_weights
 from minimind_ds.errors import RunError
-from minimind_ds.launch_env import child_environment, deepspeed_command
 from minimind_ds.model.presets import ModelShape
 from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
+from minimind_ds.runtime.launch_env import child_environment, deepspeed_command
 from minimind_ds.tools.bench.contenders import Contender
 from minimind_ds.tools.bench.workload import Workload
 from minimind_ds.tools.child_job import run_job
@@ -39,6 +39,8 @@ class OutOfTime(RunError):
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of one contender."""
+
     steps: list[dict[str, Any]]
     startup_seconds: float  # until step 1 could begin, less compiling
     compile_seconds: float  # trial passes before step 1; what step 1 itself compiles is added in `summarise`
@@ -47,6 +49,8 @@ class Trial:
 
 @dataclass(frozen=True)
 class Runner:
+    """What all trials of a benchmark share."""
+
     workload: Workload
     peers: Path | None
     precision: str
@@ -56,6 +60,7 @@ class Runner:
     gpus: Sequence[str] = ()  # as CUDA_VISIBLE_DEVICES names them; none on a CPU
 
     def run(self, contender: Contender, micro_batch_size: int, steps: int, eval_every: int | None = None) -> Trial:
+        """Take `steps` steps. A trial that fails, or that does not run as asked, raises `RunError`."""
         rows = contender.rows_per_step or self.rows_per_step
         out = self.scratch / str(time.monotonic_ns())
         flags = ["--micro-batch-size", str(micro_batch_size), "--precision", self.precision]
@@ -105,11 +110,12 @@ class Runner:
 
 def _reduced_bytes(run: dict[str, Any]) -> int:
     """By arithmetic: the gradient once a step with fp32 weights, else once a micro-batch in 16 bits."""
-    parameters, settings = ModelShape(**run["model"]).parameters, run["settings"]
+    parameters, settings = ModelShape.from_dict(run["model"]).parameters, run["settings"]
     return parameters * (4 if has_fp32_weights(settings["precision"]) else 2 * settings["accumulation_steps"])
 
 
 def step_seconds(step: dict[str, Any]) -> float:
+    """From a line of metrics.jsonl."""
     return float(step["tokens"] / step["tokens_per_second"])
 
 

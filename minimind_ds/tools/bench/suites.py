@@ -14,11 +14,11 @@ from minimind_ds.config.cards import find_card
 from minimind_ds.config.precision import Precision
 from minimind_ds.errors import RunError
 from minimind_ds.model.activations import saved_bytes
+from minimind_ds.runtime import device as devices
 from minimind_ds.tools.bench import contenders
 from minimind_ds.tools.bench.contenders import OURS, OURS_MUON, RECIPE, TRAINER, Contender
 from minimind_ds.tools.bench.runner import OutOfTime, Runner, Trial, step_seconds, summarise
 from minimind_ds.tools.bench.workload import matmul_flops
-from minimind_ds.train import device as devices
 
 EVALUATIONS = 16
 Table = dict[str, dict[str, Any]]
@@ -26,6 +26,8 @@ Table = dict[str, dict[str, Any]]
 
 @dataclass(frozen=True)
 class Bench:
+    """Each suite is a method, which returns its part of bench.json."""
+
     runner: Runner
     device: torch.device
     precision: Precision
@@ -66,6 +68,7 @@ class Bench:
         return table
 
     def speed(self) -> dict[str, Any]:
+        """Tokens a second, against the peers and the device's ceiling."""
         workload = self.runner.workload
         steps = workload.first_steps(self.warm_up_steps + self.steps, self.runner.rows_per_step)
         per_token = workload.shape.flops_per_token(statistics.mean(step.context for step in steps))
@@ -92,6 +95,7 @@ class Bench:
         return {"table": table, **ceiling, "ratios": ratios}
 
     def techniques(self) -> dict[str, Any]:
+        """What each technique buys."""
         two_ranks = self.device.type == "cpu" or len(self.runner.gpus) > 1
         table = self._table(contenders.techniques(self.precision != "fp32", two_ranks), self.micro_batch_sizes[:1])
         workload = self.runner.workload
@@ -106,6 +110,7 @@ class Bench:
         return {"table": table, "activation_bytes": {"fp32": wide, "bf16": mixed}, "ratios": ratios}
 
     def accumulation(self) -> dict[str, Any]:
+        """Memory and losses of one step, split in several ways."""
         table = self._table(contenders.accumulation(), [])
         ratios = _ratio("memory, 4 x 8 over 32 x 1", table, "4 rows x 8", "32 rows x 1", "memory_bytes")
         by_step = zip(*(row["losses"] for row in table.values() if "error" not in row), strict=True)
@@ -113,6 +118,7 @@ class Bench:
         return {"table": table, "loss_gap": loss_gap, "ratios": ratios}
 
     def convergence(self, tokens: int) -> dict[str, Any]:
+        """Held-out loss against tokens and time."""
         steps = -(-tokens // (self.runner.rows_per_step * self.runner.workload.max_seq_len))
         baseline, *others = contenders.convergence(self.runner.peers is not None)
         curves = {}

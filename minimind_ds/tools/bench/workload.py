@@ -12,9 +12,10 @@ import numpy as np
 import torch
 
 from minimind_ds.config.settings import JobSettings
-from minimind_ds.data.cache import Cache
-from minimind_ds.data.documents import Documents
-from minimind_ds.data.sampler import Position, Sampler, Step
+from minimind_ds.data.sample.examples import Texts
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Position, Sampler, Step
+from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import write_json
 from minimind_ds.model.presets import ModelShape
@@ -25,6 +26,8 @@ CEILING_SECONDS = 0.25
 
 @dataclass(frozen=True)
 class Workload:
+    """The model and data, and the flags that make `train` use them."""
+
     folder: Path
     shape: ModelShape
     sampler: Sampler
@@ -32,36 +35,38 @@ class Workload:
 
     @property
     def max_seq_len(self) -> int:
-        return self.sampler.documents.max_seq_len
+        return self.sampler.examples.max_seq_len
 
     def first_steps(self, count: int, rows: int) -> list[Step]:
+        """As our own runs take them."""
         return list(itertools.islice(self.sampler.steps(Position(), rows), count))
 
     def hand_to_peers(self, count: int, rows: int) -> int:
         """Write the documents of our first steps, and return how many of them a step has."""
         steps = self.first_steps(count, rows)
-        return _write_pieces(self.folder / "train.npz", steps, self.sampler.documents) // count
+        return _write_pieces(self.folder / "train.npz", steps) // count
 
 
-def _write_pieces(path: Path, steps: list[Step], documents: Documents) -> int:
-    read = [documents.read(*piece) for step in steps for piece in np.concatenate(step.rows).tolist()]
-    pieces = [np.append(inputs, targets[-1]) for inputs, targets in read]
+def _write_pieces(path: Path, steps: list[Step]) -> int:
+    segments = [segment for step in steps for piece in each_piece(step.pieces) for segment in step.examples.read(piece)]
+    pieces = [np.append(segment.inputs, segment.targets[-1]) for segment in segments]
     np.savez(path, tokens=np.concatenate(pieces), lengths=[len(piece) for piece in pieces])
     return len(pieces)
 
 
 def prepare(settings: JobSettings, cache: Cache, folder: Path) -> Workload:
-    origin = inputs.find_origin(settings, cache, None)
-    data = inputs.load_data(settings, cache, origin, None)
-    if data.train.store.kind != "text" or data.valid is None:
+    """Tokenise the data, and write into `folder` what the peers read."""
+    start = inputs.find_starting_model(settings, cache, None)
+    data = inputs.load_data(settings, cache, start, None)
+    if not isinstance(data.train, Texts) or not isinstance(data.valid, Texts):
         raise InputError("bench needs text, and enough of it to hold some out")
     folder.mkdir(parents=True)
-    write_json(folder / "config.json", origin.shape.to_config())
-    _write_pieces(folder / "valid.npz", list(Sampler(data.valid, 0).epoch_steps(64)), data.valid)
+    write_json(folder / "config.json", start.shape.to_config())
+    _write_pieces(folder / "valid.npz", list(Sampler(data.valid, 0).epoch_steps(64)))
     flags = ["--data", str(data.train.store.path), "--model", str(folder / "config.json")]
     flags += ["--max-seq-len", str(data.train.max_seq_len), "--report-to", "none"]
     flags += ["--valid", str(data.valid.store.path)] if settings.valid else []
-    return Workload(folder, origin.shape, Sampler(data.train, 0), flags)
+    return Workload(folder, start.shape, Sampler(data.train, 0), flags)
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:

@@ -1,0 +1,62 @@
+"""Real text with no download: the documentation that ships inside this Python installation."""
+
+from __future__ import annotations
+
+import ast
+import json
+import platform
+import sysconfig
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from minimind_ds.files import atomic_file, locked
+
+DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
+NOT_PROSE = {"test", "tests", "idle_test", "site-packages", "dist-packages", "encodings", "lib2to3", "pydoc_data"}
+MIN_CHARACTERS = 80
+PASSAGE_CHARACTERS = 800
+
+
+def _reference_passages() -> Iterator[str]:
+    from pydoc_data.topics import topics
+
+    for topic in topics.values():
+        passage = ""
+        for paragraph in topic.split("\n\n"):
+            passage += paragraph + "\n\n"
+            if len(passage) > PASSAGE_CHARACTERS:
+                yield passage.strip()
+                passage = ""
+        yield passage.strip()
+
+
+def _docstrings() -> Iterator[str]:
+    library = Path(sysconfig.get_path("stdlib"))
+    files = [
+        file
+        for entry in sorted(library.iterdir())
+        if entry.name not in NOT_PROSE
+        for file in (sorted(entry.rglob("*.py")) if entry.is_dir() else [entry])
+        if file.suffix == ".py" and not NOT_PROSE.intersection(file.relative_to(library).parts)
+    ]
+    for file in files:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # old escapes in the library's own source
+                tree = ast.parse(file.read_bytes())
+        except (SyntaxError, ValueError):
+            continue
+        yield from (ast.get_docstring(node) or "" for node in ast.walk(tree) if isinstance(node, DOCUMENTED))
+
+
+def write_demo_text(cache_dir: Path) -> Path:
+    """Write the text into `cache` as JSON Lines, once, and return the file."""
+    path = cache_dir / f"python-{platform.python_version()}-documentation.jsonl"
+    with locked(path):  # every rank asks for it
+        if not path.is_file():
+            texts = dict.fromkeys([*_reference_passages(), *_docstrings()])
+            usable = (text for text in texts if len(text) >= MIN_CHARACTERS and text.replace("\n", "").isprintable())
+            with atomic_file(path) as partial:
+                partial.write_text("".join(json.dumps({"text": text}) + "\n" for text in usable), encoding="utf-8")
+    return path

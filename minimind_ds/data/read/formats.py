@@ -1,0 +1,241 @@
+"""File formats. Each reader yields (line, value), where a value that cannot be parsed is a `BadRecord`."""
+
+from __future__ import annotations
+
+import csv
+import itertools
+import json
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import IO, Any, TextIO
+
+from minimind_ds.errors import InputError, missing_extra
+
+MAX_RECORD_CHARACTERS = 16_000_000
+MAX_NESTING = 64
+MAX_TITLE_LINES = 20
+READ_CHARACTERS = 1 << 18
+TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters; split it"
+TOO_DEEP = f"the record is nested over the limit of {MAX_NESTING} levels"
+NO_SEPARATOR = "\x1f"
+
+Values = Iterator[tuple[int, Any]]
+_DECODER = json.JSONDecoder(strict=False)
+_BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
+
+
+class BadRecord(Exception):
+    """One record is unusable, and the rest of its file may be fine."""
+
+
+def _lines(stream: TextIO) -> Values:
+    for number in itertools.count(1):
+        line = stream.readline(MAX_RECORD_CHARACTERS + 1)
+        if not line:
+            return
+        if len(line) <= MAX_RECORD_CHARACTERS:
+            yield number, line.lstrip("\ufeff")  # `cat` of files with BOMs leaves some in the middle
+            continue
+        yield number, BadRecord(TOO_LONG)
+        while line and not line.endswith("\n"):
+            line = stream.readline(READ_CHARACTERS)
+
+
+def read_text(stream: TextIO, split: str) -> Values:
+    """Plain text, as one document for each line, paragraph or file."""
+    held: list[str] = []
+    first = size = 0
+    for number, line in itertools.chain(_lines(stream), [(0, None)]):
+        if isinstance(line, BadRecord):
+            yield number, line
+            continue
+        blank = line is None or not line.strip()
+        if line is not None and (not blank or (held and split == "file")):
+            first = first or number
+            if size <= MAX_RECORD_CHARACTERS:
+                held.append(line)
+                size += len(line)
+                if size > MAX_RECORD_CHARACTERS:
+                    yield first, BadRecord(TOO_LONG)
+        if held and (line is None or split == "line" or (blank and split == "paragraph")):
+            if size <= MAX_RECORD_CHARACTERS:
+                yield first, "".join(held).rstrip()
+            held, first, size = [], 0, 0
+
+
+def _within_nesting_limit(value: Any) -> Any:
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        level = [item for item in level if isinstance(item, dict | list)]
+        if not level:
+            return value
+        level = [child for item in level for child in (item.values() if isinstance(item, dict) else item)]
+    return BadRecord(TOO_DEEP)
+
+
+def parse_json(text: str) -> Any:
+    """The value, or a `BadRecord`."""
+    try:
+        return _within_nesting_limit(_DECODER.decode(text))
+    except RecursionError:
+        return BadRecord(TOO_DEEP)
+    except ValueError as error:
+        return _invalid_json(error)
+
+
+def _invalid_json(error: ValueError) -> BadRecord:
+    return BadRecord(f"not valid JSON ({getattr(error, 'msg', error)}); the record may be cut off")
+
+
+def read_json(stream: TextIO, head: str, path: Path) -> Values:
+    """JSON Lines, one array, or pretty-printed objects one after another."""
+    lines = [line.strip() for line in head.split("\n") if line.strip()]
+    is_array = bool(lines) and lines[0].startswith("[")
+    if len(lines) > 1 and is_array and isinstance(parse_json(lines[0]), list):
+        is_array = False  # a list of messages on each line
+    # In JSON Lines the second line starts a record, also when the first is damaged.
+    is_pretty = len(lines) > 1 and lines[0].startswith("{") and not lines[0].endswith("}") and lines[1][0] != "{"
+    if is_array or is_pretty or (lines and lines[0].endswith("[")):
+        return iter(_JsonStream(stream, is_array, path))
+    return (
+        (number, line if isinstance(line, BadRecord) else parse_json(line.strip().removesuffix(",")))
+        for number, line in _lines(stream)
+        if isinstance(line, BadRecord) or line.strip()
+    )
+
+
+class _JsonStream:
+    """Values that span lines, read through a bounded buffer."""
+
+    def __init__(self, stream: TextIO, is_array: bool, path: Path) -> None:
+        self.stream, self.is_array, self.path = stream, is_array, path
+        self.buffer, self.offset, self.line = "", 0, 1
+
+    def __iter__(self) -> Values:
+        in_array = False
+        while character := self._next_character():
+            if self.is_array and character == ("]" if in_array else "["):
+                in_array = not in_array
+                self._advance(self.offset + 1)
+                continue
+            line, value = self.line, self._value()
+            yield line, value[0] if isinstance(value, tuple) else value
+            if isinstance(value, BadRecord) and not self._skip_to_next_record(line):
+                return
+        if in_array:
+            yield self.line, BadRecord("the array has no closing bracket; the file may be cut off")
+
+    def _read_more(self) -> bool:
+        more = self.stream.read(max(READ_CHARACTERS, len(self.buffer) - self.offset))
+        # The start of the line stays, since its indent tells where the next record begins.
+        keep = max(0, self.offset - 80)
+        self.buffer, self.offset = self.buffer[keep:] + more, self.offset - keep
+        return bool(more)
+
+    def _advance(self, end: int) -> None:
+        self.line += self.buffer.count("\n", self.offset, end)
+        self.offset = end
+
+    def _next_character(self) -> str:
+        while True:
+            gap = _BETWEEN_VALUES.match(self.buffer, self.offset)
+            self._advance(gap.end() if gap else self.offset)
+            if self.offset < len(self.buffer) or not self._read_more():
+                return self.buffer[self.offset : self.offset + 1]
+
+    def _value(self) -> tuple[Any] | BadRecord:
+        """The parsed value in a tuple, or the reason why the buffer did not advance."""
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.buffer, self.offset)
+            except RecursionError:
+                return BadRecord(TOO_DEEP)
+            except json.JSONDecodeError as error:
+                unfinished = error.msg.startswith("Unterminated") or error.pos > len(self.buffer) - 16
+                if unfinished and len(self.buffer) - self.offset > MAX_RECORD_CHARACTERS:
+                    return BadRecord(TOO_LONG)
+                if not (unfinished and self._read_more()):
+                    return _invalid_json(error)
+            except ValueError as error:
+                return _invalid_json(error)
+            else:
+                too_long = end - self.offset > MAX_RECORD_CHARACTERS
+                self._advance(end)
+                return (BadRecord(TOO_LONG) if too_long else _within_nesting_limit(value),)
+
+    def _skip_to_next_record(self, line: int) -> bool:
+        indent = self.buffer[self.buffer.rfind("\n", 0, self.offset) + 1 : self.offset]
+        if indent.strip():
+            raise InputError(f"{self.path}, line {line}: a bad record inside a one-line array cannot be skipped")
+        opening = f"\n{indent}{{"
+        while (found := self.buffer.find(opening, self.offset)) < 0:
+            self._advance(max(self.offset, len(self.buffer) - len(opening)))
+            if not self._read_more():
+                return False
+        self._advance(found + 1)
+        return True
+
+
+def read_table(stream: TextIO, head: str, columns: Collection[str], path: Path) -> Values:
+    """CSV or TSV. The header is the first line that names one of `columns`, under any usual separator."""
+    csv.field_size_limit(MAX_RECORD_CHARACTERS)
+    title_lines, separator, header = _find_header(head, columns, path)
+
+    def lines() -> Iterator[str]:
+        for number, line in itertools.islice(_lines(stream), title_lines + 1, None):
+            if isinstance(line, BadRecord):
+                raise InputError(f"{path}, line {number}: {line}")
+            yield line
+
+    rows = csv.reader(lines(), delimiter=separator, strict=True, skipinitialspace=_spaced(header))
+    names = [name.strip().strip('"') for name in header]
+    while True:
+        line = title_lines + rows.line_num + 2
+        try:
+            row = next(rows)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            yield line, BadRecord(f"not valid CSV ({error}); check the quotes")
+            continue
+        if not any(cell.strip() for cell in row) or row == header:
+            continue
+        if any(row[len(names) :]) or len(row) < len([name for name in names if name]):
+            yield (
+                line,
+                BadRecord(f"{len(row)} fields under a header of {len(names)}; quote texts that hold {separator!r}"),
+            )
+        else:
+            yield line, dict(zip(names, row, strict=False))
+
+
+def _spaced(header: list[str]) -> bool:
+    return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+
+
+def _find_header(head: str, columns: Collection[str], path: Path) -> tuple[int, str, list[str]]:
+    lines = head.split("\n")[:MAX_TITLE_LINES]
+    for number, line in enumerate(lines):
+        for separator in (NO_SEPARATOR, "\t", ",", ";", "|"):
+            cells = next(csv.reader([line.replace("\0", "")], delimiter=separator), [])
+            if any(cell.strip().strip('"').lower() in columns for cell in cells):
+                return number, separator, cells
+    raise InputError(
+        f"{path}: no column is called {' or '.join(columns)}; the first line is {lines[0][:80]!r}. "
+        "Name the column with --text-field."
+    )
+
+
+def read_parquet(stream: IO[bytes], path: Path) -> Values:
+    """One record a row."""
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError:
+        raise missing_extra("pyarrow", f"reading {path}") from None
+    try:
+        batches = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
+        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
+    except pyarrow.ArrowException as error:
+        raise InputError(f"{path} is not a whole Parquet file ({error}). Download or copy it again.") from None

@@ -1,0 +1,129 @@
+"""From what the user named to open text: folders, globs, compression and encodings."""
+
+from __future__ import annotations
+
+import codecs
+import glob
+import io
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, TextIO
+
+from xopen import xopen
+
+from minimind_ds.errors import InputError, MinimindError
+
+HEAD_BYTES = 1 << 16
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".md", ".csv", ".tsv", ".parquet")
+# Files that travel with a data set and are no part of it.
+COMPANIONS = re.compile(r"(readme|license|licence)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+BOMS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+NOT_DATA = (
+    (rb"version https://git-lfs", "is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file."),
+    (rb"(?i)\s*<(!doctype html|html)", "is a web page, probably a failed download. Download the raw file again."),
+    (rb"PK\x03\x04", "is a zip archive or an Excel workbook. Unpack it, or save it as CSV."),
+    (rb"\xfd7zXZ|BZh\d1AY|7z\xbc\xaf|Rar!|(?s:.{257})ustar", "is an archive. Unpack it: only gzip and zstd are read."),
+)
+
+
+def data_suffix(path: Path) -> str:
+    """The file's ending, less that of its compression."""
+    inner = path.with_suffix("") if path.suffix.lower() in COMPRESSED_SUFFIXES else path
+    return inner.suffix.lower()
+
+
+def expand(names: Sequence[str]) -> list[Path]:
+    """The files that files, folders and globs stand for, each once."""
+    files: dict[Path, Path] = {}
+    for name in names:
+        path = Path(name).expanduser()
+        matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
+        if not matches:
+            raise InputError(f"{name}: no such file or folder")
+        for match in matches:
+            if not match.is_dir() and not match.is_file():
+                raise InputError(f"{match} is a pipe or a device. Data is read more than once, so save it to a file.")
+            for file in _data_files(match) if match.is_dir() else [match]:
+                files.setdefault(file.resolve(), file)
+    return list(files.values())
+
+
+def _data_files(folder: Path) -> list[Path]:
+    found = sorted(folder.rglob("*"))
+    # A run or a store may lie inside the data folder, and its JSON files are no data.
+    ours = {file.parent for file in found if file.name in ("run.json", "store.json") and file.parent != folder}
+    files = [
+        file
+        for file in found
+        if file.is_file()
+        and ours.isdisjoint(file.parents)
+        and data_suffix(file) in DATA_SUFFIXES
+        and not COMPANIONS.fullmatch(file.name)
+        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
+    ]
+    if not files:
+        raise InputError(f"{folder} holds no data files ({', '.join(DATA_SUFFIXES)}, plain or compressed)")
+    return files
+
+
+@contextmanager
+def open_bytes(path: Path) -> Iterator[tuple[IO[bytes], Callable[[], int]]]:
+    """The decompressed stream, and a function that tells how much of the file on disk has been read."""
+    is_archive = False
+    try:
+        # Opened by descriptor, so that xopen goes by the content: browsers unpack a download and keep its name.
+        with os.fdopen(os.open(path, os.O_RDONLY), "rb") as raw, xopen(raw, "rb", threads=0) as stream:
+            is_archive = stream is not raw
+            yield stream, raw.tell
+    except EOFError:
+        raise InputError(f"{path} is cut off: the archive ends early. Download or copy it again.") from None
+    except UnicodeError as error:
+        raise InputError(f"{path} cannot be decoded ({error}). It may be cut off, or need --encoding.") from None
+    except MinimindError:
+        raise
+    except Exception as error:  # each decompressor has an error class of its own
+        if is_archive:
+            raise InputError(f"{path} is a damaged archive ({error}). Download or copy it again.") from None
+        if isinstance(error, OSError):
+            raise InputError(f"cannot read {path}: {error.strerror or error}") from None
+        raise
+
+
+def read_head(path: Path) -> bytes:
+    """The file's first bytes, unpacked. What is plainly not data is refused."""
+    with open_bytes(path) as (stream, _):
+        head = stream.read(HEAD_BYTES)
+    for pattern, problem in NOT_DATA:
+        if re.match(pattern, head.removeprefix(codecs.BOM_UTF8)):
+            raise InputError(f"{path} {problem}")
+    return head
+
+
+def encoding_of(path: Path, head: bytes, other_encoding: str | None) -> str:
+    """By the BOM; else UTF-8, or `other_encoding` if that is given and the file is not UTF-8."""
+    for mark, encoding in BOMS:
+        if head.startswith(mark):
+            return encoding
+    if other_encoding is None:
+        if head.count(0) > len(head) // 10:
+            raise InputError(f"{path} is binary, or UTF-16 with no BOM. For the latter pass --encoding utf-16-le.")
+        return "utf-8"
+    # One folder may mix UTF-8 with the named encoding, which would read UTF-8 as nonsense without an error.
+    is_utf8 = not head.isascii() and "\ufffd" not in head.decode("utf-8", "replace")[:-1]
+    return "utf-8" if is_utf8 else other_encoding
+
+
+def as_text(stream: IO[bytes], encoding: str) -> TextIO:
+    """The stream, decoded."""
+    # Undecodable bytes become surrogates, so that the record holding them can be named or skipped.
+    return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")

@@ -1,0 +1,1 @@
+"""From a store to each step's examples, and to each rank's micro-batches."""

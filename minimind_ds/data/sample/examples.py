@@ -1,0 +1,195 @@
+"""What the sampler draws from: the `Examples` interface, and a store's texts or conversations behind it."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minimind_ds.config.kinds import Kind
+from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, START, Piece, Pieces
+from minimind_ds.data.store.token_store import TokenStore
+from minimind_ds.data.tokenize.chat import ChatFormat
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.errors import InputError
+
+IGNORE = -100  # in place of a target: this position is not trained on
+SAMPLE_PROMPT_TOKENS = 8
+SHOWN_PROMPT_TOKENS = 64
+Ids = NDArray[np.int64]
+
+
+class Segment(NamedTuple):
+    """Tokens that attend to each other and to nothing else."""
+
+    inputs: Ids  # [length]
+    targets: Ids  # [length]: the token after each input, or IGNORE
+
+
+class SamplePrompt(NamedTuple):
+    """What a model is given to show what it writes."""
+
+    tokens: list[int]
+    shown: list[int]  # the part of it that is worth printing
+    stop_ids: list[int]
+
+
+class Examples(Protocol):
+    """A set of things to train on. Lengths count positions: n tokens are n - 1 inputs, each with a target."""
+
+    kind: Kind
+    count: int
+    targets: int  # in all examples together
+    max_seq_len: int
+    fingerprint: str
+
+    def ids(self, places: Ids) -> Ids:
+        """The ids of the examples at `places`, which run from 0 to below `count`."""
+
+    def lengths(self, ids: Ids) -> Ids:
+        """How many positions each example takes. The sampler cuts longer ones than `max_seq_len` into pieces."""
+
+    def read(self, piece: Piece) -> list[Segment]:
+        """The piece's tokens. The segments' lengths add up to the piece's."""
+
+    def count_targets(self, pieces: Pieces) -> int:
+        """How many positions of `pieces` have a target."""
+
+    def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
+        """The start of `piece`, for the model to go on from."""
+
+    def notes(self) -> list[str]:
+        """What the user should know of them, such as what is left out."""
+
+
+class _StoredExamples:
+    """A store's documents: all of them, `only` some, or all `without` some. Both lists are sorted."""
+
+    def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None, without: Ids | None) -> None:
+        self.store = store
+        self.max_seq_len = max_seq_len
+        self.fingerprint = store.fingerprint
+        self._only = only
+        self._without = np.zeros(0, np.int64) if without is None else without
+        self.count = len(store) - len(self._without) if only is None else len(only)
+        self.dropped = 0  # examples of which nothing fits a row
+        self.lost_targets = 0
+
+    def ids(self, places: Ids) -> Ids:
+        if self._only is not None:
+            return self._only[places]
+        # Each place moves up by the number of left-out documents at or before it.
+        places_of_gaps = self._without - np.arange(len(self._without))
+        return places + np.searchsorted(places_of_gaps, places, side="right")
+
+    def notes(self) -> list[str]:
+        return list(self.store.notes)
+
+    def _span(self, piece: Piece) -> slice:
+        """Where the piece's inputs, and the one token after them, lie in the store."""
+        first = int(self.store.offsets[piece.example]) + piece.start
+        return slice(first, first + piece.length + 1)
+
+
+class Texts(_StoredExamples):
+    """Documents in which every token but the first is a target."""
+
+    kind: Kind = "text"
+
+    def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None = None, without: Ids | None = None):
+        super().__init__(store, max_seq_len, only, without)
+        if only is None:
+            self.targets = len(store.tokens) - len(store) - int(self.lengths(self._without).sum())
+        else:
+            self.targets = int(self.lengths(only).sum())
+
+    def lengths(self, ids: Ids) -> Ids:
+        return np.asarray(self.store.offsets[ids + 1] - self.store.offsets[ids] - 1)
+
+    def read(self, piece: Piece) -> list[Segment]:
+        tokens = self.store.tokens[self._span(piece)].astype(np.int64)
+        return [Segment(tokens[:-1], tokens[1:])]
+
+    def count_targets(self, pieces: Pieces) -> int:
+        return int(pieces[:, LENGTH].sum())
+
+    def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
+        (segment,) = self.read(piece._replace(start=0))
+        tokens = segment.inputs[:SAMPLE_PROMPT_TOKENS].tolist()
+        return SamplePrompt(tokens, shown=tokens[1:], stop_ids=tokenizer.stop_ids)
+
+
+def kept_tokens(mask: NDArray[np.bool_], max_seq_len: int) -> int:
+    """Up to the last whole reply that fits a row, else as much of the first reply as fits, else nothing."""
+    fitting = mask[: max_seq_len + 1]
+    following = np.append(mask[1 : max_seq_len + 2], False)[: len(fitting)]
+    reply_ends = np.flatnonzero(fitting & ~following)
+    if len(reply_ends):
+        return int(reply_ends[-1]) + 1
+    return len(fitting) if fitting.any() else 0
+
+
+class Conversations(_StoredExamples):
+    """Conversations, each cut to fit one row, in which only the assistant's tokens are targets."""
+
+    kind: Kind = "chat"
+
+    def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None = None, without: Ids | None = None):
+        super().__init__(store, max_seq_len, only, without)
+        self.targets = 0
+        self._lengths = np.zeros(len(store), np.int32)
+        for document in self.ids(np.arange(self.count)):
+            mask = store.masks[store.offsets[document] : store.offsets[document + 1]]
+            kept = kept_tokens(mask, max_seq_len)
+            self._lengths[document] = max(0, kept - 1)
+            self.targets += int(np.count_nonzero(mask[1:kept]))
+            self.lost_targets += int(np.count_nonzero(mask[kept:]))
+            self.dropped += not kept
+
+    def lengths(self, ids: Ids) -> Ids:
+        return self._lengths[ids].astype(np.int64)
+
+    def read(self, piece: Piece) -> list[Segment]:
+        span = self._span(piece)
+        tokens, is_target = self.store.tokens[span].astype(np.int64), self.store.masks[span]
+        return [Segment(tokens[:-1], np.where(is_target[1:], tokens[1:], IGNORE))]
+
+    def count_targets(self, pieces: Pieces) -> int:
+        firsts = (self.store.offsets[pieces[:, EXAMPLE]] + pieces[:, START] + 1).tolist()
+        spans = zip(firsts, pieces[:, LENGTH].tolist(), strict=True)
+        return sum(int(np.count_nonzero(self.store.masks[first : first + length])) for first, length in spans)
+
+    def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
+        (segment,) = self.read(piece)
+        first_reply = int((segment.targets != IGNORE).argmax()) + 1
+        tokens = segment.inputs[:first_reply].tolist()
+        return SamplePrompt(tokens, shown=tokens[-SHOWN_PROMPT_TOKENS:], stop_ids=ChatFormat(tokenizer).stop_ids)
+
+    def notes(self) -> list[str]:
+        if not self.lost_targets:
+            return super().notes()
+        share = self.lost_targets / (self.lost_targets + self.targets)
+        note = f"--max-seq-len {self.max_seq_len} cuts off {share:.1%} of the assistant's tokens"
+        if self.dropped:
+            note += f", and all of {self.dropped:,} conversations"
+        return [*super().notes(), note]
+
+
+EXAMPLE_CLASSES: dict[Kind, type[Texts | Conversations]] = {"text": Texts, "chat": Conversations}
+
+
+def stored_examples(
+    store: TokenStore, max_seq_len: int, *, only: Ids | None = None, without: Ids | None = None
+) -> Texts | Conversations:
+    """The store's documents, as the class for their kind."""
+    return EXAMPLE_CLASSES[store.kind](store, max_seq_len, only, without)
+
+
+def require_targets(examples: Examples, flag: str) -> None:
+    """Refuse examples that leave nothing to learn. `flag` is where they came from."""
+    if not examples.targets:
+        raise InputError(
+            f"no reply in {flag} starts within {examples.max_seq_len} tokens, so no target is left. "
+            "Raise --max-seq-len."
+        )

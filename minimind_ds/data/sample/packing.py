@@ -1,0 +1,93 @@
+"""Cut examples into pieces and pack the pieces into rows, from their lengths alone."""
+
+from __future__ import annotations
+
+import bisect
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minimind_ds.data.sample.shuffle import permuted
+
+
+class Piece(NamedTuple):
+    """As much of one example as goes into one row."""
+
+    example: int  # its id
+    start: int  # the piece's first position in the example
+    length: int  # in positions
+
+
+Pieces = NDArray[np.int64]  # [pieces, 3]: one `Piece` a line
+EXAMPLE, START, LENGTH = range(3)
+
+
+def each_piece(pieces: Pieces) -> Iterator[Piece]:
+    """The lines of `pieces`, with named fields."""
+    return map(Piece._make, pieces.tolist())
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Pieces, grouped into rows."""
+
+    pieces: Pieces
+    bounds: NDArray[np.int64]  # [rows + 1]: where each row starts in `pieces`, then the total
+
+    def __len__(self) -> int:
+        return len(self.bounds) - 1
+
+    def __getitem__(self, row: int) -> Pieces:
+        return self.pieces[self.bounds[row] : self.bounds[row + 1]]
+
+    def digest(self) -> str:
+        """A hash by which a checkpoint knows that the plan is still the same."""
+        plan = self.pieces.astype("<i8").tobytes() + self.bounds.astype("<i8").tobytes()
+        return hashlib.sha256(plan).hexdigest()[:16]
+
+
+def cut(ids: NDArray[np.int64], lengths: NDArray[np.int64], longest: int) -> Pieces:
+    """Each example as pieces of `longest` positions, and a shorter last one."""
+    counts = -(-lengths // longest)  # [examples]: rounded up
+    first_piece = np.cumsum(counts) - counts
+    number_in_example = np.arange(counts.sum()) - first_piece.repeat(counts)  # [pieces]
+    starts = number_in_example * longest
+    return np.stack([ids.repeat(counts), starts, np.minimum(lengths.repeat(counts) - starts, longest)], axis=1)
+
+
+def pack(pieces: Pieces, sizes: NDArray[np.int64], width: int, *shuffle_key: int) -> Rows:
+    """Rows of at most `width`, in a shuffled order: packing leaves them ordered by their longest piece."""
+    longest_first = np.argsort(-sizes, kind="stable")
+    row_of_piece, row_count = _best_fit(sizes[longest_first].tolist(), width)
+    row_of_piece = permuted(row_of_piece, row_count, *shuffle_key)
+    bounds = np.concatenate([[0], np.cumsum(np.bincount(row_of_piece, minlength=row_count))])
+    return Rows(pieces[longest_first][np.argsort(row_of_piece, kind="stable")], bounds)
+
+
+def _best_fit(sizes: list[int], width: int) -> tuple[NDArray[np.int64], int]:
+    """Best-fit bin packing: each piece goes to the fullest row that has room. Returns its row, and how many rows."""
+    rows_with_room: dict[int, list[int]] = {}
+    rooms: list[int] = []  # the keys of rows_with_room, sorted
+    row_of_piece = []
+    row_count = 0
+    for size in sizes:
+        index = bisect.bisect_left(rooms, size)
+        if index == len(rooms):
+            row, room = row_count, width
+            row_count += 1
+        else:
+            room = rooms[index]
+            row = rows_with_room[room].pop()
+            if not rows_with_room[room]:
+                del rows_with_room[room], rooms[index]
+        row_of_piece.append(row)
+        room -= size
+        if room:
+            if room not in rows_with_room:
+                bisect.insort(rooms, room)
+            rows_with_room.setdefault(room, []).append(row)
+    return np.array(row_of_piece, np.int64), row_count

@@ -1,0 +1,129 @@
+"""Fix each step's examples from the data, the seed, the position and the step size, and from nothing else.
+
+An epoch is a shuffle of the examples, cut into windows. A window is packed into rows only when it is reached, so
+any position of any corpus is quick to find. A step is the next few rows.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from minimind_ds.config.batch import ceil_div
+from minimind_ds.data.sample.examples import Examples
+from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, cut, pack
+from minimind_ds.data.sample.shuffle import permuted
+
+WINDOW_SIZE = 16384
+
+
+class Position(NamedTuple):
+    """A place in the endless order of rows."""
+
+    epoch: int = 0
+    window: int = 0
+    row: int = 0
+
+
+Range = tuple[Position, Position]  # from the first, up to but without the second
+
+
+@dataclass(frozen=True)
+class Step:
+    """The rows of one optimizer step, on all ranks together."""
+
+    examples: Examples  # what the rows' pieces are read from
+    rows: list[Pieces]
+    targets: int
+    start: Position
+    end: Position
+
+    @property
+    def pieces(self) -> Pieces:
+        """Of all rows."""
+        return np.concatenate(self.rows)
+
+    @property
+    def example_ids(self) -> list[int]:
+        """Of the examples that the step reads from."""
+        return sorted(set(self.pieces[:, EXAMPLE].tolist()))
+
+    @property
+    def context(self) -> float:
+        """How many positions a token attends to, on average."""
+        lengths = self.pieces[:, LENGTH]
+        return float((lengths * (lengths + 1)).sum() / 2 / lengths.sum())
+
+
+def skip_past(position: Position, ranges: Sequence[Range]) -> Position:
+    """The first position from `position` on that lies in none of `ranges`."""
+    for start, end in sorted(ranges):
+        if start <= position < end:
+            position = end
+    return position
+
+
+class Sampler:
+    """The order in which a run meets its examples. Every rank works out the same one, with no communication."""
+
+    def __init__(self, examples: Examples, seed: int, window_size: int = WINDOW_SIZE) -> None:
+        self.examples = examples
+        self.seed = seed
+        self.windows = ceil_div(examples.count, window_size)
+        self._latest: tuple[tuple[int, int], Rows] | None = None
+
+    def window(self, epoch: int, window: int) -> Rows:
+        """The rows of one window."""
+        latest = self._latest  # read once: the prefetch thread shares it
+        if latest and latest[0] == (epoch, window):
+            return latest[1]
+        count, width = self.examples.count, self.examples.max_seq_len
+        places = np.arange(count * window // self.windows, count * (window + 1) // self.windows)
+        ids = self.examples.ids(permuted(places, count, self.seed, epoch))
+        pieces = cut(ids, self.examples.lengths(ids), width)
+        rows = pack(pieces, pieces[:, LENGTH], width, self.seed, epoch, window)
+        self._latest = ((epoch, window), rows)
+        return rows
+
+    def steps_per_epoch(self, rows_per_step: int) -> int:
+        """Exact for one window; for more, an estimate from the first."""
+        return max(1, ceil_div(len(self.window(0, 0)) * self.windows, rows_per_step))
+
+    def digest(self, position: Position) -> str:
+        """A hash of the window that `position` lies in."""
+        return self.window(position.epoch, position.window).digest()
+
+    def step(self, start: Position, rows_per_step: int) -> Step:
+        """The rows from `start` on. A step ends with its epoch, so an epoch's last one may be short."""
+        position = start
+        rows: list[Pieces] = []
+        while len(rows) < rows_per_step:
+            window = self.window(position.epoch, position.window)
+            end = min(len(window), position.row + rows_per_step - len(rows))
+            rows += [window[row] for row in range(position.row, end)]
+            if end < len(window):
+                position = position._replace(row=end)
+            elif position.window + 1 < self.windows:
+                position = Position(position.epoch, position.window + 1)
+            else:
+                position = Position(position.epoch + 1)
+                if rows:
+                    break
+        return Step(self.examples, rows, self.examples.count_targets(np.concatenate(rows)), start, position)
+
+    def steps(self, position: Position, rows_per_step: int, passed_over: Sequence[Range] = ()) -> Iterator[Step]:
+        """Steps without end. None starts inside a range of `passed_over`."""
+        while True:
+            step = self.step(skip_past(position, passed_over), rows_per_step)
+            yield step
+            position = step.end
+
+    def epoch_steps(self, rows_per_step: int) -> Iterator[Step]:
+        """The steps of the first epoch."""
+        for step in self.steps(Position(), rows_per_step):
+            if step.start.epoch:
+                return
+            yield step

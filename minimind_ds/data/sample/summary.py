@@ -1,0 +1,44 @@
+"""What a store holds, for people to look at."""
+
+from __future__ import annotations
+
+import itertools
+from typing import Any
+
+import numpy as np
+
+from minimind_ds.data.sample.examples import stored_examples
+from minimind_ds.data.store.token_store import TokenStore
+
+MAX_MEASURED_DOCUMENTS = 1_000_000
+MAX_SHOWN_TOKENS = 400
+PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 100}
+
+
+def summarise(store: TokenStore, max_seq_len: int) -> dict[str, Any]:
+    """The figures of `prepare --json`."""
+    chosen = np.arange(0, len(store), -(-len(store) // MAX_MEASURED_DOCUMENTS))
+    lengths = store.offsets[chosen + 1] - store.offsets[chosen]
+    examples = stored_examples(store, max_seq_len)
+    keys = ("documents", "tokens", "fingerprint", "tokenizer_fingerprint", "kind", "records", "counts")
+    return {
+        **{key: store.manifest[key] for key in keys},
+        "lengths": {name: int(np.percentile(lengths, share)) for name, share in PERCENTILES.items()},
+        "targets": examples.targets,
+        "lost_targets": examples.lost_targets,
+        "dropped_conversations": examples.dropped,
+        "notes": examples.notes(),
+    }
+
+
+def with_mask(store: TokenStore, document: int) -> str:
+    """The document's text, with the tokens that are trained on between ⟦ and ⟧."""
+    start, end = store.offsets[document : document + 2]
+    shown = slice(start, min(end, start + MAX_SHOWN_TOKENS))
+    tokens = store.tokens[shown].tolist()
+    mask = [False, *store.masks[shown][1:].tolist()]  # nothing comes before the first token to predict it
+    text = ""
+    for is_target, run in itertools.groupby(zip(mask, tokens, strict=True), key=lambda pair: pair[0]):
+        part = store.tokenizer.decode([token for _, token in run])
+        text += f"⟦{part}⟧" if is_target else part
+    return text + ("…" if shown.stop < end else "")

@@ -1,0 +1,128 @@
+"""A conversation's tokens under the tokenizer's chat template, and which of them are the assistant's."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import jinja2
+import numpy as np
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from numpy.typing import NDArray
+
+from minimind_ds.data.read.formats import BadRecord
+from minimind_ds.data.read.records import Conversation, Message
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.errors import InputError
+
+# Put inside special tokens that a message spells out, so that they cannot pass for the template's own.
+# It is a lone surrogate, which the readers let into no text.
+QUOTE = "\ud800"
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """A conversation as text."""
+
+    text: str
+    replies: list[tuple[int, int]]  # character spans, end token included
+    quoted: list[int]  # a character inside each special token that is only text
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+class ChatFormat:
+    """A tokenizer's chat template, and what it writes around a reply."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self.tokenizer = tokenizer
+        # The settings are the ones transformers renders with.
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+        )
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.globals |= {"raise_exception": _refuse, "bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+        self._specials = re.compile("|".join(map(re.escape, tokenizer.specials)) or "$^")
+        try:
+            source = re.sub(r"(\{%-?\s*)(end)?generation\b", r"\1\2with", tokenizer.chat_template)
+            self._template = environment.from_string(source)
+            self._reply_prompt, self._reply_header, self._reply_end = self._learn_reply_frame()
+        except (jinja2.TemplateError, BadRecord) as error:
+            raise InputError(f"the tokenizer's chat template cannot be used: {error}") from None
+
+    def _learn_reply_frame(self) -> tuple[str, str, str]:
+        """What the template writes to ask for a reply, what opens every reply, and the token that closes one."""
+        question = [{"role": "user", "content": "?"}]
+        asked, prompted = self.text(question), self.text(question, prompt=True)
+        replies = [{"role": "assistant", "content": "\1", **extra} for extra in ({}, {"reasoning_content": "\2"})]
+        answered = [self.text([*question, reply]) for reply in replies]
+        header = os.path.commonprefix([prompted, *answered])[len(asked) :].split("<think>")[0]
+        end = self._specials.search(answered[0].rpartition("\1")[2])
+        if not prompted.startswith(asked) or not self._specials.search(header) or not end:
+            raise jinja2.TemplateError("it does not open and close replies with special tokens, as ChatML does")
+        return prompted[len(asked) :], header, end[0]
+
+    def text(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
+        """The template's output. With `prompt` it ends by asking for a reply."""
+        try:
+            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
+        except (jinja2.TemplateError, TypeError) as error:
+            raise BadRecord(f"the chat template refuses this conversation: {error}") from None
+
+    def _quote(self, value: Any) -> Any:
+        if isinstance(value, str):
+            return self._specials.sub(lambda found: found[0][0] + QUOTE + found[0][1:], value)
+        if isinstance(value, dict):
+            return {self._quote(key): self._quote(item) for key, item in value.items()}
+        return [self._quote(item) for item in value] if isinstance(value, list) else value
+
+    def render(self, conversation: Conversation, prompt: bool = False) -> Rendered:
+        """The template's output, with the places of the replies."""
+        text = self.text(self._quote(conversation.messages), self._quote(conversation.tools), prompt)
+        quotes = [found.start() for found in re.finditer(QUOTE, text)]
+        spans, end = [], 0
+        while (start := text.find(self._reply_header, end)) >= 0:
+            # What the generation prompt supplies, such as an empty thought, is not the assistant's to learn.
+            start += len(self._reply_prompt if text.startswith(self._reply_prompt, start) else self._reply_header)
+            if (end := text.find(self._reply_end, start)) < 0:
+                break
+            end += len(self._reply_end)
+            spans.append((start, end))
+        replies = [(a - bisect_left(quotes, a), b - bisect_left(quotes, b)) for a, b in spans]
+        return Rendered(text.replace(QUOTE, ""), replies, [place - count for count, place in enumerate(quotes)])
+
+    def encode(self, rendered: Sequence[Rendered]) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
+        """The ids of each conversation, and a mask that is true on the assistant's."""
+        texts = [one.text for one in rendered]
+        encodings = self.tokenizer.with_specials.encode_batch(texts, add_special_tokens=False)
+        return [self._masked(one, encoding) for one, encoding in zip(rendered, encodings, strict=True)]
+
+    def _masked(self, rendered: Rendered, encoding: Any) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
+        ids = np.array(encoding.ids, np.int32)
+        ends = np.array([end for _, end in encoding.offsets], np.int64)
+        mask = np.zeros(len(ids), np.bool_)
+        for span in rendered.replies:
+            first, last = np.searchsorted(ends, span, side="right")
+            mask[first:last] = True
+        if not rendered.quoted:
+            return ids, mask
+        spelled = [[token] for token in ids.tolist()]
+        for index in np.searchsorted(ends, rendered.quoted, side="right"):
+            spelled[index] = self.tokenizer.encode(self.tokenizer.decode([ids[index]]))
+        return np.concatenate(spelled, dtype=np.int32), mask.repeat([len(tokens) for tokens in spelled])
+
+    def prompt_ids(self, messages: list[Message]) -> list[int]:
+        """The tokens that ask for a reply to `messages`."""
+        return list(self.encode([self.render(Conversation(messages), prompt=True)])[0][0].tolist())
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens that end a reply."""
+        return sorted({*self.tokenizer.stop_ids, self.tokenizer.vocabulary[self._reply_end]})

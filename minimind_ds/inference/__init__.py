@@ -1,0 +1,1 @@
+"""A model in use: loading it with its tokenizer, and generating text."""

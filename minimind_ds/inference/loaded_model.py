@@ -1,0 +1,64 @@
+"""A saved model with its tokenizer, ready to continue a text or to chat."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from functools import cached_property
+
+from minimind_ds.data.read.records import Message
+from minimind_ds.data.tokenize.chat import ChatFormat
+from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from minimind_ds.errors import InputError
+from minimind_ds.inference.generator import Prompt, Sampling, continuation
+from minimind_ds.model.folder import SavedModel, open_model
+from minimind_ds.model.transformer import ComputePath, Transformer
+from minimind_ds.runtime import device as devices
+
+
+def tokenizer_of(model: SavedModel, given: str | None) -> Tokenizer:
+    """The model's own tokenizer, or `given` if it has none. A mismatch is refused."""
+    has_own = model.path.is_dir() and any(model.path.glob("tokenizer.*"))
+    if not has_own and not given:
+        raise InputError(f"{model.path} comes with no tokenizer. Pass the one it was trained with as --tokenizer.")
+    tokenizer = load_tokenizer(given or model.path)
+    if has_own and given and (own := load_tokenizer(model.path).fingerprint) != tokenizer.fingerprint:
+        raise InputError(f"{model.path} was trained with tokenizer {own}, but {given} is {tokenizer.fingerprint}")
+    if tokenizer.size > model.shape.vocab_size:
+        raise InputError(f"the tokenizer has {tokenizer.size} tokens, but {model.path} has {model.shape.vocab_size}")
+    return tokenizer
+
+
+class LoadedModel:
+    """A model in fp32 on the first GPU, or on the CPU."""
+
+    def __init__(self, name: str, tokenizer: str | None = None) -> None:
+        self.saved = open_model(name)
+        self.tokenizer = tokenizer_of(self.saved, tokenizer)
+        self.model = Transformer(self.saved.shape, self.saved.weights(), devices.pick())
+        self.model.use(ComputePath(chunked_head=True))
+
+    @cached_property
+    def chat(self) -> ChatFormat:
+        return ChatFormat(self.tokenizer)
+
+    def continue_text(self, prompt: str, sampling: Sampling, seed: int | None = None) -> Iterator[str]:
+        """What follows `prompt`, as it is generated."""
+        tokens = [self.tokenizer.bos_id, *self.tokenizer.encode(prompt)]
+        return self._stream(Prompt(tokens, seed), sampling, self.tokenizer.stop_ids)
+
+    def reply(self, messages: list[Message], sampling: Sampling, seed: int | None = None) -> Iterator[str]:
+        """The oldest exchanges are forgotten when the conversation outgrows the rows that the model was trained on."""
+        limit = self.saved.trained.get("max_seq_len", self.saved.shape.max_positions)
+        system = [message for message in messages if message["role"] == "system"]
+        turns = [message for message in messages if message["role"] != "system"]
+        while len(tokens := self.chat.prompt_ids(system + turns)) > limit * 3 // 4 and len(turns) > 2:
+            turns = turns[2:]
+        return self._stream(Prompt(tokens, seed), sampling, self.chat.stop_ids)
+
+    def _stream(self, prompt: Prompt, sampling: Sampling, stop_ids: list[int]) -> Iterator[str]:
+        if len(prompt.tokens) + sampling.max_new_tokens > self.saved.shape.max_positions:
+            raise InputError(
+                f"{len(prompt.tokens):,} tokens of prompt and --max-new-tokens {sampling.max_new_tokens:,} are over "
+                f"the model's {self.saved.shape.max_positions:,} positions"
+            )
+        return self.tokenizer.decode_stream(continuation(self.model, prompt, sampling, stop_ids, self.tokenizer.size))

@@ -1,0 +1,1 @@
+"""The machine and the other ranks: device, launcher, rendezvous, heartbeat and signals."""

@@ -1,0 +1,192 @@
+"""The ranks of a job, and the few things that they tell each other outside DeepSpeed."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import pickle
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from minimind_ds.errors import InputError, MinimindError, RankError, RunError
+from minimind_ds.runtime import device as devices
+from minimind_ds.runtime import rendezvous
+from minimind_ds.runtime.heartbeat import Heartbeat, lost_contact
+from minimind_ds.runtime.signals import StopRequest
+
+Value = TypeVar("Value")
+Report = TypeVar("Report", bound=NamedTuple)
+LINK_FAILURE_SIGNS = ("gloo", "Connection reset", "Connection closed", "NCCL")
+STORE_VALUE_BYTES = 1 << 22  # the store refuses values over 8 MB
+
+
+@dataclass
+class Cluster:
+    """The defaults are one rank alone, for which nothing needs setting up."""
+
+    rank: int = 0
+    size: int = 1
+    local_size: int = 1
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    store: dist.Store | None = None
+    heartbeat: Heartbeat | None = None
+    host_group: Any = None  # gloo, where the default process group is NCCL
+    _rounds: Iterator[int] = field(default_factory=itertools.count)
+
+    @property
+    def is_leader(self) -> bool:
+        """Rank 0 has the screen and the run folder."""
+        return self.rank == 0
+
+    def gather(self, value: Value) -> list[Value]:
+        """Every rank's value. It polls the store, so it can wait for hours, where a collective would time out."""
+        if self.store is None or self.size == 1:
+            return [value]
+        store, prefix, data = self.store, f"gather/{next(self._rounds)}", pickle.dumps(value)
+        starts = range(0, len(data), STORE_VALUE_BYTES)
+        for part, start in enumerate(starts):
+            store.set(f"{prefix}/{self.rank}/{part}", data[start : start + STORE_VALUE_BYTES])  # type: ignore[arg-type]
+        store.set(f"{prefix}/{self.rank}", str(len(starts)))
+        keys = [f"{prefix}/{rank}" for rank in range(self.size)]
+        pause = 0.001
+        while not store.check(keys):
+            time.sleep(pause)
+            pause = min(0.1, pause * 1.5)
+        return [
+            pickle.loads(b"".join(store.get(f"{key}/{part}") for part in range(int(store.get(key))))) for key in keys
+        ]
+
+    def run_on_all(self, work: Callable[[], Value]) -> Value:
+        """Do `work` on every rank. If it fails on any, all raise the same error."""
+        result: Any = None
+        failure = None
+        try:
+            result = work()
+        except MinimindError as error:
+            failure = error
+        failures = self.gather(failure)
+        for rank, found in enumerate(failures):
+            if found:
+                kind = RunError if isinstance(found, RankError) else type(found)
+                raise kind(f"on rank {rank}: {found}" if rank else str(found))
+        return result
+
+    def run_on_leader(self, work: Callable[[], Value]) -> Value:
+        """Do `work` on rank 0. Every rank gets its result, or its error."""
+        result: Any = self.run_on_all(lambda: work() if self.is_leader else None)
+        return self.gather(result)[0]
+
+    def require_same(self, facts: dict[str, Any]) -> None:
+        """Refuse to go on unless all ranks have the same `facts`."""
+        first, *others = self.gather(facts)
+        for rank, theirs in enumerate(others, 1):
+            if differing := [f"{key} ({first[key]} and {theirs[key]})" for key in first if first[key] != theirs[key]]:
+                raise InputError(
+                    f"ranks 0 and {rank} differ in {', '.join(differing)}. Give every node the same files and flags."
+                )
+
+    def exchange(self, report: Report, sums: dict[str, float]) -> tuple[list[Report], dict[str, float]]:
+        """Every rank's `report`, a named tuple of numbers and flags; and `sums`, added up over the ranks.
+
+        It is quick enough for each step, and never touches the device.
+        """
+        table = torch.zeros(self.size, len(report) + len(sums), dtype=torch.float64)
+        table[self.rank] = torch.tensor([*report, *sums.values()], dtype=torch.float64)
+        if self.size > 1:
+            dist.all_reduce(table, group=self.host_group)
+        # All of it travelled as floats, so each field gets its type back.
+        reports = [
+            report._make(type(own)(value) for own, value in zip(report, row, strict=True))
+            for row in table[:, : len(report)].tolist()
+        ]
+        return reports, dict(zip(sums, table[:, len(report) :].sum(0).tolist(), strict=True))
+
+    def barrier(self) -> None:
+        """Wait until every rank has come this far."""
+        if self.size > 1:
+            dist.all_reduce(torch.zeros(1), group=self.host_group)
+
+
+@functools.cache
+def _connect() -> Cluster:
+    """Once a process: several runs may follow each other in it."""
+    rendezvous.discover()
+    rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    # torchrun keeps its store when it restarts the ranks, with all that the last attempt left in it.
+    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), rendezvous.open_store())
+    cluster = Cluster(rank, size, store=dist.PrefixStore("minimind-ds", store))
+    # The first rank of each node is local rank 0, also where containers on one machine share its name.
+    hosts = cluster.gather((socket.gethostname(), os.environ["LOCAL_RANK"] == "0"))
+    cluster.local_size = sum(name == hosts[rank][0] for name, _ in hosts)
+    cluster.device = cluster.run_on_all(lambda: devices.pick(int(os.environ["LOCAL_RANK"])))
+    os.environ.setdefault("DS_ACCELERATOR", cluster.device.type)
+    devices.tune_host(cluster.device, cluster.local_size)
+    rendezvous.choose_interface(on_one_host=sum(first for _, first in hosts) == 1)
+    on_gpu = cluster.device.type == "cuda"
+    if on_gpu and rank == 0 and (warning := rendezvous.gpu_binding_warning(cluster.local_size)):
+        print(f"warning: {warning}", file=sys.stderr, flush=True)
+    if not dist.is_initialized():
+        dist.init_process_group(
+            "nccl" if on_gpu else "gloo",
+            store=dist.PrefixStore("group", store),
+            rank=rank,
+            world_size=size,
+            timeout=rendezvous.COLLECTIVE_TIMEOUT,
+            device_id=cluster.device if on_gpu else None,
+        )
+    if on_gpu and size > 1:
+        cluster.host_group = dist.new_group(backend="gloo", timeout=rendezvous.COLLECTIVE_TIMEOUT)
+    return cluster
+
+
+_visits = itertools.count()
+
+
+@contextmanager
+def join(stop: StopRequest) -> Iterator[Cluster]:
+    """Meet the other ranks, watch over them during the block, and leave together."""
+    cluster = _connect()
+    if cluster.size > 1 and cluster.store is not None:
+        own_connection = cluster.store.clone()  # type: ignore[attr-defined]
+        beats = dist.PrefixStore(f"heartbeat/{next(_visits)}", own_connection)
+        cluster.heartbeat = Heartbeat(beats, cluster.rank, cluster.size, stop)
+    try:
+        yield cluster
+    except MinimindError as error:
+        if error.on_every_rank:
+            _leave(cluster)
+        raise
+    except RuntimeError as error:
+        if isinstance(error, dist.DistError) or any(sign in str(error) for sign in LINK_FAILURE_SIGNS):
+            # NCCL names the cause in its last line, gloo in its first.
+            cause = str(error).strip().splitlines()[-1 if "NCCL" in str(error) else 0]
+            raise RankError(lost_contact(f"rank {cluster.rank}: {cause[-200:]}")) from None
+        raise
+    else:
+        _leave(cluster)
+    finally:
+        if cluster.heartbeat:
+            cluster.heartbeat.end()
+
+
+def _leave(cluster: Cluster) -> None:
+    """Rank 0 hosts the store, and launchers kill all ranks when one fails, so none leaves before the others."""
+    cluster.barrier()
+    if cluster.heartbeat:
+        cluster.heartbeat.end()
+    cluster.barrier()
+
+
+def disconnect() -> None:
+    """Before the process ends."""
+    if dist.is_initialized():
+        dist.destroy_process_group()

@@ -1,0 +1,131 @@
+"""Find the other ranks, whichever launcher started this one, and set the variables that DeepSpeed reads."""
+
+from __future__ import annotations
+
+import os
+import socket
+import sys
+import threading
+from datetime import timedelta
+
+import psutil
+import torch
+import torch.distributed as dist
+
+from minimind_ds.errors import InputError
+from minimind_ds.runtime import launch_env
+from minimind_ds.runtime.launch_env import LOOPBACK, free_port
+from minimind_ds.runtime.signals import ended_by_signals
+
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
+REMINDER_SECONDS = 30
+
+
+def discover() -> None:
+    """Afterwards RANK, LOCAL_RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT are all set."""
+    environment = os.environ
+    if "RANK" in environment and "WORLD_SIZE" in environment:
+        environment.setdefault("LOCAL_RANK", str(launch_env.local_rank()))
+    elif launch_env.under_srun() and not launch_env.under_mpi():
+        _from_slurm()
+    elif launch_env.under_mpi():
+        _from_mpi()
+    else:
+        environment.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1")
+    if environment["WORLD_SIZE"] == "1":
+        environment.setdefault("MASTER_ADDR", LOOPBACK)
+        environment.setdefault("MASTER_PORT", "0")  # a lone rank opens no port
+    if "MASTER_ADDR" not in environment:
+        raise InputError("several ranks were started, but MASTER_ADDR is not set. Set it to the first node's address.")
+    environment.setdefault("MASTER_PORT", "29500")
+
+
+def _from_slurm() -> None:
+    # With --gpus-per-task each rank sees only the one GPU that the scheduler chose for it.
+    local_rank = "0" if torch.cuda.device_count() == 1 else os.environ["SLURM_LOCALID"]
+    os.environ.update(
+        RANK=os.environ["SLURM_PROCID"], WORLD_SIZE=os.environ["SLURM_STEP_NUM_TASKS"], LOCAL_RANK=local_rank
+    )
+    if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+        os.environ.setdefault("MASTER_ADDR", LOOPBACK)
+
+
+def gpu_binding_warning(local_ranks: int) -> str | None:
+    """For ranks that Slurm has confined to one GPU each."""
+    if local_ranks == 1 or not launch_env.under_srun() or torch.cuda.device_count() != 1:
+        return None
+    return (
+        "Slurm shows each rank only its own GPU, as --gpus-per-task does. Where cgroups enforce that, NCCL cannot "
+        "reach the node's other GPUs, and fails. Ask for them with --gpus-per-node instead."
+    )
+
+
+def _from_mpi() -> None:
+    try:
+        from mpi4py import MPI
+    except (ImportError, RuntimeError) as error:
+        cause = str(error).splitlines()[0]
+        raise InputError(
+            f"started under MPI, but mpi4py cannot load it ({cause}). With srun, pass --mpi=none."
+        ) from None
+    world = MPI.COMM_WORLD
+    node = world.Split_type(MPI.COMM_TYPE_SHARED)
+    master = None
+    if world.rank == 0:
+        address = LOOPBACK if node.size == world.size else _own_address()
+        master = os.environ.get("MASTER_ADDR", address), os.environ.get("MASTER_PORT", str(free_port()))
+    address, port = world.bcast(master)
+    os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(node.rank))
+    os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
+    node.Free()
+
+
+def _interfaces() -> dict[str, str]:
+    return {
+        address.address: name
+        for name, addresses in psutil.net_if_addrs().items()
+        for address in addresses
+        if address.family == socket.AF_INET
+    }
+
+
+def _own_address() -> str:
+    named = os.environ.get("GLOO_SOCKET_IFNAME") or os.environ.get("NCCL_SOCKET_IFNAME", "")
+    outward = [(name, address) for address, name in _interfaces().items() if not address.startswith("127.")]
+    preferred = [address for name, address in outward if name.startswith(tuple(named.split(",")))]
+    return next(iter(preferred + [address for _, address in outward]), LOOPBACK)
+
+
+def choose_interface(on_one_host: bool) -> None:
+    """Gloo binds whatever the host name resolves to, which is often wrong. Use the route to the master instead."""
+    if "GLOO_SOCKET_IFNAME" in os.environ:
+        return
+    own = LOOPBACK
+    if not on_one_host:
+        with socket.socket(type=socket.SOCK_DGRAM) as probe:
+            if probe.connect_ex((os.environ["MASTER_ADDR"], 9)) == 0:  # sends nothing
+                own = probe.getsockname()[0]
+        if own.startswith("127."):
+            own = _own_address()
+    if name := _interfaces().get(own):
+        os.environ["GLOO_SOCKET_IFNAME"] = name
+
+
+def open_store() -> dist.Store:
+    """The key-value store that all ranks share. Waits until they have all come."""
+    if os.environ["WORLD_SIZE"] == "1":
+        return dist.HashStore()
+    where = f"{os.environ['MASTER_ADDR']}:{os.environ['MASTER_PORT']}"
+    waiting = f"rank {os.environ['RANK']} is still waiting for all {os.environ['WORLD_SIZE']} ranks to meet at {where}"
+    reminder = threading.Timer(REMINDER_SECONDS, lambda: print(waiting, file=sys.stderr, flush=True))
+    reminder.start()
+    try:
+        with ended_by_signals():
+            return next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))[0]
+    except dist.DistError as error:
+        raise InputError(
+            f"the ranks could not meet at {where} ({str(error).splitlines()[0]}). "
+            "Check the address, or choose a free --master_port."
+        ) from None
+    finally:
+        reminder.cancel()

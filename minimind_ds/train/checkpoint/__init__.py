@@ -1,0 +1,1 @@
+"""A run's state, and saving and loading it."""

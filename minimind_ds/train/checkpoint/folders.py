@@ -1,0 +1,140 @@
+"""Checkpoints on rank 0's disk. Each is also a model folder. docs/formats.md describes the files."""
+
+from __future__ import annotations
+
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors.torch import load_file
+
+from minimind_ds import files
+from minimind_ds.errors import InputError, RunError
+from minimind_ds.model.folder import WEIGHTS, numbered_checkpoints, save_tensors
+from minimind_ds.model.layers import Weights
+from minimind_ds.train.checkpoint.state import RunState
+
+FORMAT_VERSION = 1
+STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
+RANDOM_STATE = "random_state"
+KEPT = 3
+
+
+class Damaged(Exception):
+    """A checkpoint fails its checksums."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A checkpoint that has been found whole."""
+
+    path: Path
+    state: RunState
+
+    def tensors(self) -> Weights:
+        """The weights and the optimizer's state."""
+        return load_file(self.path / WEIGHTS) | load_file(self.path / OPTIMIZER)
+
+
+def _write_state(folder: Path, state: RunState, digests: dict[str, str]) -> None:
+    body = {"format_version": FORMAT_VERSION, "files": digests, "state": state.model_dump(mode="json")}
+    files.write_json(folder / STATE, {**body, "checksum": files.json_digest(body)})
+
+
+def read_checkpoint(path: Path, verify_files: bool = True) -> Checkpoint:
+    """Raises `Damaged` unless it is whole."""
+    try:
+        body = files.read_json(path / STATE)
+    except InputError as error:
+        raise Damaged(str(error)) from None
+    checksum = body.pop("checksum", None)
+    if checksum != files.json_digest(body):
+        raise Damaged(f"{STATE} fails its checksum")
+    files.require_format(body, FORMAT_VERSION, path / STATE)
+    for name, digest in body["files"].items() if verify_files else ():
+        if not (path / name).is_file() or files.file_digest(path / name) != digest:
+            raise Damaged(f"{name} is missing or fails its checksum")
+    return Checkpoint(path, RunState.model_validate(body["state"]))
+
+
+def _is_healthy(path: Path) -> bool:
+    try:
+        return read_checkpoint(path, verify_files=False).state.guard.healthy
+    except Damaged:
+        return False
+
+
+class Checkpoints:
+    """A run's `checkpoints` folder."""
+
+    def __init__(self, run: Path, warn: Callable[[str], None]) -> None:
+        self.run, self.folder, self.warn = run, run / "checkpoints", warn
+
+    def path(self, step: int) -> Path:
+        """Where the checkpoint of `step` is, or would be."""
+        return self.folder / f"step-{step}"
+
+    def newest(self, suits: Callable[[RunState], bool] = lambda state: True) -> Checkpoint | None:
+        """The newest that is whole. Damaged ones before it are set aside, so that their steps can be saved again."""
+        damaged = {}
+        for path in numbered_checkpoints(self.run):
+            try:
+                found = read_checkpoint(path)
+            except Damaged as problem:
+                damaged[path] = problem
+                continue
+            if suits(found.state):
+                for bad, cause in damaged.items():
+                    self.warn(f"checkpoint {bad} is damaged ({cause}); using {path.name}")
+                    aside = bad.with_name(f"{bad.name}.damaged")
+                    shutil.rmtree(aside, ignore_errors=True)
+                    bad.rename(aside)
+                return found
+        if damaged:
+            causes = "; ".join(f"{path.name}: {cause}" for path, cause in damaged.items())
+            raise RunError(f"no checkpoint in {self.folder} is whole ({causes}). Restore one, or use a new --out.")
+        return None
+
+    def save(self, state: RunState, write_model: Callable[[Path], None], moments: Weights) -> None:
+        """Write one, and prune the old ones."""
+        try:
+            self._write(state, write_model, moments)
+        except OSError:
+            # On a full disk, a new checkpoint is worth more than two old ones. The best of those saved stays.
+            if newest := self.newest():
+                self.prune(newest.state.best_step, keep=1)
+            self._write(state, write_model, moments)
+        self.prune(state.best_step)
+
+    def _write(self, state: RunState, write_model: Callable[[Path], None], moments: Weights) -> None:
+        with files.atomic_folder(self.path(state.step)) as folder:
+            write_model(folder)
+            save_tensors(moments, folder / OPTIMIZER)
+            _write_state(folder, state, {file.name: files.file_digest(file) for file in sorted(folder.iterdir())})
+
+    def replace_state(self, state: RunState) -> None:
+        """Replace the state of a saved step whose tensors have not changed."""
+        folder = self.path(state.step)
+        _write_state(folder, state, files.read_json(folder / STATE)["files"])
+
+    def prune(self, best_step: int | None, keep: int = KEPT) -> None:
+        """Keep the newest `keep`, the best, and the last healthy ones."""
+        paths = numbered_checkpoints(self.run)
+        kept = {*paths[:keep], self.path(best_step) if best_step is not None else None}
+        # Two, since the update just before the newest may prove to be the one that did the damage.
+        kept.update([path for path in paths if _is_healthy(path)][: min(2, keep)])
+        self._remove([path for path in paths if path not in kept])
+
+    def remove_after(self, step: int) -> None:
+        """Delete those of later steps."""
+        self._remove([path for path in numbered_checkpoints(self.run) if int(path.name.split("-")[1]) > step])
+
+    def _remove(self, paths: list[Path]) -> None:
+        for path in paths:
+            # Renamed first, so that a kill leaves no half of a checkpoint under a checkpoint's name.
+            doomed = files.sibling(path, files.REPLACED)
+            shutil.rmtree(doomed, ignore_errors=True)
+            path.rename(doomed)
+        for leftover in self.folder.glob(".step-*"):
+            shutil.rmtree(leftover, ignore_errors=True)

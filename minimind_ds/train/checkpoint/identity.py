@@ -1,0 +1,57 @@
+"""What a resume may not change."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
+
+from minimind_ds.config.settings import OptimizerName
+from minimind_ds.model.presets import ModelShape
+
+SHAPE_PREFIX = "model "
+
+
+class RunIdentity(BaseModel):
+    """Saved under format 1's keys, which are also how messages name the fields.
+
+    A new field needs a default that is true of the checkpoints that lack it.
+    """
+
+    model_config = ConfigDict(frozen=True, populate_by_name=True)
+
+    tokenizer: str  # its fingerprint
+    data: str  # the training store's fingerprint
+    held_out: int = Field(validation_alias="documents held out of --data")
+    shape: ModelShape
+    initial_weights: str | None = Field(validation_alias="initial weights")  # a digest; None for random ones
+    seed: int
+    max_seq_len: int
+    optimizer: OptimizerName
+    objective: str = "next token"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _gather_shape(cls, saved: dict[str, Any]) -> dict[str, Any]:
+        if "shape" in saved:
+            return saved
+        shape = {key.removeprefix(SHAPE_PREFIX): value for key, value in saved.items() if key.startswith(SHAPE_PREFIX)}
+        return saved | {"shape": ModelShape.from_dict(shape)}
+
+    @model_serializer
+    def as_saved(self) -> dict[str, Any]:
+        """Flat, under the saved keys."""
+        saved: dict[str, Any] = {}
+        for name, field in type(self).model_fields.items():
+            if name == "shape":
+                saved |= {SHAPE_PREFIX + key: value for key, value in self.shape.to_dict().items()}
+            else:
+                saved[str(field.validation_alias or name)] = getattr(self, name)
+        return saved
+
+    def changes_from(self, earlier: RunIdentity) -> list[str]:
+        """In words, for the message that refuses a resume."""
+        if self.data != earlier.data:
+            earlier = earlier.model_copy(update={"held_out": self.held_out})  # that follows from the data
+        now = self.as_saved()
+        return [f"{key} was {old} and is now {now[key]}" for key, old in earlier.as_saved().items() if now[key] != old]

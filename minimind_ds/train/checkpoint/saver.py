@@ -1,0 +1,134 @@
+"""When and what a run saves and loads. Every rank calls these; only rank 0 touches the disk."""
+
+from __future__ import annotations
+
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from minimind_ds.data.sample.sampler import Sampler
+from minimind_ds.errors import RunError
+from minimind_ds.files import atomic_folder
+from minimind_ds.model.layers import Weights
+from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoint, Checkpoints
+from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.engine.engine import Engine
+from minimind_ds.train.logs.journal import Journal
+
+SAVE_SECONDS = 600
+
+
+class Saver:
+    """Moves the engine's tensors and the run's state to and from the run folder `out`."""
+
+    def __init__(
+        self,
+        out: Path,
+        *,
+        save_every: int | None,
+        engine: Engine,
+        cluster: Cluster,
+        journal: Journal,
+        sampler: Sampler,
+        first_weights: Callable[[], Weights],
+        write_model: Callable[[Path, Weights], None],
+    ) -> None:
+        self._out = out
+        self._save_every = save_every
+        self._engine = engine
+        self._cluster = cluster
+        self._journal = journal
+        self._sampler = sampler
+        self._first_weights = first_weights
+        self._write_model = write_model
+        self._checkpoints = Checkpoints(out, journal.warn)
+        self._saved_step: int | None = None
+        self._last_try = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        """Whether this rank wants a save after `step`. By the clock, only rank 0 decides."""
+        if self._save_every:
+            return step % self._save_every == 0
+        return self._cluster.is_leader and time.monotonic() - self._last_try >= SAVE_SECONDS
+
+    def newest(self, suits: Callable[[RunState], bool]) -> Checkpoint | None:
+        """The newest whole checkpoint whose state `suits`."""
+        return self._cluster.run_on_leader(lambda: self._checkpoints.newest(suits))
+
+    def has_step(self, step: int) -> bool:
+        """Whether there is a checkpoint of `step`."""
+        return self._cluster.run_on_leader(self._checkpoints.path(step).is_dir)
+
+    def remove_after(self, step: int) -> None:
+        """Delete the checkpoints of later steps."""
+        self._write(lambda: self._checkpoints.remove_after(step))
+
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        """Put a checkpoint into the engine or, with none, the run's first weights."""
+        read = checkpoint.tensors if checkpoint else self._first_weights
+        tensors = self._cluster.run_on_all(read if self._cluster.is_leader else dict)
+        if RANDOM_STATE in tensors:
+            torch.set_rng_state(tensors[RANDOM_STATE])
+        self._engine.load(tensors, checkpoint.state.loss_scaler if checkpoint else {})
+        self._saved_step = checkpoint.state.step if checkpoint else None
+        del tensors
+        devices.release_memory(self._cluster.device)
+
+    def save(self, state: RunState, must: bool) -> None:
+        """Unless it `must` succeed, a failure only warns: there may be room again at the next try."""
+        saved = state.for_checkpoint(self._sampler.digest(state.position), self._engine.loss_scaler())
+        if state.step == self._saved_step:
+            problem = self._write(lambda: self._checkpoints.replace_state(saved))
+        else:
+            problem = self._save_tensors(saved)
+        self._last_try = time.monotonic()
+        devices.release_memory(self._cluster.device)
+        if problem is None:
+            self._saved_step = state.step
+            return
+        earlier = f"The checkpoint of step {self._saved_step} is intact." if self._saved_step else "There is none yet."
+        message = f"cannot save a checkpoint of step {state.step} in {self._checkpoints.folder}: {problem}. {earlier}"
+        if must:
+            raise RunError(f"{message} Make room, and run the same command again.")
+        self._journal.warn(f"{message} Training goes on; make room before the next save.")
+
+    def save_final_model(self) -> None:
+        """Write `model/`."""
+        weights = self._engine.weights()
+        path = self._out / "model"
+
+        def write() -> None:
+            with atomic_folder(path) as folder:
+                if path.is_dir():  # a run that is trained on keeps what the user has put beside its model
+                    shutil.copytree(path, folder, symlinks=True, dirs_exist_ok=True)
+                self._write_model(folder, weights)
+
+        if problem := self._write(write):
+            raise RunError(f"cannot write {path}: {problem}. Make room, and run the same command again.")
+
+    def _save_tensors(self, state: RunState) -> str | None:
+        weights = self._engine.weights()
+        moments = self._engine.moments() | {RANDOM_STATE: torch.get_rng_state()}
+
+        def write_model(folder: Path) -> None:
+            self._write_model(folder, weights)
+
+        return self._write(lambda: self._checkpoints.save(state, write_model, moments))
+
+    def _write(self, write: Callable[[], None]) -> str | None:
+        """Do `write` on rank 0. Every rank learns why it failed, if it did."""
+
+        def attempt() -> str | None:
+            try:
+                self._journal.flush()  # the metrics must reach as far as the checkpoint
+                write()
+            except OSError as error:
+                return error.strerror or str(error)
+            return None
+
+        return self._cluster.run_on_leader(attempt)

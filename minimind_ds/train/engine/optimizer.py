@@ -1,0 +1,141 @@
+"""AdamW and Muon on ZeRO's flat shards.
+
+DeepSpeed hands the optimizer a gradient that is already reduced, unscaled, checked and clipped. So Muon gets
+the true gradient norm, and clipping does not shrink its update. Its momentum is sharded like Adam's moments.
+"""
+
+from __future__ import annotations
+
+import math
+from collections import defaultdict
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from minimind_ds.config.recipe import Recipe
+from minimind_ds.model.layers import Role, saved_tensors
+from minimind_ds.model.transformer import Transformer
+from minimind_ds.train.engine.muon import orthogonalise
+from minimind_ds.train.engine.zero_internals import ShardSlice
+
+ADAMW_UPDATE_RMS = 0.2
+MAX_STACK_ELEMENTS = 1 << 24
+
+
+def _stacks(slices: list[ShardSlice]) -> list[list[ShardSlice]]:
+    """Matrices of one shape are orthogonalised together, up to a bound on the memory that takes."""
+    by_shape: dict[torch.Size, list[ShardSlice]] = defaultdict(list)
+    for part in slices:
+        by_shape[part.shape].append(part)
+    stacks = []
+    for shape, alike in by_shape.items():
+        height = max(1, MAX_STACK_ELEMENTS // shape.numel())
+        stacks += [alike[start : start + height] for start in range(0, len(alike), height)]
+    return stacks
+
+
+class ShardOptimizer(torch.optim.Optimizer):
+    """One group for each role. DeepSpeed replaces a group's parameters with this rank's flat fp32 shard of them."""
+
+    def __init__(self, model: Transformer, recipe: Recipe, muon_dtype: torch.dtype) -> None:
+        groups: dict[Role, list[nn.Parameter]] = defaultdict(list)
+        for saved in saved_tensors(model):
+            if saved.trainable and saved.offset == 0:  # a fused weight once
+                groups[saved.layer.role].append(saved.layer.weight)
+        super().__init__([{"params": members, "role": role} for role, members in groups.items()], {"lr": recipe.lr})
+        self.recipe = recipe
+        self.muon_dtype = muon_dtype
+        self.device = model.device  # with offload the shards are on the host, but Muon's matmuls stay here
+        if recipe.muon_lr:
+            self.muon_factor = recipe.muon_lr / recipe.lr
+        else:  # give Muon's update the size of AdamW's, so that one --lr suits both
+            self.muon_factor = ADAMW_UPDATE_RMS * math.sqrt(model.shape.hidden_size)
+        self.rate = recipe.lr
+        self.updates_done = 0
+
+    def moment_names(self, role: Role) -> tuple[str, ...]:
+        """The state that is kept for each weight of a role."""
+        uses_muon = self.recipe.optimizer == "muon" and role == "matrices"
+        return ("momentum",) if uses_muon else ("exp_avg", "exp_avg_sq")
+
+    def attach(self, slices: list[ShardSlice], divided: set[str]) -> None:
+        """Learn how ZeRO has cut the weights. `divided` names the tensors that no single rank holds whole."""
+        self._divided: dict[Tensor, list[ShardSlice]] = defaultdict(list)
+        owned: dict[Tensor, list[ShardSlice]] = defaultdict(list)
+        for part in slices:
+            if not self.state[part.shard]:
+                self.state[part.shard] = {name: torch.zeros_like(part.shard) for name in self.moment_names(part.role)}
+            if part.name in divided:
+                self._divided[part.shard].append(part)
+            if part.count:
+                owned[part.shard].append(part)
+        # Each rank orthogonalises only the matrices that it owns a part of.
+        self._stacks = {shard: _stacks(parts) for shard, parts in owned.items()}
+
+    @torch.no_grad()
+    def step(self, closure: Any = None) -> None:  # type: ignore[override]
+        """DeepSpeed calls this for one group at a time."""
+        for group in self.param_groups:
+            decay = 0.0 if group["role"] == "norms" else self.recipe.weight_decay
+            for shard in group["params"]:
+                if "momentum" in self.state[shard]:
+                    self._muon(shard, shard.grad, decay)
+                else:
+                    self._adamw(shard, shard.grad, decay)
+
+    def _adamw(self, shard: Tensor, gradient: Tensor, decay: float) -> None:
+        state = self.state[shard]
+        adamw(
+            params=[shard],
+            grads=[gradient],
+            exp_avgs=[state["exp_avg"]],
+            exp_avg_sqs=[state["exp_avg_sq"]],
+            max_exp_avg_sqs=[],
+            state_steps=[torch.full((), float(self.updates_done), device=shard.device)],
+            fused=True,
+            amsgrad=False,
+            maximize=False,
+            beta1=self.recipe.beta1,
+            beta2=self.recipe.beta2,
+            eps=self.recipe.eps,
+            lr=self.rate,
+            weight_decay=decay,
+        )
+
+    def _muon(self, shard: Tensor, gradient: Tensor, decay: float) -> None:
+        beta = self.recipe.momentum
+        momentum = self.state[shard]["momentum"].lerp_(gradient, 1 - beta)
+        # Nesterov's look-ahead. The gradient's buffer holds it, and then, matrix by matrix, the update.
+        update = gradient.lerp_(momentum, beta).to(self.device, non_blocking=True)
+        assembled = self._assemble(self._divided[shard], update)
+        for stack in self._stacks.get(shard, []):
+            self._orthogonalise_in_place(stack, update, assembled)
+        gradient.copy_(update)  # with offload, back to the host; else it is the same tensor
+        shard.mul_(1 - self.rate * decay).sub_(gradient, alpha=self.rate * self.muon_factor)
+
+    def _orthogonalise_in_place(self, stack: list[ShardSlice], update: Tensor, assembled: dict[str, Tensor]) -> None:
+        rows, columns = stack[0].shape
+        places = [part.in_shard(update) for part in stack]
+        flat = torch.stack([assembled.get(part.name, place) for part, place in zip(stack, places, strict=True)])
+        matrices = flat.view(len(stack), rows, columns)
+        matrices.copy_(orthogonalise(matrices, self.muon_dtype))
+        if rows > columns:
+            matrices *= math.sqrt(rows / columns)  # so that every shape's update has the same size per element
+        # Of a divided matrix, this rank takes only its own part.
+        results = [part.in_whole(row) if part.name in assembled else row for part, row in zip(stack, flat, strict=True)]
+        torch._foreach_copy_(places, results)
+
+    def _assemble(self, divided: list[ShardSlice], like_shard: Tensor) -> dict[str, Tensor]:
+        """Whole, flat copies of the matrices that straddle shards. At stages 1 and 2 those are at most ranks - 1."""
+        if not divided:
+            return {}
+        sizes = [part.shape.numel() for part in divided]
+        buffer = torch.zeros(sum(sizes), device=self.device)
+        wholes = dict(zip((part.name for part in divided), buffer.split(sizes), strict=True))
+        for part in divided:
+            part.in_whole(wholes[part.name]).copy_(part.in_shard(like_shard))
+        dist.all_reduce(buffer)
+        return wholes

@@ -1,0 +1,180 @@
+"""Everything that reaches past DeepSpeed's public API. tests/train/engine/test_zero_internals.py covers each use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from minimind_ds.model.layers import Role, SavedTensor
+
+NORM_PART_ELEMENTS = 1 << 23
+LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+@dataclass(frozen=True)
+class ShardSlice:
+    """The part of one saved tensor that this rank's optimizer owns: `count` elements, perhaps none."""
+
+    name: str
+    shape: torch.Size
+    role: Role
+    shard: Tensor  # the flat fp32 tensor that the optimizer steps
+    shard_start: int
+    tensor_start: int
+    count: int
+
+    def in_shard(self, like_shard: Tensor) -> Tensor:
+        """These elements in the shard, or in its gradient or one of its moments."""
+        return like_shard[self.shard_start : self.shard_start + self.count]
+
+    def in_whole(self, whole: Tensor) -> Tensor:
+        """These elements in the whole tensor."""
+        return whole.view(-1)[self.tensor_start : self.tensor_start + self.count]
+
+
+class _OwnedRange(NamedTuple):
+    """The elements `first` to `end` of a parameter lie in `shard`, where the parameter would begin at `origin`."""
+
+    shard: Tensor
+    origin: int
+    first: int
+    end: int
+
+
+def prepare_deepspeed(device: torch.device) -> None:
+    """Before `deepspeed.initialize`."""
+    import deepspeed
+
+    if device.type == "cpu":
+        # Else start-up spends over a minute compiling an op that training never calls.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # Whether fp16 may be emulated has been decided by now.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+
+
+def shard_slices(engine: Any, tensors: Iterable[SavedTensor]) -> list[ShardSlice]:
+    """Where each trainable tensor lies in this rank's shards."""
+    owned_range = _stage3_range if engine.zero_optimization_stage() == 3 else _stage2_range
+    slices = []
+    for saved in tensors:
+        owned = owned_range(engine.optimizer, saved.layer.weight, engine.global_rank)
+        first = max(owned.first, saved.offset)
+        count = max(0, min(owned.end, saved.offset + saved.shape.numel()) - first)
+        place = (owned.shard, owned.origin + first, first - saved.offset, count)
+        slices.append(ShardSlice(saved.name, saved.shape, saved.layer.role, *place))
+    return slices
+
+
+def _stage2_range(zero: Any, parameter: Any, rank: int) -> _OwnedRange:
+    # A group's weights are views of one buffer, cut evenly among the ranks. DeepSpeed's own map of this, behind
+    # its safe_get_* functions, is wrong under round_robin_gradients.
+    group = next(index for index, members in enumerate(zero.bit16_groups) if any(p is parameter for p in members))
+    shard = zero.single_partition_of_fp32_groups[group]
+    origin = parameter.storage_offset() - zero.bit16_groups_flat[group].storage_offset() - rank * shard.numel()
+    return _OwnedRange(shard, origin, -origin, shard.numel() - origin)
+
+
+def _stage3_range(zero: Any, parameter: Any, rank: int) -> _OwnedRange:
+    # Each parameter is cut evenly among the ranks.
+    group, start, share = zero.grad_position[zero.get_param_id(parameter)]
+    first = rank * share
+    return _OwnedRange(zero.fp32_partitioned_groups_flat[group], start - first, first, first + share)
+
+
+def skip_idle_work(engine: Any) -> None:
+    """Spare the host what ZeRO 1 and 2 do for each parameter to no effect. Only for runs that always coalesce."""
+    zero = engine.optimizer
+    # While coalescing these hooks return at once, after counting the parameters in Python.
+    while zero._grad_acc_hooks:
+        zero._grad_acc_hooks.pop().remove()
+    # After each step, this points every weight at the place where it already is.
+    zero._update_model_bit16_weights = lambda group: None
+    # One rank has nothing to reduce, but would still copy each gradient into a bucket and out again.
+    if engine.world_size == 1 and not zero.cpu_offload:
+        zero.reduce_ready_partitions_and_remove_grads = lambda parameter, group: None
+        zero.setup_buckets = lambda: None
+        zero.reduce_ipg_grads = lambda: None
+
+
+class GradientNorm:
+    """Takes the gradient's norm over from ZeRO 1 and 2.
+
+    DeepSpeed takes it, and looks for overflow, one parameter at a time, and waits for the device again and again.
+    Here each rank reads its share together with the loss. A norm that is not finite still skips the step.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._zero = zero = engine.optimizer
+        self._device = engine.device
+        self._replaces_deepspeeds = engine.zero_optimization_stage() < 3
+        self._norm = torch.zeros(())
+        if self._replaces_deepspeeds:
+            zero.scaled_global_norm = lambda: self._norm
+            zero.check_grad_overflow = True  # else bf16 ignores the norm too
+            zero.has_overflow = lambda partition_gradients: False
+            # With offload, these two run for each parameter as its gradient arrives.
+            zero.set_norm_for_param_grad_in_gpu = lambda parameter: None
+            zero.update_offload_overflow_tracker = lambda gradient: None
+
+    def local_square(self) -> Tensor:
+        """The squared norm of this rank's share of the reduced gradient, with fp16's loss scale still in it."""
+        zero = self._zero
+        if not self._replaces_deepspeeds:
+            return torch.zeros((), device=self._device)
+        if zero.cpu_offload:
+            zero._wait_for_offload_copies()
+            gradients = [shard.grad for shard in zero.single_partition_of_fp32_groups]
+        else:
+            gradients = [self._flat_gradient(group) for group in zero.averaged_gradients]
+        # Not `norm`, which on a CPU adds in a line and loses digits on large tensors. `sum` adds in a tree.
+        parts = (part for gradient in gradients for part in gradient.split(NORM_PART_ELEMENTS))
+        return torch.stack([part.float().square().sum() for part in parts]).sum()
+
+    def _flat_gradient(self, group: int) -> Tensor:
+        flat = self._zero._get_preflattened_grad_partition(group)
+        if flat is None:
+            flat = self._zero.flatten(self._zero.averaged_gradients[group])
+            self._zero.averaged_gradients[group] = [flat]  # so that the step need not join the parts again
+        return flat
+
+    def provide(self, summed_squares: float) -> None:
+        """Give the next step its norm, from all ranks' `local_square`."""
+        self._norm = torch.tensor(summed_squares).sqrt()
+
+
+def publish_masters(engine: Any) -> None:
+    """Copy the optimizer's fp32 shards to the weights that the model computes with, as a step does."""
+    zero = engine.optimizer
+    if engine.zero_optimization_stage() < 3:
+        zero.update_lp_params()
+        return
+    zero._partition_all_parameters()
+    for group in range(len(zero.fp16_groups)):
+        zero._reassign_or_swap_out_partitioned_parameters(group)
+    if zero.persistent_parameters:
+        zero.persistent_parameters[0].all_gather(zero.persistent_parameters)
+
+
+def loss_scaler(engine: Any) -> dict[str, float]:
+    """Empty unless the scale is dynamic."""
+    scaler = engine.optimizer.loss_scaler
+    return {field: getattr(scaler, field) for field in LOSS_SCALER_FIELDS} if scaler.dynamic else {}
+
+
+def restore_loss_scaler(engine: Any, saved: dict[str, float]) -> None:
+    """From what `loss_scaler` gave."""
+    scaler = engine.optimizer.loss_scaler
+    if scaler.dynamic:
+        scaler.raise_error_at_min_scale = False  # the divergence guard deals with that
+        for field, value in saved.items():
+            setattr(scaler, field, value)
+
+
+def loss_scale_can_fall(engine: Any) -> bool:
+    """Whether the scale is dynamic, and above its minimum."""
+    scaler = engine.optimizer.loss_scaler
+    return bool(scaler.dynamic and scaler.cur_scale > scaler.min_scale)

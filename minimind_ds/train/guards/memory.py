@@ -1,0 +1,110 @@
+"""Keep a run inside its memory by shrinking the micro-batch, which does not change the update."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from minimind_ds.config.batch import BatchSize, ceil_div
+from minimind_ds.config.precision import Precision, has_fp32_weights
+from minimind_ds.config.settings import OptimizerName
+from minimind_ds.config.units import show_bytes
+from minimind_ds.model.activations import activation_bytes, head_bytes
+from minimind_ds.model.presets import ModelShape
+
+NOTHING_LEFT = "Lower --max-seq-len, choose a smaller --model, or use zero2_offload.json."
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """A rank's device memory, by arithmetic."""
+
+    shape: ModelShape
+    max_seq_len: int
+    precision: Precision
+    stage: int
+    ranks: int
+    optimizer: OptimizerName
+    offload: bool
+
+    @property
+    def weight_bytes(self) -> int:
+        """Of one whole copy of the weights."""
+        return self.shape.parameters * (4 if has_fp32_weights(self.precision) else 2)
+
+    def state_bytes(self) -> dict[str, int]:
+        """Everything but activations."""
+        parameters = self.shape.parameters
+        shard = ceil_div(parameters, self.ranks)
+        fp32_shard_bytes = 0 if self.offload else 4 * shard
+        moments = 2.0
+        if self.optimizer == "muon":  # it keeps one moment of each matrix, where AdamW keeps two
+            moments -= self.shape.layers * self.shape.block_matrix_parameters / parameters
+        return {
+            "weights": self.weight_bytes * shard // parameters if self.stage == 3 else self.weight_bytes,
+            # The unreduced gradient (a bucket of it, with 16-bit weights), and this rank's reduced share.
+            "gradients": self.weight_bytes + fp32_shard_bytes,
+            # ZeRO keeps fp32 masters beside the weights, even when those are fp32.
+            "optimizer": int(fp32_shard_bytes * (1 + moments)),
+        }
+
+    def activation_bytes(self, rows: int, checkpointing: bool, device_type: str) -> int:
+        """For a micro-batch of `rows`."""
+        value_bytes = 4 if self.precision == "fp32" else 2
+        kept = activation_bytes(self.shape, rows, self.max_seq_len, value_bytes, checkpointing)
+        return kept + head_bytes(self.shape, rows * self.max_seq_len, value_bytes, device_type)
+
+
+@dataclass
+class MemoryGuard:
+    """Decides the micro-batch size and gradient checkpointing. Whoever runs the model applies them."""
+
+    size: BatchSize
+    checkpointing: bool
+    limit: int  # bytes
+    warn: Callable[[str], None]
+    _exhausted: bool = False
+
+    def shrink(self, cause: str) -> bool:
+        """Take the next measure. False if none is left."""
+        if self.size.micro_batch_size > 1:
+            self.adopt(self.size.micro_batch_size // 2, self.checkpointing, cause)
+        elif not self.checkpointing:
+            self.adopt(1, True, cause)
+        else:
+            return False
+        return True
+
+    def adopt(self, rows: int, checkpointing: bool, cause: str) -> None:
+        """Take whichever of these needs less memory than the present setting."""
+        earlier = self.size.micro_batch_size
+        if rows < earlier:
+            self.size = self.size.capped(rows)
+            self.warn(
+                f"{cause}: micro-batch {earlier} -> {self.size.micro_batch_size}, "
+                f"accumulation {self.size.accumulation_steps}. The update stays the same."
+            )
+        if checkpointing and not self.checkpointing:
+            self.checkpointing = True
+            self.warn(f"{cause}: one row is too much, so gradient checkpointing is on. The update stays the same.")
+
+    def shrink_if_over_limit(self, peak: int) -> bool:
+        """Whether it shrank. Over the limit with nothing left to shrink, the run goes on."""
+        if peak <= self.limit or self._exhausted:
+            return False
+        cause = f"{show_bytes(peak)} of memory is over the limit of {show_bytes(self.limit)}"
+        if self.shrink(cause):
+            return True
+        self._exhausted = True
+        self.warn(f"{cause}, even with one row and gradient checkpointing. {NOTHING_LEFT}")
+        return False
+
+    def advice(self, tokens_per_step: int) -> str:
+        """For when memory ran out where the work could not be redone."""
+        rows = self.size.micro_batch_size
+        if rows > 1:
+            return (
+                f"Run again with --micro-batch-size {rows // 2} --tokens-per-step {tokens_per_step}, "
+                "and no --accumulation-steps: that is the same update."
+            )
+        return NOTHING_LEFT if self.checkpointing else "Run again with --gradient-checkpointing."

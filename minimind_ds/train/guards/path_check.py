@@ -1,0 +1,78 @@
+"""Hold the model's fast path against the plain one on the CPU in fp32: the loss, and every tensor's gradient."""
+
+from __future__ import annotations
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from minimind_ds.config.precision import Precision, number_format
+from minimind_ds.data.sample.collate import batch_of
+from minimind_ds.data.sample.examples import Segment
+from minimind_ds.model.layers import saved_tensors
+from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.objective import LOSS, Objective
+from minimind_ds.runtime import device as devices
+
+SMALL_BATCH_TOKENS = 512
+# On 30 layers, rounding alone gives 5e-6, 0.009 and 0.08. Attention that leaks between documents gives over 0.8.
+TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.25}
+LOSS_SCALE = 4096.0  # keeps fp16's small gradients from vanishing
+
+
+class PathCheck:
+    """Four random segments, and what the plain path makes of them.
+
+    The fast path gets them repeated to fill a whole micro-batch. So the check runs the very kernels that will train,
+    and doubles as the trial of memory.
+    """
+
+    def __init__(self, plain_model: Transformer, objective: Objective, row_length: int, precision: Precision) -> None:
+        """`plain_model` is on the CPU, in fp32."""
+        self._tolerance = TOLERANCE[number_format(precision)]
+        self._objective = objective
+        self._row_length = row_length
+        self._precision = precision
+        self._tokens = min(row_length, SMALL_BATCH_TOKENS)
+        lengths = [1, self._tokens * 2 // 5, max(1, self._tokens // 11)]
+        lengths.append(self._tokens - sum(lengths))
+        chance = np.random.default_rng(0)
+        self._segments = [Segment(*chance.integers(plain_model.shape.vocab_size, size=(2, n))) for n in lengths]
+        self._wanted = self._results(plain_model, 1, self._tokens, "fp32")
+
+    def disagreement(self, model: Transformer, rows: int) -> str | None:
+        """In words, if `model` is wrong on micro-batches of `rows`."""
+        heights = [rows]
+        if model.path.compiled and not model.path.fixed_shape:
+            heights.append(1)  # a single row is compiled apart, which should not happen unchecked in mid-run
+        for height in heights:
+            error = self.error(model, height)
+            if not error < self._tolerance:  # so that NaN fails too
+                return f"failed the check against the plain path on the CPU (relative error {error:.2g})"
+        return None
+
+    def error(self, model: Transformer, rows: int) -> float:
+        """The largest relative error of `model` on a micro-batch of `rows`. It leaves no gradient behind."""
+        got = self._results(model, rows, self._row_length, self._precision)
+        errors = []
+        for ours, wanted in zip(got, self._wanted, strict=True):
+            wanted = wanted.to(model.device)
+            errors.append((ours - wanted).norm() / wanted.norm().clamp_min(1e-30))
+        return float(torch.stack(errors).max())
+
+    def _results(self, model: Transformer, rows: int, length: int, precision: Precision) -> list[Tensor]:
+        """The loss a token and its gradients, all times LOSS_SCALE."""
+        repeats = length // self._tokens
+        # Another order in each row, so that a mix-up of rows shows.
+        turns = [row % len(self._segments) for row in range(rows)]
+        lines = [(self._segments[turn:] + self._segments[:turn]) * repeats for turn in turns]
+        batch = batch_of(lines, rows, length).to(model.device)
+        try:
+            # As in the engine, 16-bit weights run without autocast.
+            with devices.autocast(model.device, precision if precision == "bf16" else "fp32"):
+                loss = self._objective.sums(model, batch)[LOSS] * (LOSS_SCALE / (rows * repeats * self._tokens))
+            loss.backward()
+            gradients = [saved.gradient() for saved in saved_tensors(model) if saved.trainable]
+            return [loss.detach(), *gradients]
+        finally:
+            model.zero_grad()

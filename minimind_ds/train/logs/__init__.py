@@ -1,0 +1,1 @@
+"""What a run tells its user: the screen, the run folder and the trackers."""

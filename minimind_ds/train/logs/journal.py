@@ -1,0 +1,179 @@
+"""A run's record as it is made: metrics.jsonl, events.jsonl, the trackers and the progress line."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from statistics import median_low
+from typing import Any
+
+from minimind_ds.config.settings import TrainSettings
+from minimind_ds.config.units import show_seconds
+from minimind_ds.model.presets import ModelShape
+from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.evaluation import Evaluation
+from minimind_ds.train.logs.console import Console
+from minimind_ds.train.logs.run_folder import RunFolder
+from minimind_ds.train.logs.trackers import Trackers
+from minimind_ds.train.schedule import Schedule
+from minimind_ds.train.step import StepResult
+
+RECENT_STEPS = 20
+STEPS_BETWEEN_NORM_WARNINGS = 100
+SHOWN_DOCUMENTS = 12
+
+
+def _step_figures(result: StepResult) -> dict[str, Any]:
+    """docs/formats.md describes the keys."""
+    figures: dict[str, Any] = {
+        **result.means,
+        "grad_norm": result.grad_norm,
+        "lr": result.rate,
+        "tokens": result.step.targets,
+        "tokens_per_second": result.step.targets / result.seconds,
+        "fill": result.fill,
+        "memory_bytes": result.memory_bytes,
+        "data_wait": result.data_wait_seconds / result.seconds,
+        "communication": result.communication_seconds / result.seconds,
+        "context": result.step.context,
+    }
+    if result.loss_scale is not None:
+        figures["loss_scale"] = result.loss_scale
+    if result.skipped:
+        figures["skipped"] = result.skipped
+    return figures
+
+
+def _evaluation_figures(evaluation: Evaluation) -> dict[str, float]:
+    return {f"valid_{name}": value for name, value in evaluation.figures.items()}
+
+
+class Journal:
+    """Only rank 0 has a folder and a screen; on the other ranks all this does nothing."""
+
+    def __init__(
+        self,
+        folder: RunFolder | None,
+        console: Console,
+        settings: TrainSettings,
+        schedule: Schedule,
+        shape: ModelShape,
+        peak_flops: float | None,
+    ) -> None:
+        """`peak_flops` is that of all the run's cards together, where it is known."""
+        self._folder = folder
+        self._console = console
+        self._settings = settings
+        self._schedule = schedule
+        self._shape = shape
+        self._peak_flops = peak_flops
+        self._step = 0
+        self._trackers: Trackers | None = None
+        self._recent_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
+        self._started = time.monotonic()
+        self._next_norm_warning = 0
+
+    def set_step(self, step: int) -> None:
+        """The step that events belong to from now on."""
+        self._step = step
+
+    def event(self, kind: str, message: str) -> None:
+        """Add a line to events.jsonl."""
+        if self._folder:
+            event = {"step": self._step, "time": round(time.time()), "kind": kind, "message": message}
+            self._folder.events.append(event)
+
+    def announce(self, kind: str, message: str) -> None:
+        """An event that also goes to the screen."""
+        self._console.say(message)
+        self.event(kind, message)
+
+    def warn(self, message: str) -> None:
+        """To the screen, which passes warnings on to events.jsonl."""
+        self._console.warn(message)
+
+    def continue_from(self, step: int) -> None:
+        """Begin to record after `step`, and forget any later steps."""
+        self._step = step
+        if self._folder:
+            kept = self._folder.metrics.rewind(step)
+            self._started = time.monotonic() - (kept[-1]["seconds"] if kept else 0)
+            self.close()
+            names = self._settings.report_to
+            self._trackers = Trackers(names, self._folder.path, self._folder.info, step + 1, self.warn)
+
+    def warn_of_bad_step(self, state: RunState, result: StepResult) -> None:
+        """Name a step that was skipped, or whose gradient was large."""
+        if result.skipped == "loss_scale":
+            self.event("loss_scale", f"skipped while fp16 finds its scale ({state.guard.loss_scale_skips} so far)")
+        elif result.grad_norm is None:
+            documents = list(map(str, result.step.example_ids))
+            self.event("documents", " ".join(documents))
+            self.warn(
+                f"step {state.step} is not finite and changes no weight ({state.guard.non_finite_steps} so far). "
+                f"Its documents, all listed in events.jsonl: {', '.join(documents[:SHOWN_DOCUMENTS])}"
+            )
+        elif result.grad_norm > self._settings.grad_norm_warning and state.step >= self._next_norm_warning:
+            self._next_norm_warning = state.step + STEPS_BETWEEN_NORM_WARNINGS
+            self.warn(f"step {state.step} has a gradient norm of {result.grad_norm:.3g}. If that lasts, lower --lr.")
+
+    def record(self, state: RunState, result: StepResult, evaluation: Evaluation | None) -> None:
+        """Add the step that led to `state`."""
+        if not self._folder or not self._trackers:
+            return
+        record = {"step": state.step, **_step_figures(result)}
+        if evaluation:
+            record |= _evaluation_figures(evaluation)
+        record["seconds"] = round(time.monotonic() - self._started, 3)
+        if self._peak_flops:
+            flops = record["tokens_per_second"] * self._shape.flops_per_token(record["context"])
+            record["flops_share"] = flops / self._peak_flops
+        self._folder.metrics.append(record)
+        self._trackers.log(record, evaluation.sample if evaluation else None)
+        self._recent_seconds.append(result.seconds)
+        self._show_progress(state, record)
+        if evaluation:
+            self._show_evaluation(state, evaluation)
+
+    def amend(self, state: RunState, evaluation: Evaluation | None) -> None:
+        """Add an evaluation to the last step, whose own was cut short by a stop."""
+        if not evaluation or not self._folder or not self._trackers:
+            return
+        figures = _evaluation_figures(evaluation)
+        if records := self._folder.metrics.rewind(state.step):
+            self._folder.metrics.replace([*records[:-1], records[-1] | figures])
+        self._trackers.log({"step": state.step, **figures}, evaluation.sample)
+        self._show_evaluation(state, evaluation)
+
+    def flush(self) -> None:
+        """Make the metrics so far durable."""
+        if self._folder:
+            self._folder.metrics.flush(durably=True)
+
+    def close(self) -> None:
+        if self._trackers:
+            self._trackers.close()
+            self._trackers = None
+        self._console.close()
+
+    def _show_progress(self, state: RunState, record: dict[str, Any]) -> None:
+        steps_left = self._schedule.steps_left(state)
+        seconds_left = steps_left * median_low(self._recent_seconds)
+        line = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
+        line += f"  {show_seconds(seconds_left)} left"
+        if price := self._settings.price_per_hour:
+            line += f"  cost {price * (record['seconds'] + seconds_left) / 3600:,.2f} in all"
+        is_first_or_last = len(self._recent_seconds) <= 2 or not steps_left
+        self._console.progress(state.step, state.step + steps_left, line, notable=is_first_or_last)
+
+    def _show_evaluation(self, state: RunState, evaluation: Evaluation) -> None:
+        figures = evaluation.figures
+        line = f"step {state.step}: held-out loss {figures['loss']:.4f}"
+        if "perplexity" in figures:
+            line += f", perplexity {figures['perplexity']:,.1f}, {figures['bits_per_byte']:.3f} bits a byte"
+        self._console.say(line)
+        if state.target_step == state.step:
+            target = self._settings.target_perplexity
+            self.announce("target", f"perplexity {target:g} reached at step {state.step}, {state.tokens:,} tokens")
+        if evaluation.sample:
+            self.event("sample", evaluation.sample)

@@ -1,0 +1,104 @@
+"""Own a run folder: its lock, run.json, and the line-by-line logs. Only rank 0 does."""
+
+from __future__ import annotations
+
+import json
+import math
+import os
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from minimind_ds import files, run_files
+from minimind_ds.errors import InputError
+from minimind_ds.run_files import EVENTS, METRICS, RUN
+
+LOCK = ".lock"
+
+
+class JsonLines:
+    """Flushed at once. Lines that a full disk refuses wait for the next write."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._unwritten = b""
+
+    def append(self, record: dict[str, Any]) -> None:
+        """Add a line."""
+        self._unwritten += _line(record)
+        self.flush()
+
+    def flush(self, durably: bool = False) -> None:
+        """Write what is waiting."""
+        with suppress(OSError), self.path.open("ab", buffering=0) as file:
+            while self._unwritten:
+                self._unwritten = self._unwritten[file.write(self._unwritten) :]
+            if durably:
+                os.fsync(file.fileno())
+
+    def rewind(self, step: int) -> list[dict[str, Any]]:
+        """Forget the steps after `step`, and return the rest."""
+        self.flush()
+        kept = [record for record in run_files.read_lines(self.path) if record["step"] <= step]
+        self.replace(kept)
+        return kept
+
+    def replace(self, records: list[dict[str, Any]]) -> None:
+        """Write the file anew, with these lines."""
+        with files.atomic_file(self.path) as partial:
+            partial.write_bytes(b"".join(map(_line, records)))
+        self._unwritten = b""
+
+
+def _line(record: dict[str, Any]) -> bytes:
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in record.items()}
+    return json.dumps(finite, ensure_ascii=False).encode(errors="replace") + b"\n"
+
+
+def _is_harmless(entry: Path) -> bool:
+    """What a shell, a file system or an earlier start may leave in a folder that holds no run yet."""
+    if entry.name == "checkpoints":
+        return all((path / "state.json").is_file() for path in entry.glob("*"))
+    if entry.name == "logs":
+        return all(path.name.startswith("rank-") for path in entry.glob("*"))
+    return entry.name in (LOCK, "lost+found", f".{RUN}{files.PARTIAL}") or entry.suffix in (".log", ".out", ".err")
+
+
+class RunFolder:
+    """A run folder, locked until `close`. A folder that holds something else is refused."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.metrics, self.events = JsonLines(path / METRICS), JsonLines(path / EVENTS)
+        self.info: dict[str, Any] = {
+            "producer": run_files.PRODUCER,
+            "format_version": run_files.FORMAT_VERSION,
+            "id": uuid.uuid4().hex[:12],
+        }
+        try:
+            self._made_here = not path.exists()
+            if (path / RUN).exists():
+                self.info = run_files.read_run(path)
+            elif path.exists() and not (path.is_dir() and all(map(_is_harmless, path.iterdir()))):
+                raise InputError(f"{path} is not empty, and is not a run folder of minimind-ds. Choose another --out.")
+            lock = files.try_lock(path / LOCK)
+        except OSError as error:
+            raise InputError(f"cannot write to {path}: {error.strerror}. Choose another --out.") from None
+        if lock is None:
+            raise InputError(f"another process is training in {path}. Stop it, or choose another --out.")
+        self._lock = lock
+
+    def update(self, **fields: Any) -> None:
+        """Change these fields of run.json."""
+        self.info |= fields
+        files.write_json(self.path / RUN, self.info)
+
+    def close(self) -> None:
+        """Release the lock. A run that was refused before it began leaves nothing behind."""
+        if all(entry.name == LOCK for entry in self.path.glob("*")):
+            with suppress(OSError):
+                (self.path / LOCK).unlink()
+                if self._made_here:
+                    self.path.rmdir()
+        self._lock.release()

@@ -1,0 +1,124 @@
+"""A run's inputs and choices, agreed on by all ranks and checked against its checkpoint."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.config.settings import TrainSettings
+from minimind_ds.data.sample.sampler import Sampler
+from minimind_ds.data.store.cache import Cache
+from minimind_ds.errors import InputError
+from minimind_ds.files import json_digest
+from minimind_ds.model.folder import write_model_folder
+from minimind_ds.model.layers import Weights
+from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.objectives.objective import Objective
+from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.train.checkpoint.folders import Checkpoint
+from minimind_ds.train.checkpoint.identity import RunIdentity
+from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.inputs import Data, StartingModel, find_starting_model, load_data
+from minimind_ds.train.job import Hardware, Job, resolve_job
+
+# Settings that steer the loop, and so must agree between ranks for their collectives to match.
+LOOP_SETTINGS = ("batching", "stop_after", "save_every", "eval_every", "target_perplexity", "stop_at_target")
+
+
+@dataclass(frozen=True)
+class RunSpec:
+    """All that is settled before a model is built. `assembly.py` hands each part of the loop its share."""
+
+    settings: TrainSettings
+    file: DeepSpeedFile
+    start: StartingModel
+    data: Data
+    sampler: Sampler
+    objective: Objective
+    job: Job
+
+    @property
+    def first_state(self) -> RunState:
+        """The state before step 1."""
+        recipe = self.job.schedule.recipe
+        identity = RunIdentity(
+            tokenizer=self.start.tokenizer.fingerprint,
+            data=self.data.train.fingerprint,
+            held_out=self.data.held_out,
+            shape=self.start.shape,
+            initial_weights=self.start.base_digest,
+            seed=self.sampler.seed,
+            max_seq_len=self.job.max_seq_len,
+            optimizer=recipe.optimizer,
+            objective=self.objective.name,
+        )
+        return RunState(
+            identity=identity,
+            recipe=recipe,
+            rows_per_step=self.job.size.rows_per_step,
+            valid_fingerprint=self.data.valid_fingerprint,
+        )
+
+    def first_weights(self) -> Weights:
+        """The weights before step 1."""
+        return self.start.weights(self.sampler.seed)
+
+    def write_model(self, folder: Path, weights: Weights) -> None:
+        """Save `weights` as a model of this run."""
+        trained = {"max_seq_len": self.job.max_seq_len, "kind": self.data.train.kind}
+        write_model_folder(folder, self.start.shape, weights, self.start.tokenizer, trained)
+
+
+def choose_objective(settings: TrainSettings, start: StartingModel, data: Data) -> Objective:
+    """The data and the flags choose it. Text and conversations are both trained by next-token prediction."""
+    return NextToken(start.tokenizer)
+
+
+def specify_run(
+    settings: TrainSettings, file: DeepSpeedFile, resumed: Checkpoint | None, cluster: Cluster, cache: Cache
+) -> RunSpec:
+    """Every rank calls this, and gets the same result or the same error."""
+    saved = resumed.state if resumed else None
+    start = cluster.run_on_leader(lambda: find_starting_model(settings, cache, resumed))
+
+    def on_this_rank() -> RunSpec:
+        data = load_data(settings, cache, start, saved.identity if saved else None)
+        seed = settings.seed
+        if seed is None:
+            seed = saved.identity.seed if saved else 0
+        sampler = Sampler(data.train, seed)
+        hardware = Hardware(cluster.size, devices.native_formats(cluster.device), cluster.device.type == "cpu")
+        job = resolve_job(settings, file, start.shape, hardware, sampler, saved, settings.stop_at_target)
+        return RunSpec(settings, file, start, data, sampler, choose_objective(settings, start, data), job)
+
+    spec = cluster.run_on_all(on_this_rank)
+    cluster.require_same(
+        {
+            **spec.first_state.identity.as_saved(),
+            **asdict(spec.job.schedule.recipe),
+            **asdict(spec.job.size),
+            **{name: getattr(settings, name) for name in LOOP_SETTINGS},
+            "held-out data": spec.data.valid_fingerprint,
+            "precision": spec.job.precision,
+            "DeepSpeed config": json_digest(file.values)[:16],
+        }
+    )
+    if resumed:
+        _require_same_run(spec, resumed)
+    return spec
+
+
+def _require_same_run(spec: RunSpec, resumed: Checkpoint) -> None:
+    saved, now = resumed.state, spec.first_state.identity
+    changes = now.changes_from(saved.identity)
+    if now.data != saved.identity.data:
+        changes.append(f"so {', '.join(spec.settings.data)} is not what the run began with")
+    if not changes and spec.sampler.digest(saved.position) != saved.plan_hash:
+        changes = ["the plan of the coming rows no longer has the checkpoint's hash"]
+    if changes:
+        raise InputError(
+            f"cannot resume {resumed.path}: {'; '.join(changes)}. "
+            f"Restore that, or start a new run with another --out (and --init-from {spec.settings.out})."
+        )

@@ -1,0 +1,66 @@
+"""The rules of docs/architecture.md."""
+
+import ast
+import sys
+
+from helpers import ROOT, run
+
+PACKAGE = ROOT / "minimind_ds"
+# Lowest first. A part may import from itself and from lower lines.
+LAYERS = [
+    ["errors"],
+    ["files", "hub"],
+    ["run_files"],
+    ["config"],
+    ["data", "model", "runtime"],
+    ["inference"],
+    ["objectives"],
+    ["train", "export"],
+    ["tools"],
+    ["api"],
+    ["commands", "__init__"],
+    ["__main__"],
+]
+HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
+MODULES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
+
+
+def imported(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_one_way():
+    for path, tree in MODULES.items():
+        own = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        for name in imported(tree):
+            package, _, rest = name.partition(".")
+            part = rest.partition(".")[0]
+            if package == "minimind_ds" and part not in (own, "__version__"):
+                assert HEIGHT[part] < HEIGHT[own], f"{path} imports {name}"
+            assert package != "deepspeed" or own == "train", f"{path} imports {name}"
+            assert package != "torch" or HEIGHT[own] > HEIGHT["config"], f"{path} imports {name}"
+
+
+def test_generating_and_exporting_load_nothing_of_training(trained_run, tmp_path):
+    program = f"""
+import sys
+from minimind_ds.commands.main import dispatch
+dispatch(["generate", "{trained_run}", "--max-new-tokens", "2"])
+dispatch(["export", "{trained_run}", "--out", "{tmp_path}/a.gguf"])
+print([name for name in sys.modules if name.startswith(("minimind_ds.train", "deepspeed"))])
+"""
+    assert run([sys.executable, "-c", program]).stdout.endswith("\n[]\n")
+
+
+def test_public_classes_and_functions_have_docstrings():
+    lacking = [
+        f"{path.relative_to(PACKAGE)}: {node.name}"
+        for path, tree in MODULES.items()
+        for node in tree.body
+        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name[0] != "_" and not ast.get_docstring(node)
+    ]
+    assert lacking == []
