@@ -20,7 +20,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    os.environ["OMP_NUM_THREADS"] = "1"
+    # The second spares Inductor a trial of each vector instruction set, in a process of its own.
+    os.environ.update(OMP_NUM_THREADS="1", TORCHINDUCTOR_VEC_ISA_OK="1")
+    gc.set_threshold(200_000)
     config.option.gpu = config.option.gpu or config.option.markexpr == "gpu"
     if not config.option.gpu:  # the others start more ranks than a machine has GPUs
         os.environ.update(DS_ACCELERATOR="cpu", CUDA_VISIBLE_DEVICES="")

@@ -40,6 +40,8 @@ class Cluster:
     store: dist.Store | None = None
     heartbeat: Heartbeat | None = None
     host_group: Any = None  # gloo, where the default process group is NCCL
+    # Kept, not made anew: gloo's thread aborts the process if it frees a tensor while Python is exiting.
+    _barrier_token: torch.Tensor = field(default_factory=lambda: torch.zeros(1))
     _rounds: Iterator[int] = field(default_factory=itertools.count)
 
     @property
@@ -113,7 +115,7 @@ class Cluster:
     def barrier(self) -> None:
         """Wait until every rank has come this far."""
         if self.size > 1:
-            dist.all_reduce(torch.zeros(1), group=self.host_group)
+            dist.all_reduce(self._barrier_token, group=self.host_group)
 
 
 @functools.cache

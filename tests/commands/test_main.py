@@ -123,7 +123,13 @@ def test_the_help_of_train_has_examples_and_groups(capsys):
     with pytest.raises(SystemExit):
         dispatch(["train", "--help"])
     text = capsys.readouterr().out
-    assert re.findall(r"─ (\w+) options", text) == ["data", "model", "batch", "recipe", "operation"]
+    assert re.findall(r"([a-z]+) options", re.sub(r"\x1b\[[\d;]*m", "", text)) == [
+        "data",
+        "model",
+        "batch",
+        "recipe",
+        "operation",
+    ]
     assert all(parsed(line) for line in re.findall(r"\n +minimind-ds (train .*)", text))
     assert text.count("  minimind-ds train --data") == 2
     assert sorted(name for names in GROUPS.values() for name in names) == sorted(TrainSettings.model_fields)

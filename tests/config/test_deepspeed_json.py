@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from minimind_ds.config import batch, deepspeed_file, precision, recipe
 from minimind_ds.config.deepspeed_keys import SCHEMA, ZERO
+from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.lint import lint, lint_batch, load_checked
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.errors import InputError
@@ -150,10 +151,7 @@ def test_flags_beat_the_json_and_the_json_beats_defaults(tmp_path):
 def test_muons_rate_in_a_json_stays_muons(tmp_path):
     file = loaded(tmp_path, {"optimizer": {"type": "Muon", "params": {"lr": 0.02}}})
     assert recipe.resolve(JobSettings(), file, "text", 1000, 10).muon_lr == 0.02
-    assert (
-        recipe.resolve(JobSettings(optimizer="adamw"), file, "text", 1000, 10).lr
-        == recipe.DEFAULT_RATE["text", "adamw"]
-    )
+    assert recipe.resolve(JobSettings(optimizer="adamw"), file, "text", 1000, 10).lr == KINDS["text"].rates["adamw"]
 
 
 @pytest.mark.parametrize(("scaling", "factor"), [("none", 1), ("sqrt", 2), ("linear", 4)])

@@ -12,44 +12,52 @@ from helpers import (
     environment,
     fake_programs,
     flags,
+    has_ended,
     metrics,
     run,
+    saved_steps,
     sentences,
     started,
     started_ranks,
+    status,
     train,
+    wait_for,
     wait_for_step,
     write_jsonl,
 )
 
 from minimind_ds.runtime.launch_env import free_port
 
-RUN = {"steps": 3, "tokens_per_step": 256, "micro_batch_size": 2}
+RUN = {"steps": 100_000, "warmup_steps": 0, "tokens_per_step": 256, "micro_batch_size": 2}
 
 
-def launcher(name):
-    return {
-        "deepspeed": [*DEEPSPEED, "--num_gpus", 2, "--master_port", free_port()],
-        "torchrun": [
-            sys.executable,
-            "-m",
-            "torch.distributed.run",
-            "--nproc-per-node",
-            2,
-            "--master-port",
-            free_port(),
-        ],
-    }[name]
+def test_the_script_under_torchrun(corpus, tmp_path):
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", 2, "--master-port", free_port()]
+    output = run([*launcher, SCRIPT, *flags(corpus, tmp_path / "run", stop_after=3, **RUN)]).stdout
+    assert_ran_as_one_rank_would(corpus, tmp_path, output)
 
 
-@pytest.mark.parametrize("name", ["deepspeed", "torchrun"])
-def test_the_script_gives_the_same_losses_under_each_launcher(corpus, tmp_path, name):
-    output = run([*launcher(name), SCRIPT, "--deepspeed", *flags(corpus, tmp_path / "run", **RUN)]).stdout
-    train(corpus, tmp_path / "alone", **RUN)
-    assert metrics(tmp_path / "run", "loss") == pytest.approx(metrics(tmp_path / "alone", "loss"), abs=1e-5)
+def test_the_script_under_deepspeed_and_the_end_of_that_launcher(corpus, tmp_path):
+    """Ending the outer process must save, and leave no orphans."""
+    out = tmp_path / "run"
+    launcher = [*DEEPSPEED, "--num_gpus", 2, "--master_port", free_port()]
+    with started([*launcher, SCRIPT, "--deepspeed", *flags(corpus, out, **RUN)]) as outer:
+        wait_for_step(out, 3, outer)
+        descendants = psutil.Process(outer.pid).children(recursive=True)
+        outer.terminate()
+        wait_for(lambda: all(map(has_ended, descendants)), seconds=25)
+        assert_ran_as_one_rank_would(corpus, tmp_path, outer.output())
+    assert len(descendants) == 3
+    assert status(out) == "paused"
+    assert metrics(out, "step") == list(range(1, saved_steps(out)[-1] + 1))
+
+
+def assert_ran_as_one_rank_would(corpus, folder, output):
+    train(corpus, folder / "alone", stop_after=3, **RUN)
+    assert metrics(folder / "run", "loss")[:3] == pytest.approx(metrics(folder / "alone", "loss"), abs=1e-5)
     assert output.count("8 rows a step = micro-batch 2 x accumulation 2 x ranks 2") == 1
-    assert "DeepSpeed" in (tmp_path / "run/logs/rank-0.log").read_text()
-    assert (tmp_path / "run/report.html").is_file()
+    assert "DeepSpeed" in (folder / "run/logs/rank-0.log").read_text()
+    assert (folder / "run/report.html").is_file()
 
 
 def test_plain_python_needs_no_mpi_or_compiler_and_listens_on_loopback_only(corpus, tmp_path):
@@ -82,12 +90,12 @@ def test_ranks_with_other_data_are_refused_in_one_message(tmp_path):
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize(("trained", "requeued", "status"), [(0, False, 0), (75, True, 0), (1, False, 1)])
-def test_the_slurm_script_requeues_only_a_paused_run(tmp_path, trained, requeued, status):
+@pytest.mark.parametrize(("trained", "requeued", "code"), [(0, False, 0), (75, True, 0), (1, False, 1)])
+def test_the_slurm_script_requeues_only_a_paused_run(tmp_path, trained, requeued, code):
     path = fake_programs(tmp_path, scontrol='echo "scontrol $*"', srun=f'printf "[%s]" "$@"; exit {trained}')
     env = environment(SLURM_JOB_ID=7, SLURM_JOB_NODELIST="a", **path)
     result = run([ROOT / "launch/slurm.sbatch", "--out", "my run"], env=env, check=False)
-    assert (result.returncode, "scontrol requeue 7" in result.stdout) == (status, requeued)
+    assert (result.returncode, "scontrol requeue 7" in result.stdout) == (code, requeued)
     assert "[train][--out][my run]" in result.stdout
 
 

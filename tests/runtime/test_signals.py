@@ -6,14 +6,11 @@ import signal
 import subprocess
 import sys
 
-import psutil
 import pytest
 from helpers import (
-    DEEPSPEED,
     SCRIPT,
     environment,
     flags,
-    has_ended,
     metrics,
     run,
     same_weights,
@@ -22,12 +19,10 @@ from helpers import (
     started_ranks,
     status,
     train,
-    wait_for,
     wait_for_step,
 )
 
 from minimind_ds.runtime.heartbeat import PATIENCE_VARIABLE
-from minimind_ds.runtime.launch_env import free_port
 from minimind_ds.runtime.signals import STOP_SIGNALS, StopRequest
 from minimind_ds.train import evaluation
 
@@ -63,17 +58,6 @@ def test_a_signal_to_one_rank_pauses_all_and_loses_nothing(corpus, tmp_path, num
     for out in ("run", "whole"):
         train(corpus, tmp_path / out, **ENDLESS, stop_after=last)
     assert metrics(tmp_path / "run", "loss") == pytest.approx(metrics(tmp_path / "whole", "loss"), abs=1e-4)
-
-
-def test_ending_the_outer_deepspeed_process_saves_and_leaves_no_orphans(corpus, tmp_path):
-    launcher = [*DEEPSPEED, "--num_gpus", 2, "--master_port", free_port()]
-    with started([*launcher, *command(corpus, tmp_path)[1:]]) as outer:
-        wait_for_step(tmp_path, 2, outer)
-        descendants = psutil.Process(outer.pid).children(recursive=True)
-        outer.terminate()
-        wait_for(lambda: all(map(has_ended, descendants)), seconds=25)
-    assert len(descendants) == 3
-    assert_paused(tmp_path)
 
 
 def test_a_closed_terminal_saves(corpus, tmp_path):

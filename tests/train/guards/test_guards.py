@@ -139,16 +139,16 @@ WIDE = {
     "hidden_size": 8,
     "num_hidden_layers": 1,
     "num_attention_heads": 2,
-    "intermediate_size": 8192,
+    "intermediate_size": 4096,
     "vocab_size": 512,
 }
 HUNGRY = {"steps": 2, "tokens_per_step": 8192, "micro_batch_size": 64, "max_seq_len": 64, "save_every": 1}
 
 
 def leave_little_memory():
-    """The feed-forward activations of 64 rows take 268 MB, several times over."""
+    """The feed-forward activations of 64 rows take 134 MB, several times over."""
     device.release_memory(torch.device("cpu"))
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 450_000_000, resource.RLIM_INFINITY))
+    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 225_000_000, resource.RLIM_INFINITY))
 
 
 def run_out_of_memory(corpus, folder):
