@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
+
 
 class MinimindError(Exception):
     """The base of all our errors."""
@@ -42,3 +45,9 @@ def first_line(error: BaseException) -> str:
     """Another library's exception, short enough to stand inside a message of ours."""
     line = str(error).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:200]}"
+
+
+def suggestion(word: str, known: Iterable[str]) -> str:
+    """The end of a message that names the nearest of `known`, if any is near."""
+    close = difflib.get_close_matches(word.lower(), list(known), n=1)
+    return f"; did you mean {close[0]}?" if close else ""

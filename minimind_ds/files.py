@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import json
 import os
@@ -90,8 +91,8 @@ def read_json(path: Path) -> dict[str, Any]:
 def require_format(saved: dict[str, Any], supported: int, path: Path) -> None:
     """Refuse a format version that this release does not read."""
     version = saved.get("format_version")
-    if version != supported:
-        raise InputError(f"{path} has format {version}, and this release reads {supported}. Upgrade minimind-ds.")
+    if version not in range(1, supported + 1):
+        raise InputError(f"{path} has format {version}, and this release reads up to {supported}. Upgrade minimind-ds.")
 
 
 def file_digest(path: Path) -> str:
@@ -116,6 +117,13 @@ def try_lock(path: Path) -> BaseFileLock | None:
         lock.acquire()
     except Timeout:
         return None
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.EOPNOTSUPP):
+            raise
+        raise InputError(
+            f"the disk of {path.parent} does not support file locking, without which two jobs could write there at "
+            "once. Choose a folder on another disk, or mount this one with locking on."
+        ) from None
     return lock
 
 

@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 
 from minimind_ds.errors import InputError
+from minimind_ds.interrupts import ended_by_signals
 
 TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja"]
 MODEL_FILES = [*TOKENIZER_FILES, "config.json", "model*.safetensors", "model.safetensors.index.json"]
@@ -22,7 +23,8 @@ def locate(name: str | Path, patterns: list[str]) -> Path:
     from huggingface_hub import snapshot_download
 
     try:
-        return Path(snapshot_download(str(name), allow_patterns=patterns))
+        with ended_by_signals():  # a download that is cut off goes on at the next call
+            return Path(snapshot_download(str(name), allow_patterns=patterns))
     except Exception as error:
         raise InputError(
             f"{name} is no local path, and the hub did not supply it ({type(error).__name__}). "

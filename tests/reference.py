@@ -6,12 +6,12 @@ import torch.nn.functional as F
 from helpers import final_weights, metrics, settings, train
 
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.sample.sampler import Position, Sampler
+from minimind_ds.data.sample.sampler import Position
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.transformer import Transformer, initial_weights
-from minimind_ds.train.inputs import find_starting_model, load_data
+from minimind_ds.train.inputs import find_starting_model, load_data, make_sampler
 
 RATE, DECAY, CLIPPING, ROWS = 1e-2, 0.5, 0.1, 8
 # The relative errors allowed in a step's gradient norm, and in how far each tensor has moved after the last step.
@@ -42,7 +42,7 @@ def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=
     momenta = {name: torch.zeros_like(w) for name, w in weights.items() if optimizer == "muon" and "proj" in name}
     groups = [{"params": [w], "weight_decay": DECAY * (w.ndim > 1)} for n, w in weights.items() if n not in momenta]
     adamw = torch.optim.AdamW(groups, lr=RATE, betas=(0.9, 0.95))
-    planned = Sampler(documents, 0).steps(Position(), ROWS)
+    planned = make_sampler(chosen, documents, None).steps(Position(), ROWS)
     for logged_norm, step in zip(metrics(out, "grad_norm"), planned, strict=False):
         for piece in each_piece(step.pieces):
             inputs, targets = map(torch.from_numpy, documents.read(piece)[0])

@@ -8,7 +8,7 @@ from helpers import ROOT, run
 PACKAGE = ROOT / "minimind_ds"
 # Lowest first. A part may import from itself and from lower lines.
 LAYERS = [
-    ["errors"],
+    ["errors", "interrupts", "terminal"],
     ["files", "hub"],
     ["run_files"],
     ["config"],

@@ -11,6 +11,7 @@ from tyro.conf import Positional
 from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import Settings
 from minimind_ds.config.units import Seconds
+from minimind_ds.terminal import printable
 from minimind_ds.tools.check import Verdict, check_files
 
 
@@ -55,7 +56,7 @@ def run(flags: Flags) -> int:
         print_json({"ok": passed, "files": [{**asdict(v), "ok": v.passed(flags.strict)} for v in verdicts]})
     elif verdicts:
         for verdict in verdicts:
-            print("\n  ".join([verdict.file, *(f"{f.level}: {f.message}" for f in verdict.findings)]))
+            print(printable("\n  ".join([verdict.file, *(f"{f.level}: {f.message}" for f in verdict.findings)])))
         print()
         print_table(
             [("file", "result", "gradient error", "resume", "seconds"), *(_row(v, flags.strict) for v in verdicts)]

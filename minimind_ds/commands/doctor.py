@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from dataclasses import asdict
 from pathlib import Path
 
@@ -29,7 +28,7 @@ def run(flags: Flags) -> int:
     from minimind_ds.tools.doctor import check_cluster, check_machine
 
     folders = {"--out": flags.out, "--cache-dir": flags.cache_dir or default_cache_dir()}
-    if "WORLD_SIZE" not in os.environ and not launch_env.under_mpi() and not launch_env.under_srun():
+    if not launch_env.under_launcher():
         checks = check_machine(folders)
     else:
         with join(StopRequest()) as cluster:

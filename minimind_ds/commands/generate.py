@@ -10,6 +10,7 @@ from tyro.conf import Positional
 
 from minimind_ds.commands.output import note
 from minimind_ds.config.settings import Settings
+from minimind_ds.terminal import printable
 
 
 class Flags(Settings):
@@ -39,7 +40,7 @@ class Flags(Settings):
 def _print_stream(parts: Iterator[str]) -> str:
     text = ""
     for part in parts:
-        print(part, end="", flush=True)
+        print(printable(part), end="", flush=True)
         text += part
     print()
     return text

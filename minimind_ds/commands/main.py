@@ -11,8 +11,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from minimind_ds import __version__
-from minimind_ds.errors import InputError, MinimindError
+from minimind_ds.errors import InputError, MinimindError, suggestion
 from minimind_ds.runtime import launch_env
+from minimind_ds.terminal import printable
 
 COMMANDS = {
     "train": "pretrain or fine-tune; the same command again resumes",
@@ -27,6 +28,13 @@ COMMANDS = {
     "bench": "measure speed and memory on this device",
     "demo": "train a small model on Python's own documentation",
 }
+OTHER_NAMES = {
+    "chat": "generate --chat",
+    "infer": "generate",
+    "convert": "export",
+    "tokenize": "prepare",
+    **dict.fromkeys(("pretrain", "sft", "finetune", "resume"), "train"),
+}
 USAGE = "usage: minimind-ds COMMAND [flags]; minimind-ds COMMAND --help lists the flags\n\n" + "\n".join(
     f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()
 )
@@ -36,17 +44,20 @@ SILENT_RANK_WAIT_SECONDS = 1.5
 
 def without_launcher_flags(arguments: list[str]) -> list[str]:
     """The arguments, less those that launchers add or that people add for them."""
-    kept: list[str] = []
-    words = iter(arguments)
-    for word in words:
+    words = []
+    remaining = iter(arguments)
+    for word in remaining:
         if re.fullmatch(r"--local[-_]rank", word):
-            next(words, None)
-        elif not re.fullmatch(r"--local[-_]rank=.*|--deepspeed", word):
+            next(remaining, None)
+        elif not re.fullmatch(r"--local[-_]rank=.*", word):
+            words.append(word)
+    kept = []
+    for word, following in zip(words, [*words[1:], "-"], strict=False):
+        if word != "--deepspeed":
             kept.append(word)
-        elif word == "--deepspeed" and (following := next(words, None)):
-            # The Trainer's habit is `--deepspeed FILE`.
-            kept += [following] if following.startswith("-") else ["--deepspeed-config", following]
-    return [word for word in kept if not re.fullmatch(r"--local[-_]rank=.*", word)]
+        elif not following.startswith("-"):
+            kept.append("--deepspeed-config")  # the Trainer's habit is `--deepspeed FILE`
+    return kept
 
 
 def dispatch(arguments: list[str]) -> int:
@@ -56,7 +67,8 @@ def dispatch(arguments: list[str]) -> int:
         print(f"minimind-ds {__version__}" if name == "--version" else USAGE)
         return 0
     if name not in COMMANDS:
-        raise InputError(f"there is no command {name!r}\n{USAGE}")
+        hint = f"; did you mean {OTHER_NAMES[name]}?" if name in OTHER_NAMES else suggestion(name, COMMANDS)
+        raise InputError(f"there is no command {name!r}{hint}\n{USAGE}")
     from minimind_ds.commands.parsing import parse
 
     command = importlib.import_module(f"minimind_ds.commands.{name}")
@@ -66,6 +78,8 @@ def dispatch(arguments: list[str]) -> int:
 
 def main(arguments: list[str] | None = None) -> NoReturn:
     """The entry point: our errors become one message and an exit status."""
+    if sys.platform == "win32":
+        sys.exit("error: minimind-ds needs Linux. On Windows, run it in WSL 2 or in Docker.")
     # C++ stack traces from torch's networking would bury our own message.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:
@@ -97,4 +111,4 @@ def _report(message: str, prints: bool) -> None:
         time.sleep(SILENT_RANK_WAIT_SECONDS)
         return
     with suppress(OSError):
-        print(f"error: {message}", file=sys.stderr, flush=True)
+        print(f"error: {printable(message)}", file=sys.stderr, flush=True)

@@ -10,12 +10,14 @@ from typing import Annotated, Any
 
 import tyro
 
+from minimind_ds.terminal import printable
+
 JsonFlag = Annotated[bool, tyro.conf.arg(name="json", help="Print one JSON object.")]
 
 
 def note(message: str) -> None:
     """Print to standard error, which keeps standard output for the result."""
-    print(message, file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def _finite(value: Any) -> Any:
@@ -33,7 +35,7 @@ def print_json(value: dict[str, Any]) -> None:
 
 def print_table(rows: Sequence[Sequence[Any]]) -> None:
     """Left-aligned columns."""
-    cells = [[str(cell) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

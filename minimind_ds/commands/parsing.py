@@ -15,9 +15,18 @@ from pydantic import BaseModel, ValidationError
 from pydantic.fields import FieldInfo
 
 from minimind_ds.config.settings import flag_name
-from minimind_ds.errors import InputError
+from minimind_ds.errors import InputError, suggestion
 
 Model = TypeVar("Model", bound=BaseModel)
+# What other trainers call our flags.
+OTHER_NAMES = {
+    "--learning-rate": "--lr",
+    "--batch-size": "--micro-batch-size",
+    "--per-device-train-batch-size": "--micro-batch-size",
+    "--output-dir": "--out",
+    "--max-steps": "--steps",
+    "--data-path": "--data",
+}
 Groups = dict[str, list[str]]  # a heading of --help, and the fields under it
 
 
@@ -66,6 +75,7 @@ def parse(
     except SystemExit as end:
         if not end.code:
             raise
+        _refuse_unknown_flag(model, arguments)
         raise InputError(_unboxed(complaint.getvalue())) from None
     values = {name: value for name, value in vars(parsed).items() if name not in groups}
     for title in groups:
@@ -74,6 +84,16 @@ def parse(
         return model.model_validate(values)
     except ValidationError as invalid:
         raise InputError("\n  ".join(_describe(problem) for problem in invalid.errors())) from None
+
+
+def _refuse_unknown_flag(model: type[BaseModel], arguments: list[str]) -> None:
+    known = ["--json" if name == "as_json" else flag_name(name) for name in model.model_fields]
+    known += [flag_name(f"no_{name}") for name, info in model.model_fields.items() if info.default is True]
+    for word in arguments:
+        flag = word.partition("=")[0].replace("_", "-")
+        if flag.startswith("--") and flag not in known:
+            hint = f"; did you mean {OTHER_NAMES[flag]}?" if OTHER_NAMES.get(flag) in known else suggestion(flag, known)
+            raise InputError(f"there is no flag {flag}{hint or '; --help lists them'}")
 
 
 def _unboxed(panel: str) -> str:

@@ -11,13 +11,14 @@ from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.errors import InputError
+from minimind_ds.terminal import printable
 
 
 class Flags(CacheSettings):
     """Tokenise files into a store that `train --data` takes, and show what they hold."""
 
     paths: Positional[list[str]]
-    """Files, folders or globs. Given a store, it only shows it."""
+    """Files, folders or globs. Given a store, it checks and shows it."""
     out: Path | None = None
     """The store's folder. Default: the cache that `train` uses."""
     tokenizer: str | None = None
@@ -34,26 +35,29 @@ class Flags(CacheSettings):
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     from minimind_ds.data.sample.summary import summarise, with_mask
-    from minimind_ds.data.store.cache import Cache, prepared_store
-    from minimind_ds.data.store.token_store import is_store
+    from minimind_ds.data.store.cache import Cache, prepared_store_path
+    from minimind_ds.data.store.token_store import may_become_store
     from minimind_ds.data.tokenize.tokenizer import load_tokenizer
 
     out = flags.out
     if not flags.paths:
         raise InputError("name the files to prepare")
-    if out and prepared_store(flags.paths):
+    if out and prepared_store_path(flags.paths):
         raise InputError(f"{flags.paths[0]} is a store already. Leave --out out to show it.")
-    if out and out.exists() and not is_store(out) and (not out.is_dir() or any(out.iterdir())):
+    if out and out.exists() and not may_become_store(out):
         raise InputError(f"{out} is not empty, and is not a token store. Choose another --out.")
     cache = Cache(flags, note)
     tokenizer = (
         load_tokenizer(flags.tokenizer) if flags.tokenizer else cache.tokenizer_for(flags.paths, flags.vocab_size)
     )
     store = cache.store_for(flags.paths, tokenizer, out)
+    store.check_all()
     facts = summarise(store, flags.max_seq_len or KINDS[store.kind].max_seq_len)
     samples = [with_mask(store, document) for document in range(min(flags.show, len(store)))]
     for message in facts["notes"]:
         note(f"warning: {message}")
+    for message in facts["remarks"]:
+        note(f"note: {message}")
     if flags.as_json:
         print_json({**facts, "samples": samples})
         return 0
@@ -68,5 +72,5 @@ def run(flags: Flags) -> int:
         ]
     )
     for number, sample in enumerate(samples):
-        print(f"\ndocument {number}; ⟦targets⟧ are marked\n{sample}")
+        print(f"\ndocument {number}; ⟦targets⟧ are marked\n{printable(sample)}")
     return 0

@@ -19,11 +19,11 @@ GROUPS = {
     ],
     "recipe": [
         *("steps", "epochs", "tokens", "optimizer", "lr", "weight_decay", "schedule", "warmup_steps"),
-        *("lr_scaling", "lr_reference_tokens", "seed"),
+        *("lr_scaling", "lr_reference_tokens", "seed", "data_order"),
     ],
     "operation": [
         *("out", "resume", "stop_after", "time_limit", "save_every", "eval_every", "target_perplexity"),
-        *("stop_at_target", "grad_norm_warning", "report_to", "price_per_hour"),
+        *("stop_at_target", "divergence_guard", "grad_norm_warning", "report_to", "price_per_hour"),
     ],
 }
 

@@ -11,6 +11,8 @@ KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumula
 DEFAULT_MICRO_BATCH_SIZE = 8
 DEFAULT_ACCUMULATION_STEPS = 2
 
+IGNORE = -100  # in place of a target: this position is not trained on
+
 
 def ceil_div(numerator: int, denominator: int) -> int:
     """The quotient, rounded up."""

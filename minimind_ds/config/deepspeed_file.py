@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import difflib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +13,8 @@ import hjson
 from minimind_ds.errors import InputError
 
 MAX_FILE_BYTES = 100_000
+# JSON has no comments, so people write them as keys.
+COMMENT_KEY = re.compile(r"(_|//|#|\$).*|comments?|description|notes?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -53,12 +55,6 @@ def shipped_folder() -> Path:
     return in_wheel if in_wheel.is_dir() else package.parent / "ds_configs"
 
 
-def suggestion(word: str, known: Any) -> str:
-    """The end of a message that names the nearest of `known`, if any is near."""
-    close = difflib.get_close_matches(word.lower(), list(known), n=1)
-    return f"; did you mean {close[0]}?" if close else ""
-
-
 def find(name: str) -> Path:
     """A path, or the name of a shipped config."""
     path = Path(name).expanduser()
@@ -78,6 +74,8 @@ def load(name: str) -> DeepSpeedFile:
     def section(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         values: dict[str, Any] = {}
         for key, value in pairs:
+            if COMMENT_KEY.fullmatch(key):
+                continue
             if key in values:
                 duplicates.append(key)
             values[key] = value

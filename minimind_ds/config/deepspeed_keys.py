@@ -60,6 +60,9 @@ REPLACED_SECTIONS = {
     "csv_monitor": "metrics.jsonl has every step",
 }
 
+# They only change when the gradient is divided by the rank count, and ZeRO refuses the first. We leave them out.
+SCALING_KEYS = ("prescale_gradients", "gradient_predivide_factor")
+
 SCHEMA: dict[str, Any] = {
     **_all(int, "train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps steps_per_print"),
     **_all(float, "gradient_clipping gradient_predivide_factor"),

@@ -8,7 +8,7 @@ from typing import Any
 from minimind_ds.config import batch
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
-from minimind_ds.config.deepspeed_keys import REPLACED_SECTIONS, UNSUPPORTED_SECTIONS
+from minimind_ds.config.deepspeed_keys import REPLACED_SECTIONS, SCALING_KEYS, UNSUPPORTED_SECTIONS
 from minimind_ds.config.precision import Precision, has_fp32_weights
 
 DECIDED_HERE = (*batch.KEYS, "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast", "data_types")
@@ -25,7 +25,7 @@ def build(
     file: DeepSpeedFile, size: BatchSize, precision: Precision, gradient_clipping: float, parameters: int
 ) -> dict[str, Any]:
     """The config for a model with that many `parameters`."""
-    left_out = (*DECIDED_HERE, *REPLACED_SECTIONS, *UNSUPPORTED_SECTIONS, "sparse_gradients")
+    left_out = (*DECIDED_HERE, *REPLACED_SECTIONS, *UNSUPPORTED_SECTIONS, *SCALING_KEYS, "sparse_gradients")
     config = {key: copy.deepcopy(value) for key, value in file.values.items() if key not in left_out}
     config |= {
         "train_micro_batch_size_per_gpu": size.micro_batch_size,

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from minimind_ds.config import batch, deepspeed_file
-from minimind_ds.config.deepspeed_file import DeepSpeedFile, suggestion
-from minimind_ds.config.deepspeed_keys import REPLACED_SECTIONS, SCHEMA, UNSUPPORTED_SECTIONS
+from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.config.deepspeed_keys import REPLACED_SECTIONS, SCALING_KEYS, SCHEMA, UNSUPPORTED_SECTIONS
 from minimind_ds.config.precision import low_precision_sum_warning, stated_precision
 from minimind_ds.config.recipe import OPTIMIZERS, SCHEDULERS
-from minimind_ds.errors import InputError
+from minimind_ds.errors import InputError, suggestion
 
 KIND_NAMES = {
     bool: "true or false",
@@ -169,5 +169,8 @@ def _combinations(file: DeepSpeedFile) -> Iterator[Finding]:
     for key, ours in (("warmup_type", "linear"), ("warmup_min_lr", 0), ("warmup_min_ratio", 0)):
         if file.get(f"scheduler.params.{key}", ours) != ours:
             yield Finding("warning", f"scheduler.params.{key} has no effect: the warm-up is linear from 0")
+    for key in SCALING_KEYS:
+        if file.get(key) not in (None, False, 1):
+            yield Finding("note", f"{key} has no effect: the loss is already divided by the step's targets")
     if file.stage == 0:
         yield Finding("note", "ZeRO stage 0 runs as stage 1, which gives the same update and skips non-finite steps")

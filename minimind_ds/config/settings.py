@@ -19,6 +19,7 @@ from pydantic import (
     model_validator,
 )
 
+from minimind_ds.config.field_template import field_names
 from minimind_ds.config.units import Count, Memory, Seconds
 
 Batching = Literal["packed", "bucketed", "padded"]
@@ -52,6 +53,12 @@ class ReadSettings(Settings):
 
     text_field: str | None = None
     """The key or column that holds the text. By default the kind of record is detected."""
+    text_template: str | None = None
+    """Build each text from a record's fields, such as '{title}\\n{body}'."""
+    prompt_template: str | None = None
+    """Build a question from a record's fields. It needs --reply-template."""
+    reply_template: str | None = None
+    """Build the answer to that question."""
     text_split: Literal["line", "paragraph", "file"] = "line"
     """What one document is in a plain text file."""
     encoding: str | None = None
@@ -73,6 +80,28 @@ class ReadSettings(Settings):
             raise ValueError(f"unknown encoding {name!r}; try gbk, big5 or cp1252") from None
         # Files called GBK often hold characters that only its superset has.
         return "gb18030" if codec in ("gbk", "gb2312") else codec
+
+    @field_validator("text_template", "prompt_template", "reply_template")
+    @classmethod
+    def _names_a_field(cls, template: str | None) -> str | None:
+        if template is not None and not field_names(template):
+            raise ValueError("it names no field; write one in braces, such as {text}")
+        return template
+
+    @model_validator(mode="after")
+    def _one_way_to_read(self) -> ReadSettings:
+        if (self.prompt_template is None) != (self.reply_template is None):
+            raise ValueError("--prompt-template and --reply-template go together")
+        ways = [flag_name(name) for name in ("text_field", "text_template", "prompt_template") if getattr(self, name)]
+        if len(ways) > 1:
+            raise ValueError(f"{' and '.join(ways)} both say what to read; give one of them")
+        return self
+
+    @property
+    def named_fields(self) -> list[str]:
+        """The fields of a record that these flags name."""
+        templates = filter(None, (self.text_template, self.prompt_template, self.reply_template))
+        return [self.text_field] if self.text_field else [name for one in templates for name in field_names(one)]
 
     def reading(self) -> ReadSettings:
         """Only these settings, without a subclass's."""
@@ -133,6 +162,8 @@ class JobSettings(CacheSettings):
     """Steps over which the rate rises to its peak. Default: 2% of the run for muon, 10% for adamw."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Seeds the weights and the order of the data. Default: 0."""
+    data_order: Literal[1, 2] | None = None
+    """2 (default) spreads a long document's pieces over the epoch. 1 keeps them together, as the first release did."""
     lr_scaling: RateScaling | None = None
     """Scale the rate with the step size. Default: none."""
     lr_reference_tokens: Count | None = None
@@ -173,6 +204,8 @@ class TrainSettings(JobSettings):
     """Steps between held-out evaluations. Default: a tenth of the run, at least 200."""
     memory_limit: Memory = 0.8
     """A share of the device or a size; above it the micro-batch is halved."""
+    divergence_guard: bool = True
+    """Roll a diverging run back, and refuse to end with a model that has blown up."""
     grad_norm_warning: PositiveFloat = 10.0
     """Warn when the gradient norm, before clipping, is above this."""
     target_perplexity: Annotated[float, Field(gt=1)] | None = None

@@ -8,10 +8,11 @@ from pathlib import Path
 
 import torch
 
+from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
-from minimind_ds.errors import InputError
+from minimind_ds.errors import InputError, first_line
 from minimind_ds.files import atomic_file, atomic_folder
-from minimind_ds.model.folder import EMBEDDING, HEAD, SavedModel, write_model_folder
+from minimind_ds.model.folder import EMBEDDING, HEAD, SavedModel, write_checksums, write_model_folder
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import PRESETS, ModelShape
 
@@ -29,6 +30,15 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
     if out.exists() and not (kind == "hf" and out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists. Remove it, or choose another --out.")
     weights = model.weights()
+    try:
+        return _write(model, weights, tokenizer, kind, dtype, out)
+    except (OSError, RuntimeError) as error:
+        # numpy and torch report a full disk only as counts of bytes.
+        cause = getattr(error, "strerror", None) or f"the disk may be full ({first_line(error)})"
+        raise InputError(f"cannot write {out}: {cause}. Make room, or choose another --out.") from None
+
+
+def _write(model: SavedModel, weights: Weights, tokenizer: Tokenizer, kind: str, dtype: str, out: Path) -> list[str]:
     if kind == "gguf":
         from minimind_ds.export.gguf_file import modelfile, write_gguf
 
@@ -41,7 +51,9 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
     if kind == "pth":
         return _write_upstream(out, model.shape, weights, tokenizer)
     with atomic_folder(out) as folder:
-        write_model_folder(folder, model.shape, weights, tokenizer, model.trained)
+        stop_ids = stop_ids_of(tokenizer, model.may_chat)
+        write_model_folder(folder, model.shape, weights, tokenizer, stop_ids, model.trained)
+        write_checksums(folder)
     return [f"wrote {out} for transformers, in {dtype}"]
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from minimind_ds.data.tokenize.chat import ChatFormat
+from minimind_ds.data.tokenize.chat import ChatFormat, stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import BYTE_TOKEN, Tokenizer
 from minimind_ds.errors import InputError, missing_extra
 from minimind_ds.files import atomic_file
@@ -51,7 +51,7 @@ def write_gguf(path: Path, model: SavedModel, weights: Weights, tokenizer: Token
         writer.add_rope_freq_base(shape.rope_theta)
         writer.add_layer_norm_rms_eps(shape.eps)
         writer.add_vocab_size(shape.vocab_size)
-        _add_tokenizer(writer, tokenizer, shape.vocab_size, _may_chat(model))
+        _add_tokenizer(writer, tokenizer, shape.vocab_size, model.may_chat)
         names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.gguf_name.upper()], shape.layers)
         for name, tensor in weights.items():
             if architecture.gguf_interleaves_rope and name.endswith(("q_proj.weight", "k_proj.weight")):
@@ -61,10 +61,6 @@ def write_gguf(path: Path, model: SavedModel, weights: Weights, tokenizer: Token
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-
-
-def _may_chat(model: SavedModel) -> bool:
-    return model.trained_on is None or model.trained_on.uses_chat_template
 
 
 def _interleaved(projection: Tensor, head_dim: int) -> Tensor:
@@ -109,6 +105,10 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, is_chat: 
     writer.add_add_eos_token(False)
     if is_chat:
         writer.add_chat_template(tokenizer.chat_template)
+        # Besides EOS, llama.cpp stops at an "end of turn" and an "end of message" token.
+        closers = [token for token in stop_ids_of(tokenizer, may_chat=True) if token != tokenizer.eos_id]
+        for closer, add in zip(closers, (writer.add_eot_token_id, writer.add_eom_token_id), strict=False):
+            add(closer)
 
 
 def _add_sentencepiece(writer: Any, spec: dict[str, Any], tokens: list[str], merges: list[list[str]]) -> None:
@@ -143,7 +143,7 @@ def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
 def modelfile(gguf_name: str, model: SavedModel, tokenizer: Tokenizer) -> str:
     """The text of ollama's Modelfile."""
     lines = [f"FROM {json.dumps('./' + gguf_name, ensure_ascii=False)}"]
-    if not _may_chat(model):
+    if not model.may_chat:
         lines.append('TEMPLATE """{{ .Prompt }}"""')
     else:
         chat = ChatFormat(tokenizer)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -15,13 +16,14 @@ from torch import Tensor
 from minimind_ds import hub
 from minimind_ds.config.kinds import KINDS, DataKind
 from minimind_ds.errors import InputError
-from minimind_ds.files import read_json, require_format, write_json
+from minimind_ds.files import file_digest, read_json, require_format, write_json
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import ModelShape, read_shape
 from minimind_ds.model.transformer import tensor_shapes
 
 FORMAT_VERSION = 1
-WEIGHTS = "model.safetensors"
+WEIGHTS, CHECKSUMS = "model.safetensors", "checksums.json"
+CHECKPOINT_STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
 OUR_KEY = "minimind_ds"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UPSTREAM_HEADS = 8  # a .pth does not record it, and every upstream dense model has eight
@@ -40,6 +42,11 @@ class SavedModel:
     def trained_on(self) -> DataKind | None:
         """None for other people's models."""
         return KINDS.get(self.trained.get("kind", ""))
+
+    @property
+    def may_chat(self) -> bool:
+        """False only if we know that it was trained on text alone."""
+        return self.trained_on is None or self.trained_on.uses_chat_template
 
     def weights(self) -> Weights:
         """In fp32, checked against the shape."""
@@ -71,8 +78,10 @@ def open_model(name: str | Path) -> SavedModel:
     path = hub.locate(name, hub.MODEL_FILES)
     if path.is_file() and path.suffix in (".pth", ".pt"):
         return SavedModel(path, _infer_shape(_read_pth(path), path), {})
-    if (path / "run.json").is_file():
-        finished = read_json(path / "run.json").get("status") == "finished"
+    if (path / "run.json").is_file() or numbered_checkpoints(path):
+        finished = False
+        with suppress(InputError):  # the checkpoints do not need run.json
+            finished = read_json(path / "run.json").get("status") == "finished"
         final = [path / "model"] if (path / "model").is_dir() else []
         checkpoints = numbered_checkpoints(path)
         candidates = [*final, *checkpoints] if finished else [*checkpoints, *final]
@@ -81,10 +90,31 @@ def open_model(name: str | Path) -> SavedModel:
         path = candidates[0]
     if not (path / "config.json").is_file():
         raise InputError(f"{path} is not a model: expected a run folder, a folder with config.json, or a .pth file")
+    _require_whole(path)
     trained = read_json(path / "config.json").get(OUR_KEY, {})
     if trained:
         require_format(trained, FORMAT_VERSION, path / "config.json")
     return SavedModel(path, read_shape(path / "config.json"), trained)
+
+
+def _require_whole(folder: Path) -> None:
+    """Hold our own models' files against the checksums that were saved with them."""
+    if (folder / CHECKPOINT_STATE).is_file() and (folder / OPTIMIZER).is_file():
+        digests = read_json(folder / CHECKPOINT_STATE).get("files", {})
+        remedy = f"Name an earlier checkpoint in {folder.parent}, or restore this one."
+    elif (folder / CHECKSUMS).is_file():
+        digests = read_json(folder / CHECKSUMS).get("sha256", {})
+        remedy = f"Restore it, or name a checkpoint. If you changed it on purpose, delete {folder / CHECKSUMS}."
+    else:
+        return
+    for name in (WEIGHTS, "config.json", "tokenizer.json"):
+        if name in digests and (not (folder / name).is_file() or file_digest(folder / name) != digests[name]):
+            raise InputError(f"{folder / name} is damaged: it is missing or fails its checksum. {remedy}")
+
+
+def write_checksums(folder: Path) -> None:
+    """For a model folder that is no checkpoint. Only the weights: people edit the other files."""
+    write_json(folder / CHECKSUMS, {"sha256": {WEIGHTS: file_digest(folder / WEIGHTS)}})
 
 
 def save_tensors(tensors: Weights, path: Path) -> None:
@@ -101,16 +131,18 @@ class FolderTokenizer(Protocol):
 
     @property
     def bos_id(self) -> int: ...
-    @property
-    def stop_ids(self) -> list[int]: ...
     def save(self, folder: Path) -> None: ...
 
 
 def write_model_folder(
-    folder: Path, shape: ModelShape, weights: Weights, tokenizer: FolderTokenizer, trained: dict[str, Any]
+    folder: Path,
+    shape: ModelShape,
+    weights: Weights,
+    tokenizer: FolderTokenizer,
+    stop_ids: list[int],
+    trained: dict[str, Any],
 ) -> None:
     """Write all that transformers needs. Checkpoints, a run's final model and exports are all made here."""
-    stop_ids = tokenizer.stop_ids
     tokens = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids[0] if len(stop_ids) == 1 else stop_ids}
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
     ours = {**trained, "format_version": FORMAT_VERSION}

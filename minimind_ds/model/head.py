@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minimind_ds.config.batch import IGNORE, ceil_div
 from minimind_ds.model.layers import Layer
 
-IGNORE = -100  # a target that counts for nothing
 # Logits in a chunk. A GPU wants few launches; a CPU wants little memory.
 CHUNK_LOGITS = {"cuda": 1 << 27, "cpu": 1 << 22}
 MIN_CHUNK_TOKENS = 128
@@ -41,7 +41,7 @@ def chunk_losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor) 
 def _chunks(hidden: Tensor, vocabulary: int) -> list[slice]:
     """Nearly equal ranges of tokens, within the device's budget."""
     tokens, hidden_size = hidden.shape
-    count = -(-tokens // chunk_tokens(vocabulary, hidden_size, hidden.device.type))
+    count = ceil_div(tokens, chunk_tokens(vocabulary, hidden_size, hidden.device.type))
     return [slice(tokens * chunk // count, tokens * (chunk + 1) // count) for chunk in range(count)]
 
 

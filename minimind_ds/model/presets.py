@@ -80,7 +80,8 @@ class ModelShape:
     def from_dict(cls, saved: dict[str, Any]) -> ModelShape:
         """The first releases named no architecture. They had two, which `qk_norm` tells apart."""
         values = dict(saved)
-        values.setdefault("architecture", "qwen3" if values.pop("qk_norm") else "llama")
+        has_qk_norm = values.pop("qk_norm")
+        values.setdefault("architecture", "qwen3" if has_qk_norm else "llama")
         return cls(**values)
 
     def to_config(self) -> dict[str, Any]:

@@ -6,8 +6,9 @@ import math
 
 from torch import Tensor
 
+from minimind_ds.config.batch import IGNORE
 from minimind_ds.data.sample.collate import MicroBatch
-from minimind_ds.data.sample.examples import IGNORE, Examples
+from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Sampler, Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer

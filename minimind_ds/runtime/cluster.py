@@ -42,6 +42,7 @@ class Cluster:
     host_group: Any = None  # gloo, where the default process group is NCCL
     # Kept, not made anew: gloo's thread aborts the process if it frees a tensor while Python is exiting.
     _barrier_token: torch.Tensor = field(default_factory=lambda: torch.zeros(1))
+    _last_keys: list[str] = field(default_factory=list)
     _rounds: Iterator[int] = field(default_factory=itertools.count)
 
     @property
@@ -63,6 +64,10 @@ class Cluster:
         while not store.check(keys):
             time.sleep(pause)
             pause = min(0.1, pause * 1.5)
+        # Every rank has come to this round, so all have read the one before.
+        for key in self._last_keys:
+            store.delete_key(key)
+        self._last_keys = [keys[self.rank], *(f"{keys[self.rank]}/{part}" for part in range(len(starts)))]
         return [
             pickle.loads(b"".join(store.get(f"{key}/{part}") for part in range(int(store.get(key))))) for key in keys
         ]
@@ -75,12 +80,28 @@ class Cluster:
             result = work()
         except MinimindError as error:
             failure = error
-        failures = self.gather(failure)
-        for rank, found in enumerate(failures):
-            if found:
-                kind = RunError if isinstance(found, RankError) else type(found)
-                raise kind(f"on rank {rank}: {found}" if rank else str(found))
+        self._raise_first(failure)
         return result
+
+    def _raise_first(self, own_failure: MinimindError | None) -> None:
+        for rank, failure in enumerate(self.gather(own_failure)):
+            if failure:
+                kind = RunError if isinstance(failure, RankError) else type(failure)
+                raise kind(f"on rank {rank}: {failure}" if rank else str(failure))
+
+    @contextmanager
+    def failing_together(self) -> Iterator[None]:
+        """As `run_on_all`, for a short block in each step: it costs one small collective unless a rank fails."""
+        failure = None
+        try:
+            yield
+        except MinimindError as error:
+            failure = error
+        failures = torch.tensor([int(failure is not None)])
+        if self.size > 1:
+            dist.all_reduce(failures, group=self.host_group)
+        if failures:
+            self._raise_first(failure)
 
     def run_on_leader(self, work: Callable[[], Value]) -> Value:
         """Do `work` on rank 0. Every rank gets its result, or its error."""

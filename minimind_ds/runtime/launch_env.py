@@ -23,6 +23,11 @@ def under_mpi() -> bool:
     return any(name in os.environ for name in MPI_SIZES)
 
 
+def under_launcher() -> bool:
+    """Whether any launcher started this process."""
+    return "WORLD_SIZE" in os.environ or under_mpi() or under_srun()
+
+
 def local_rank() -> int:
     """This process's number on its node; 0 without a launcher."""
     names = ["LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID"]

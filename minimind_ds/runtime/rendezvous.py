@@ -13,9 +13,9 @@ import torch
 import torch.distributed as dist
 
 from minimind_ds.errors import InputError
+from minimind_ds.interrupts import ended_by_signals
 from minimind_ds.runtime import launch_env
 from minimind_ds.runtime.launch_env import LOOPBACK, free_port
-from minimind_ds.runtime.signals import ended_by_signals
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 REMINDER_SECONDS = 30

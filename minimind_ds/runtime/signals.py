@@ -6,8 +6,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any
 
 import psutil
@@ -16,18 +15,6 @@ from minimind_ds.errors import Paused
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGUSR1)
 LAUNCHER_CHECK_SECONDS = 0.5  # each check reads /proc, which is too slow for every micro-batch
-
-
-@contextmanager
-def ended_by_signals() -> Iterator[None]:
-    """For a wait inside torch that no handler can interrupt, at a time when there is nothing to save."""
-    numbers = (signal.SIGTERM, signal.SIGINT) if threading.current_thread() is threading.main_thread() else ()
-    handlers = {number: signal.signal(number, signal.SIG_DFL) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler or signal.SIG_DFL)
 
 
 class StopRequest:

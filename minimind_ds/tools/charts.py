@@ -9,10 +9,11 @@ import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
+from numpy.typing import NDArray
 
 COLOURS = ("#1f6feb", "#d9480f", "#2b8a3e", "#862e9c", "#0b7285", "#c2255c", "#5c5f66", "#e67700")
 MAX_POINTS = 500
-Curve = tuple[Sequence[float], Sequence[float]]
+Curve = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
 def colour(index: int) -> str:
@@ -20,9 +21,9 @@ def colour(index: int) -> str:
     return COLOURS[index % len(COLOURS)]
 
 
-def thinned(values: Sequence[float]) -> list[float]:
+def thinned(values: NDArray[np.float64]) -> list[float]:
     """Means of neighbours, so that a page stays small however long the run."""
-    return [float(part.mean()) for part in np.array_split(np.asarray(values, float), min(len(values), MAX_POINTS))]
+    return [float(part.mean()) for part in np.array_split(values, min(len(values), MAX_POINTS))]
 
 
 def svg_chart(curves: Sequence[Curve], x_label: str) -> str:
@@ -30,8 +31,9 @@ def svg_chart(curves: Sequence[Curve], x_label: str) -> str:
     figure = Figure(figsize=(4.4, 2.7))
     axes = figure.add_axes((0.15, 0.18, 0.82, 0.76))
     for index, (xs, ys) in enumerate(curves):
-        if xs:
-            axes.plot(thinned(xs), thinned(ys), color=colour(index), linewidth=1.3, marker="o" * (len(xs) < 25), ms=3)
+        if len(xs):
+            marker = "o" if len(xs) < 25 else ""
+            axes.plot(thinned(xs), thinned(ys), color=colour(index), linewidth=1.3, marker=marker, ms=3)
     axes.set_xlabel(x_label, fontsize=9)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

@@ -3,59 +3,66 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from statistics import mean, median
-from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minimind_ds.run_files import SKIP_CODES, Columns
 
 MIN_STEPS = 20
-Records = list[dict[str, Any]]
 
 
-def series(records: Records, key: str) -> list[float]:
+def series(metrics: Columns, key: str, first_step: int = 0) -> NDArray[np.float64]:
     """One metric's values, where it has any."""
-    return [record[key] for record in records if isinstance(record.get(key), int | float)]
+    values = metrics.get(key, np.zeros(0))[first_step:]
+    return values[~np.isnan(values)]
 
 
-def diagnose(records: Records, norm_threshold: float = 10.0) -> Iterator[tuple[str, str]]:
+def diagnose(metrics: Columns, norm_threshold: float = 10.0) -> Iterator[tuple[str, str]]:
     """Yield (the trouble, its evidence and remedy)."""
-    losses, norms, held_out = (series(records, key) for key in ("loss", "grad_norm", "valid_loss"))
+    steps = len(series(metrics, "step"))
+    losses, norms, held_out = (series(metrics, key) for key in ("loss", "grad_norm", "valid_loss"))
     tenth = max(5, len(losses) // 10)
-    early, late = (mean(part or [0]) for part in (losses[:tenth], losses[-tenth:]))
+    early, late = (losses[:tenth].mean(), losses[-tenth:].mean()) if len(losses) else (0, 0)
     if len(losses) >= MIN_STEPS and late > 0.99 * early:
         yield (
             "Not converging",
             f"The loss went from {early:.3f} to {late:.3f}. If it jumps about, lower --lr; if it is flat, raise it, "
             "and look at the data with prepare --show 3.",
         )
-    if len(norms) >= 5 and (recent := median(norms[-tenth:])) > min(norm_threshold, 10 * median(norms)):
+    if len(norms) >= 5 and (recent := float(np.median(norms[-tenth:]))) > min(
+        norm_threshold, 10 * float(np.median(norms))
+    ):
         yield (
             "Exploding gradients",
             f"The gradient norm is now about {recent:.3g}. Lower --lr, or raise --warmup-steps.",
         )
-    skips = [record["skipped"] for record in records if "skipped" in record]
-    if skips.count("non_finite") > max(1, len(records) / 100) or len(skips) > max(10, len(records) / 20):
+    skips = series(metrics, "skipped")
+    non_finite = np.count_nonzero(skips == SKIP_CODES["non_finite"])
+    if non_finite > max(1, steps / 100) or len(skips) > max(10, steps / 20):
         yield (
             "Many skipped steps",
-            f"{len(skips)} of {len(records)} changed nothing. Lower --lr, or use --precision bf16.",
+            f"{len(skips)} of {steps} changed nothing. Lower --lr, or use --precision bf16.",
         )
-    if len(held_out) >= 2 and held_out[-1] > 1.02 * min(held_out) and late < early:
+    if len(held_out) >= 2 and held_out[-1] > 1.02 * held_out.min() and late < early:
         yield (
             "Overfitting",
-            f"The held-out loss rose from {min(held_out):.3f} to {held_out[-1]:.3f} while the training loss fell. "
+            f"The held-out loss rose from {held_out.min():.3f} to {held_out[-1]:.3f} while the training loss fell. "
             "Use the best checkpoint, fewer epochs or more data.",
         )
     # The first step waits for data and connections once, which says nothing of the rest.
-    waiting, filled, talking = (series(records[1:], key) for key in ("data_wait", "fill", "communication"))
-    if waiting and mean(waiting) > 0.05:
-        yield "Starved of data", f"{mean(waiting):.0%} of the time goes on waiting. Put --cache-dir on a local disk."
-    if filled and median(filled) < 0.8:
+    waiting, filled, talking = (series(metrics, key, first_step=1) for key in ("data_wait", "fill", "communication"))
+    if len(waiting) and np.mean(waiting) > 0.05:
+        yield "Starved of data", f"{np.mean(waiting):.0%} of the time goes on waiting. Put --cache-dir on a local disk."
+    if len(filled) and np.median(filled) < 0.8:
         yield (
             "Low fill",
-            f"Only {median(filled):.0%} of the computed positions are real. Use --batching packed, "
+            f"Only {np.median(filled):.0%} of the computed positions are real. Use --batching packed, "
             "and a step whose rows the ranks divide.",
         )
-    if talking and mean(talking) > 0.2:
+    if len(talking) and np.mean(talking) > 0.2:
         yield (
             "Time lost to communication",
-            f"{mean(talking):.0%} of a step goes on reducing and on waiting for other ranks. Raise "
+            f"{np.mean(talking):.0%} of a step goes on reducing and on waiting for other ranks. Raise "
             "--tokens-per-step, and time the network with doctor under the launcher.",
         )

@@ -21,7 +21,7 @@ from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import DEFAULT_PRESET, ModelShape, named_shape
 from minimind_ds.tools.step_time import ASSUMED_PEAK_SHARE, StepTime, step_time
-from minimind_ds.train.inputs import find_starting_model, load_data
+from minimind_ds.train.inputs import find_starting_model, load_data, make_sampler
 from minimind_ds.train.job import Hardware, Job, resolve_job
 
 SAMPLED_STEPS = 50
@@ -45,7 +45,7 @@ def _named_card(name: str | None) -> Card | None:
 def _shape_and_sampler(settings: JobSettings, cache: Cache) -> tuple[ModelShape, Sampler | None]:
     if settings.data:
         start = find_starting_model(settings, cache, None)
-        return start.shape, Sampler(load_data(settings, cache, start, None).train, settings.seed or 0)
+        return start.shape, make_sampler(settings, load_data(settings, cache, start, None).train, None)
     if settings.init_from:
         return open_model(settings.init_from).shape, None
     return named_shape(settings.model or DEFAULT_PRESET), None

@@ -9,14 +9,14 @@ import torch
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.sample.sampler import Position, Sampler
+from minimind_ds.data.sample.sampler import Position
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import LOSS
 from minimind_ds.run_files import METRICS, read_lines
 from minimind_ds.train.checkpoint.folders import Checkpoint, read_checkpoint
-from minimind_ds.train.inputs import find_starting_model, load_data
+from minimind_ds.train.inputs import find_starting_model, load_data, make_sampler
 from minimind_ds.train.run_spec import choose_objective
 
 
@@ -45,7 +45,7 @@ def first_step_errors(settings: TrainSettings) -> Errors:
     data = load_data(settings, cache, start, state.identity)
     objective = choose_objective(settings, start, data)
     model = Transformer(start.shape, start.weights(state.identity.seed))
-    planned = Sampler(data.train, state.identity.seed).step(Position(), state.rows_per_step)
+    planned = make_sampler(settings, data.train, state.identity).step(Position(), state.rows_per_step)
     step = objective.prepare(planned, lambda: model)
     loss = torch.zeros(())
     for piece in each_piece(step.pieces):

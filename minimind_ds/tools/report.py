@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from minimind_ds.config.units import show_seconds
 from minimind_ds.files import atomic_file
-from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
+from minimind_ds.run_files import EVENTS, METRICS, Columns, Record, as_columns, each_record, read_run
 from minimind_ds.tools.charts import Curve, colour, svg_chart
-from minimind_ds.tools.diagnosis import Records, diagnose, series
+from minimind_ds.tools.diagnosis import diagnose, series
 
 SHOWN_EVENTS, SHOWN_SAMPLES = 100, 5
 # Metric, title, and the factor that gives the title's unit.
@@ -40,12 +39,13 @@ class RunView:
 
     folder: Path
     info: dict[str, Any]
-    metrics: Records
-    events: Records
+    metrics: Columns
+    events: list[Record]
 
     @classmethod
     def read(cls, folder: Path) -> RunView:
-        return cls(folder, read_run(folder), read_lines(folder / METRICS), read_lines(folder / EVENTS))
+        events = [event for event in each_record(folder / EVENTS) if "kind" in event]
+        return cls(folder, read_run(folder), as_columns(each_record(folder / METRICS)), events)
 
     @property
     def troubles(self) -> list[tuple[str, str]]:
@@ -54,34 +54,36 @@ class RunView:
 
     def curve(self, key: str, factor: float) -> Curve:
         """A metric against tokens."""
-        tokens = itertools.accumulate(record["tokens"] for record in self.metrics)
-        points = [(x, r[key] * factor) for x, r in zip(tokens, self.metrics, strict=True) if r.get(key) is not None]
-        return [x for x, _ in points], [y for _, y in points]
+        if key not in self.metrics or "tokens" not in self.metrics:
+            return np.zeros(0), np.zeros(0)
+        has_value = ~np.isnan(self.metrics[key])
+        return np.nancumsum(self.metrics["tokens"])[has_value], self.metrics[key][has_value] * factor
 
     def headline(self) -> dict[str, str]:
         """The run's line in the first table."""
 
         def last(key: str, style: str) -> str:
             values = series(self.metrics, key)
-            return format(values[-1], style) if values else "-"
+            return format(values[-1], style) if len(values) else "-"
 
+        rates = series(self.metrics, "tokens_per_second")
         return {
             "status": self.info.get("status", "starting"),
-            "step": last("step", ","),
-            "tokens": f"{sum(series(self.metrics, 'tokens')):,}",
-            "time": show_seconds(max(series(self.metrics, "seconds"), default=0)),
-            "tokens/s": f"{median(series(self.metrics, 'tokens_per_second') or [0]):,.0f}",
+            "step": last("step", ",.0f"),
+            "tokens": f"{series(self.metrics, 'tokens').sum():,.0f}",
+            "time": show_seconds(series(self.metrics, "seconds").max(initial=0)),
+            "tokens/s": f"{np.median(rates) if len(rates) else 0:,.0f}",
             "loss": last("loss", ".4f"),
             "held-out loss": last("valid_loss", ".4f"),
             "perplexity": last("valid_perplexity", ",.1f"),
             "bits a byte": last("valid_bits_per_byte", ".3f"),
         }
 
-    def samples(self) -> Records:
+    def samples(self) -> list[Record]:
         """The latest sample texts."""
         return [event for event in self.events if event["kind"] == "sample"][-SHOWN_SAMPLES:]
 
-    def incidents(self) -> Records:
+    def incidents(self) -> list[Record]:
         """The latest other events."""
         return [event for event in self.events if event["kind"] not in ("sample", "documents")][-SHOWN_EVENTS:]
 
@@ -92,7 +94,7 @@ def write_report(folders: Sequence[Path], out: Path) -> list[RunView]:
     charts = {}
     for key, title, factor in CHARTS:
         curves = [run.curve(key, factor) for run in runs]
-        if any(xs for xs, _ in curves):
+        if any(len(xs) for xs, _ in curves):
             charts[title] = svg_chart(curves, "tokens")
     names = sorted({name for run in runs for name in run.info.get("settings", {})})
     settings = {name: [str(run.info.get("settings", {}).get(name)) for run in runs] for name in names}

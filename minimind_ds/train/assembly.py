@@ -21,6 +21,7 @@ from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.evaluation import Evaluator
 from minimind_ds.train.feed import Feed
 from minimind_ds.train.guards.memory import MemoryGuard
+from minimind_ds.train.guards.probe import Probe
 from minimind_ds.train.guards.rollback import Rollback
 from minimind_ds.train.guards.warm_up import WarmUp, paths_to_try
 from minimind_ds.train.logs.console import Console, deepspeed_log
@@ -56,7 +57,7 @@ class Assembly:
     def build_loop(self, resumed: Checkpoint | None) -> Loop:
         """Warm up, start DeepSpeed, load the weights, and show the first screen."""
         spec, job, cluster, journal = self._spec, self._spec.job, self._cluster, self.journal
-        state = resumed.state.under(spec.first_state) if resumed else spec.first_state
+        state = resumed.state.resumed_with(spec.first_state) if resumed else spec.first_state
         self._open_logs(state)
         torch.manual_seed(spec.sampler.seed)
 
@@ -82,13 +83,14 @@ class Assembly:
         journal.continue_from(state.step)
 
         feed = self._cleanup.enter_context(closing(Feed(spec.sampler, job.batching, cluster.rank, cluster.device)))
+        probe = Probe(spec.sampler, spec.objective, engine.model_copy, job.precision, self.memory, cluster)
         return Loop(
             state=state,
             stop_after=spec.settings.stop_after or math.inf,
             schedule=job.schedule,
             stepper=Stepper(engine, spec.objective, feed, self.memory, cluster, self._stop),
             evaluator=self._evaluator(engine),
-            rollback=Rollback(saver, journal, spec.first_state),
+            rollback=Rollback(saver, journal, probe, spec.first_state, spec.settings.divergence_guard),
             saver=saver,
             journal=journal,
         )
@@ -153,9 +155,11 @@ class Assembly:
     def _show(self, overview: Overview, resumed: Checkpoint | None) -> None:
         for topic, line in overview.summary().items():
             self._console.say(f"{topic:<7} {line}")
+        for remark in self._spec.data.remarks:
+            self.journal.announce("note", f"note: {remark}")
         for warning in overview.warnings():
             self._console.warn(warning)
         if resumed:
             self.journal.announce("resume", f"resuming from step {resumed.state.step}")
-            if changes := resumed.state.changes_in(self._spec.first_state):
+            if changes := resumed.state.describe_changes(self._spec.first_state):
                 self.journal.announce("change", f"changed since the checkpoint: {'; '.join(changes)}")

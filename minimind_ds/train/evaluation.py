@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ from minimind_ds.data.sample.collate import collate
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.layout import lay_out
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.sample.sampler import Position, Sampler
+from minimind_ds.data.sample.sampler import Position, Sampler, Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.inference.generator import Prompt, Sampling, continuation
 from minimind_ds.model.transformer import Transformer
@@ -38,6 +38,41 @@ class _RankReport(NamedTuple):
 
 
 @torch.no_grad()
+def mean_sums(
+    model: Transformer,
+    objective: Objective,
+    steps: Iterable[Step],
+    cluster: Cluster,
+    micro_batch_size: int,
+    precision: Precision,
+    should_stop: Callable[[], object] = lambda: None,
+) -> dict[str, float] | None:
+    """The objective's sums over `steps`, divided by their denominators. None if any rank was told to stop.
+
+    `model` is a whole copy, so the ranks meet only at the end.
+    """
+    own_sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=cluster.device))
+    denominator = 0
+    stopped = False
+    for planned in steps:
+        step = objective.prepare(planned, lambda: model)
+        denominator += objective.denominator(step)
+        size = BatchSize(len(step.rows), micro_batch_size, cluster.size)
+        for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
+            with devices.autocast(cluster.device, precision):
+                sums = objective.sums(model, collate(layout, step.examples).to(cluster.device))
+            for name, value in sums.items():
+                own_sums[name] += value
+        stopped = bool(should_stop())
+        if stopped:
+            break
+    values = dict(zip(own_sums, devices.read_sums(list(own_sums.values())), strict=True))
+    reports, totals = cluster.exchange(_RankReport(stopped), values)
+    if any(report.stopped for report in reports):
+        return None
+    return {name: total / denominator for name, total in totals.items()}
+
+
 def evaluate(
     model: Transformer,
     objective: Objective,
@@ -47,25 +82,10 @@ def evaluate(
     precision: Precision,
     should_stop: Callable[[], object] = lambda: None,
 ) -> dict[str, float] | None:
-    """None if any rank was told to stop. `model` is a whole copy, so the ranks meet only at the end."""
-    size = BatchSize(micro_batch_size * cluster.size, micro_batch_size, cluster.size)
-    own_sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=cluster.device))
-    denominator = 0
-    for planned in Sampler(examples, seed=0).epoch_steps(size.rows_per_step):
-        step = objective.prepare(planned, lambda: model)
-        denominator += objective.denominator(step)
-        for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
-            with devices.autocast(cluster.device, precision):
-                sums = objective.sums(model, collate(layout, step.examples).to(cluster.device))
-            for name, value in sums.items():
-                own_sums[name] += value
-        if stopped := bool(should_stop()):
-            break
-    values = dict(zip(own_sums, devices.read_sums(list(own_sums.values())), strict=True))
-    reports, totals = cluster.exchange(_RankReport(stopped), values)
-    if any(report.stopped for report in reports):
-        return None
-    return objective.held_out_figures({name: total / denominator for name, total in totals.items()}, examples)
+    """The objective's figures on all of `examples`. None if any rank was told to stop."""
+    steps = Sampler(examples, seed=0).epoch_steps(micro_batch_size * cluster.size)
+    means = mean_sums(model, objective, steps, cluster, micro_batch_size, precision, should_stop)
+    return None if means is None else objective.held_out_figures(means, examples)
 
 
 def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) -> str:
@@ -73,7 +93,7 @@ def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) ->
     first_piece = next(each_piece(Sampler(examples, seed=0).step(Position(), rows_per_step=1).pieces))
     prompt = examples.sample_prompt(first_piece, tokenizer)
     written = continuation(model, Prompt(prompt.tokens, seed=0), SAMPLE, prompt.stop_ids, tokenizer.size)
-    return tokenizer.decode([*prompt.shown, *written])
+    return tokenizer.decode([*prompt.shown, *written]).rstrip("\ufffd")  # it may have stopped inside a character
 
 
 @dataclass(frozen=True)
@@ -127,5 +147,5 @@ class Evaluator:
                 self.warn(f"no sample at step {state.step} ({type(error).__name__}: {error})")
         del model
         devices.release_memory(self.cluster.device)
-        target = self.target_perplexity
-        return Evaluation(figures, sample, reached_target=target is not None and figures["perplexity"] <= target)
+        target, perplexity = self.target_perplexity, figures.get("perplexity", math.inf)
+        return Evaluation(figures, sample, reached_target=target is not None and perplexity <= target)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Literal
 
+from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.objectives.objective import LOSS
 from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.checkpoint.state import RunState
@@ -32,16 +33,20 @@ class Loop:
 
     def run(self) -> Ending:
         """Train until the run is over, `stop_after` is reached, or a stop is requested."""
-        evaluation = self._evaluate_if_due()  # one that a stop cut short
+        evaluation = self._evaluate_if_due()  # if the previous stop interrupted one
         self.journal.amend(self.state, evaluation)
         must_pause = False
-        while not must_pause and not self.schedule.is_over(self.state) and self.state.step < self.stop_after:
-            must_pause = self._advance()
-        if self.state.step:
-            self.saver.save(self.state, must=True)
+        try:
+            while not must_pause and not self.schedule.is_over(self.state) and self.state.step < self.stop_after:
+                must_pause = self._advance()
+        except StoreDamaged:
+            self._save()  # the damage was found before it was trained on
+            raise
+        self._save()
         if not self.schedule.is_over(self.state):
             return "stopped" if self.state.step >= self.stop_after else "paused"
-        if self.evaluator.is_due(self.state):
+        self.rollback.require_sound_ending(self.state)
+        if self.evaluator.is_due(self.state):  # a stop request interrupted the last evaluation
             return "paused"
         self.saver.save_final_model()
         return "finished"
@@ -55,7 +60,9 @@ class Loop:
             return True
         self.state = self.state.after_step(result.step, result.means[LOSS], result.skipped)
         self.journal.warn_of_bad_step(self.state, result)
-        if self.state.guard.trouble:
+        if self.rollback.is_only_harder_data(self.state):
+            self.state = self.state.after_harder_data(result.means[LOSS])
+        if self.rollback.is_due(self.state):
             self.state = self.rollback.apply(self.state)
             return result.stop_requested
         evaluation = self._evaluate_if_due()
@@ -63,6 +70,10 @@ class Loop:
         if result.save_requested or self.state.best_step == self.state.step:
             self.saver.save(self.state, must=False)
         return result.stop_requested or self.evaluator.is_due(self.state)
+
+    def _save(self) -> None:
+        if self.state.step:
+            self.saver.save(self.state, must=True)
 
     def _evaluate_if_due(self) -> Evaluation | None:
         """An evaluation that a stop request cuts short stays due."""

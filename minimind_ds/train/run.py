@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import errno
+import shutil
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,6 +28,7 @@ from minimind_ds.train.loop import Ending
 from minimind_ds.train.run_spec import RunSpec, specify_run
 from minimind_ds.train.schedule import Schedule
 
+ROOM_FOR_LOGS_BYTES = 1 << 16
 STATE_IN_RUN_JSON = {"step", "tokens", "best_step", "best_valid_loss", "target_step"}
 
 
@@ -84,7 +87,11 @@ class Run:
         if self._settings.resume == "require" and not any(out.glob("checkpoints/step-*")):
             raise InputError(f"--resume require, but {out} holds no checkpoint")
         self._folder = self._cleanup.enter_context(closing(RunFolder(out)))
-        resumed = Checkpoints(out, self.console.warn).newest()
+        checkpoints = Checkpoints(out, self.console.warn)
+        resumed = checkpoints.to_resume()
+        if resumed and shutil.disk_usage(out).free < ROOM_FOR_LOGS_BYTES:
+            self.console.warn(f"the disk of {out} is full: removing all checkpoints but the newest and the best")
+            checkpoints.make_room()
         if resumed is None and (out / "model").is_dir():
             raise InputError(
                 f"{out} holds a trained model but no checkpoint to go on from. "
@@ -100,6 +107,12 @@ class Run:
             self.console.say(f"{out} is already at step {state.step}. Raise or drop --stop-after to train on.")
             return RunResult("stopped", state.step, out)
         if not self._cluster.run_on_leader(self._has_final_model):
+            if schedule.ends_before(state) and schedule.recipe != state.recipe:
+                raise InputError(
+                    f"{out} is at step {state.step}, past the length that is now asked for, so it would end at a high "
+                    f"rate. To end early, give a length a little beyond that, such as --steps "
+                    f"{state.step + max(1, state.step // 5)}: the rate then falls over the steps that are left."
+                )
             return None
         self.console.say(
             f"{out} is already finished, at step {state.step}. More --steps, --epochs or --tokens train on."
@@ -134,8 +147,9 @@ class Run:
 
     def _explain(self, error: Exception, memory_advice: str) -> str | None:
         """Our own words for the failures that are the machine's, and no bug."""
-        if isinstance(error, OSError):
-            return f"cannot write {error.filename or self._settings.out}: {error.strerror}"
+        if isinstance(error, OSError) and error.strerror:
+            verb = "write" if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG) else "access"
+            return f"cannot {verb} {error.filename or self._settings.out}: {error.strerror}"
         if is_out_of_memory(error):
             return f"rank {self._cluster.rank} ran out of memory; any checkpoint is intact. {memory_advice}"
         return None

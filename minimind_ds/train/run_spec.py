@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import torch
+
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.data.sample.sampler import Sampler
 from minimind_ds.data.store.cache import Cache
+from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
 from minimind_ds.model.folder import write_model_folder
@@ -20,11 +25,20 @@ from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.folders import Checkpoint
 from minimind_ds.train.checkpoint.identity import RunIdentity
 from minimind_ds.train.checkpoint.state import RunState
-from minimind_ds.train.inputs import Data, StartingModel, find_starting_model, load_data
+from minimind_ds.train.guards.memory import require_host_memory
+from minimind_ds.train.inputs import Data, StartingModel, find_starting_model, load_data, make_sampler
 from minimind_ds.train.job import Hardware, Job, resolve_job
 
 # Settings that steer the loop, and so must agree between ranks for their collectives to match.
-LOOP_SETTINGS = ("batching", "stop_after", "save_every", "eval_every", "target_perplexity", "stop_at_target")
+LOOP_SETTINGS = (
+    "batching",
+    "stop_after",
+    "save_every",
+    "eval_every",
+    "target_perplexity",
+    "stop_at_target",
+    "divergence_guard",
+)
 
 
 @dataclass(frozen=True)
@@ -38,6 +52,7 @@ class RunSpec:
     sampler: Sampler
     objective: Objective
     job: Job
+    reader_version: int
 
     @property
     def first_state(self) -> RunState:
@@ -53,6 +68,8 @@ class RunSpec:
             max_seq_len=self.job.max_seq_len,
             optimizer=recipe.optimizer,
             objective=self.objective.name,
+            reader_version=self.reader_version,
+            data_order=self.sampler.order,
         )
         return RunState(
             identity=identity,
@@ -68,7 +85,8 @@ class RunSpec:
     def write_model(self, folder: Path, weights: Weights) -> None:
         """Save `weights` as a model of this run."""
         trained = {"max_seq_len": self.job.max_seq_len, "kind": self.data.train.kind}
-        write_model_folder(folder, self.start.shape, weights, self.start.tokenizer, trained)
+        stop_ids = stop_ids_of(self.start.tokenizer, KINDS[self.data.train.kind].uses_chat_template)
+        write_model_folder(folder, self.start.shape, weights, self.start.tokenizer, stop_ids, trained)
 
 
 def choose_objective(settings: TrainSettings, start: StartingModel, data: Data) -> Objective:
@@ -81,17 +99,20 @@ def specify_run(
 ) -> RunSpec:
     """Every rank calls this, and gets the same result or the same error."""
     saved = resumed.state if resumed else None
-    start = cluster.run_on_leader(lambda: find_starting_model(settings, cache, resumed))
+    if saved:  # a run reads its files as it did when it began
+        cache = replace(cache, reader_version=saved.identity.reader_version)
+    host_memory = devices.total_memory(torch.device("cpu"), cluster.local_size)
+    check_shape = partial(require_host_memory, available=host_memory)
+    start = cluster.run_on_leader(lambda: find_starting_model(settings, cache, resumed, check_shape))
 
     def on_this_rank() -> RunSpec:
         data = load_data(settings, cache, start, saved.identity if saved else None)
-        seed = settings.seed
-        if seed is None:
-            seed = saved.identity.seed if saved else 0
-        sampler = Sampler(data.train, seed)
+        sampler = make_sampler(settings, data.train, saved.identity if saved else None)
         hardware = Hardware(cluster.size, devices.native_formats(cluster.device), cluster.device.type == "cpu")
         job = resolve_job(settings, file, start.shape, hardware, sampler, saved, settings.stop_at_target)
-        return RunSpec(settings, file, start, data, sampler, choose_objective(settings, start, data), job)
+        return RunSpec(
+            settings, file, start, data, sampler, choose_objective(settings, start, data), job, cache.reader_version
+        )
 
     spec = cluster.run_on_all(on_this_rank)
     cluster.require_same(
@@ -115,7 +136,7 @@ def _require_same_run(spec: RunSpec, resumed: Checkpoint) -> None:
     changes = now.changes_from(saved.identity)
     if now.data != saved.identity.data:
         changes.append(f"so {', '.join(spec.settings.data)} is not what the run began with")
-    if not changes and spec.sampler.digest(saved.position) != saved.plan_hash:
+    if not changes and saved.plan_hash and spec.sampler.digest(saved.position) != saved.plan_hash:
         changes = ["the plan of the coming rows no longer has the checkpoint's hash"]
     if changes:
         raise InputError(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from minimind_ds.config.recipe import Recipe
+from minimind_ds.data.sample.sampler import Position
 from minimind_ds.train.checkpoint.state import RunState
 
 
@@ -25,6 +26,7 @@ class Schedule:
 
     @property
     def peak_rate(self) -> float:
+        """The learning rate at the end of the warm-up."""
         return self.recipe.peak_rate(self.tokens_per_step)
 
     def progress(self, state: RunState) -> float:
@@ -42,6 +44,13 @@ class Schedule:
         if self.recipe.length_unit == "epochs":
             return state.position.epoch >= self.recipe.length
         return self.progress(state) >= 1
+
+    def ends_before(self, state: RunState) -> bool:
+        """Whether a run of this length would have ended before it came as far as `state`."""
+        if self.recipe.length_unit == "epochs":
+            return state.position > Position(self.recipe.length)
+        # A run overshoots a length in tokens by less than a step.
+        return self.recipe.progress(state.step - 1, state.tokens - self.tokens_per_step, self.tokens_per_epoch) >= 1
 
     def steps_left(self, state: RunState) -> int:
         """An estimate, like `total_steps`."""

@@ -116,9 +116,14 @@ class Stepper:
         )
 
     def _next_batches(self, state: RunState) -> StepBatches:
-        planned = self._feed.take(state.position, self._memory.size, state.guard.passed_over)
+        # Only the rank that reads a damaged part of the store finds it, but all must stop and save together.
+        with self._cluster.failing_together():
+            planned = self._feed.take(state.position, self._memory.size, state.guard.ranges_to_skip)
         step = self._objective.prepare(planned.step, self._engine.model_copy)
-        return planned if step is planned.step else self._feed.batches_of(step, self._memory.size)
+        if step is planned.step:
+            return planned
+        with self._cluster.failing_together():
+            return self._feed.batches_of(step, self._memory.size)
 
     def _accumulate_within_memory(self, share: StepBatches, denominator: int) -> dict[str, Tensor]:
         """If memory runs out, and no collective is under way, redo this rank's share in smaller micro-batches."""

@@ -8,7 +8,7 @@ from importlib import import_module
 import pytest
 from helpers import CLI, ROOT, environment, run
 
-from minimind_ds.commands.main import COMMANDS, dispatch, without_launcher_flags
+from minimind_ds.commands.main import COMMANDS, dispatch, main, without_launcher_flags
 from minimind_ds.commands.parsing import parse
 from minimind_ds.commands.train import GROUPS
 from minimind_ds.config.settings import TrainSettings, flag_name
@@ -51,12 +51,45 @@ def test_launcher_flags_underscores_and_units():
         ("--steps 0 --lr -1", r"--steps 0: .*\n.*--lr -1"),
         ("--steps 5 --epochs 1", "--steps and --epochs set the same thing"),
         ("--time-limit soon", "90s, 45m"),
-        ("--stpes 5", "--stpes"),
+        ("--stpes 5", "--stpes; did you mean --steps"),
+        ("--learning_rate 1e-3", "did you mean --lr"),
     ],
 )
 def test_bad_flags_are_named_together(flags, message):
     with pytest.raises(InputError, match=message):
         parsed(f"train --data a --out o {flags}")
+
+
+def test_a_rank_number_after_a_bare_deepspeed_flag_is_taken():
+    assert parsed("train --data a --out o --deepspeed --local_rank 0").deepspeed_config == "zero2.json"
+
+
+@pytest.mark.parametrize(("typed", "meant"), [("chat", "generate --chat"), ("trian", "train")])
+def test_an_unknown_command_gets_a_suggestion(typed, meant):
+    with pytest.raises(InputError, match=f"did you mean {meant}"):
+        dispatch([typed])
+
+
+def test_native_windows_gets_one_line(monkeypatch):
+    monkeypatch.setattr(sys, "platform", "win32")
+    with pytest.raises(SystemExit, match="WSL 2 or in Docker"):
+        main(["doctor"])
+
+
+def test_wrong_fields_are_refused_before_torch_is_imported(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"title": "A", "body": "b"}\n')
+    command = [sys.executable, "-X", "importtime", "-m", "minimind_ds", "train", "--data", "a.jsonl", "--out", "run"]
+    output = run(command, check=False, cwd=tmp_path).stdout
+    assert "--text-template '{title}" in output
+    assert not re.search(r"\| +torch\n", output)
+
+
+def test_escape_codes_in_the_data_stay_text(capsys, tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"text": "a \\u001b[2J b", "\\u001b[1m": "x"}\n')
+    assert dispatch(["prepare", str(tmp_path / "a.jsonl"), "--show", "1"]) == 0
+    printed = "".join(capsys.readouterr())
+    assert "a \\x1b[2J b" in printed
+    assert "\x1b" not in printed
 
 
 def test_bad_input_is_one_line_on_standard_error_and_status_2(tmp_path):

@@ -3,8 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minimind_ds.config.batch import IGNORE
 from minimind_ds.model import head
-from minimind_ds.model.head import IGNORE, Head, chunk_losses_and_gradients
+from minimind_ds.model.head import Head, chunk_losses_and_gradients
 
 
 def loss_and_gradients(run_chunk, weight, hidden, targets, scale):

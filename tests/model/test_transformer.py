@@ -30,7 +30,7 @@ def test_parameter_counts(name, count):
 def test_logits_are_transformers_in_both_directions(tmp_path, tokenizer, changes):
     transformers = pytest.importorskip("transformers")
     shape = replace(TINY, **changes)
-    write_model_folder(tmp_path, shape, lively(shape), tokenizer, {})
+    write_model_folder(tmp_path, shape, lively(shape), tokenizer, [2], {})
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
     assert type(theirs).__name__ == ("Qwen3ForCausalLM" if shape.qk_norm else "LlamaForCausalLM")
     theirs.save_pretrained(tmp_path / "again", max_shard_size="50KB")

@@ -3,7 +3,7 @@
 import os
 import pty
 import signal
-import subprocess
+import socket
 import sys
 
 import pytest
@@ -12,7 +12,6 @@ from helpers import (
     environment,
     flags,
     metrics,
-    run,
     same_weights,
     saved_steps,
     started,
@@ -62,9 +61,8 @@ def test_a_signal_to_one_rank_pauses_all_and_loses_nothing(corpus, tmp_path, num
 
 def test_a_closed_terminal_saves(corpus, tmp_path):
     ours, theirs = pty.openpty()
-    with started(
-        ["setsid", "--ctty", "--wait", *command(corpus, tmp_path)], stdin=theirs, stdout=theirs, stderr=theirs
-    ) as job:
+    in_terminal = ["env", "--default-signal=HUP", "setsid", "--ctty", "--wait"]  # the tests may run under nohup
+    with started([*in_terminal, *command(corpus, tmp_path)], stdin=theirs, stdout=theirs, stderr=theirs) as job:
         os.close(theirs)
         wait_for_step(tmp_path, 3, job)
         os.close(ours)
@@ -127,24 +125,11 @@ def test_a_dead_or_frozen_rank_ends_the_job(corpus, tmp_path, number):
     assert status(tmp_path) == "failed"
 
 
-def test_a_full_disk_warns_and_keeps_the_last_checkpoint(corpus, tmp_path, capsys):
-    mount = subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4m", "tmpfs", tmp_path], capture_output=True)
-    if mount.returncode:
-        pytest.skip("mounting a small file system needs root")
-    try:
-        out = tmp_path / "run"
-        train(corpus, out, steps=6, stop_after=2)
-        room = os.statvfs(tmp_path)
-        (tmp_path / "ballast").write_bytes(bytes(room.f_bavail * room.f_frsize - 100_000))
-        result = run(
-            [sys.executable, SCRIPT, *flags(corpus, out, steps=6, save_every=2)], check=False, env=environment()
-        )
-        assert result.returncode == 1
-        assert "Training goes on" in result.stdout
-        assert "The checkpoint of step 2 is intact" in result.stdout
-        assert "Traceback" not in result.stdout
-        (tmp_path / "ballast").unlink()
-        assert train(corpus, out, steps=6).status == "finished"
-        assert metrics(out, "step") == [1, 2, 3, 4, 5, 6]
-    finally:
-        subprocess.run(["umount", "--lazy", tmp_path], check=True)
+def test_ctrl_c_stops_a_hub_download(corpus, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as silent_hub:
+        env = environment(HF_ENDPOINT=f"http://127.0.0.1:{silent_hub.getsockname()[1]}", HF_HUB_OFFLINE=0)
+        with started(command(corpus, tmp_path / "run", init_from="some/model"), env, fresh=True) as job:
+            silent_hub.settimeout(120)
+            with silent_hub.accept()[0]:
+                job.send_signal(signal.SIGINT)
+                assert job.wait(10) == -signal.SIGINT

@@ -9,6 +9,7 @@ from minimind_ds.config.cards import CARDS, find_card
 from minimind_ds.errors import InputError
 from minimind_ds.model.activations import activation_bytes, saved_bytes
 from minimind_ds.model.presets import PRESETS
+from minimind_ds.run_files import as_columns
 from minimind_ds.runtime import device
 from minimind_ds.tools import check
 from minimind_ds.tools.diagnosis import diagnose
@@ -142,4 +143,4 @@ def test_the_report_is_self_contained_and_keeps_text_as_text(cli, trained_run, t
 def test_each_trouble_is_named(trouble, change):
     healthy = {"grad_norm": 1.0, "fill": 0.99, "data_wait": 0.0, "communication": 0.01}
     records = [{"step": step, "loss": 6 - step / 50, **healthy, **change(step)} for step in range(100)]
-    assert [name for name, _ in diagnose(records)] == [trouble] * bool(trouble)
+    assert [name for name, _ in diagnose(as_columns(records))] == [trouble] * bool(trouble)

@@ -81,6 +81,13 @@ def test_a_data_folder_may_hold_the_held_out_file_and_the_run(tmp_path):
     assert (tmp_path / "run/model/README.md").read_text() == "my model card"
 
 
+def test_a_run_names_what_it_does_not_train_on(tmp_path, capsys):
+    data = write_jsonl(tmp_path / "a.jsonl", [{"text": text, "id": 1} for text in sentences(50)])
+    train(data, tmp_path / "run", steps=1)
+    assert "'id' (50)" in capsys.readouterr().out
+    assert json.loads((tmp_path / "run/run.json").read_text())["not_trained"]["fields"]["id"]["records"] == 50
+
+
 def test_a_failure_while_prefetching_ends_the_run(corpus, tmp_path, monkeypatch):
     monkeypatch.setattr(Sampler, "step", lambda *arguments: 1 / 0)
     with pytest.raises(ZeroDivisionError):

@@ -1,133 +1,167 @@
-"""The documents of a set of files, one at a time, with a count of all that was dropped or changed."""
+"""The documents of a set of files, one at a time, with an account of all that was dropped or changed."""
 
 from __future__ import annotations
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
-from minimind_ds.data.read import formats, sources
-from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.read.records import KNOWN_FIELDS, Conversation, interpret
+from minimind_ds.data.read import formats, plain_text, records, records_v1, sources
+from minimind_ds.data.read.documents import Document
+from minimind_ds.data.read.formats import BadRecord, WrapperField
+from minimind_ds.data.read.records import Reading, Untrainable, WrongFields
+from minimind_ds.data.read.tally import Tally, name_some
 from minimind_ds.errors import InputError
 
-# Upstream's pretraining rows: several documents, each between these markers.
-MARKERS = (("<|im_start|>", "<|im_end|>"), ("<s>", "</s>"))
-# Lost bytes, and UTF-8 that was once read as GBK or as Latin-1.
-GARBLED = re.compile("\ufffd{2}|锟斤拷|烫烫烫|鐨勬|锛屾|â€[™œ“”]|(?:[ä-é][\x80-\xbf€-™Œ-ž]{2}){2}|Ã[©¨¤¶¼]|\0")
-COUNTERS = {
-    "empty": "null or empty, dropped",
-    "bad": "bad, skipped",
-    "marked": "held document markers, taken as boundaries (--no-split-markers keeps them as text)",
-    "garbled": "look garbled by a wrong encoding, and were kept",
-}
-
-
-def split_at_markers(text: str) -> list[str] | None:
-    """The documents of a marked row, or None when markers do not frame the text and so are part of it."""
-    row = text.strip()
-    for opener, closer in MARKERS:
-        # </s> alone is also an HTML tag, so it counts only with its opener.
-        if row.endswith(closer) and (row.startswith(opener) or closer == "<|im_end|>"):
-            parts = (part.strip().removeprefix(opener).strip() for part in row.split(closer))
-            return [part for part in parts if part]
-    return None
+# Raise this whenever the same files would give other tokens. A run keeps the version that it began with.
+READER_VERSION = 2
+FIRST_READER_SETTINGS = {"text_field", "text_split", "encoding", "skip_bad", "split_markers"}
+EARLY_VERDICT_RECORDS = 1000
+Documents = Iterator[tuple[str, Document]]  # each with the words that say where it stands
 
 
 class Corpus:
-    """The files that `names` stand for. Its counts are those of the last pass through `documents`."""
+    """The files that `names` stand for. Its tally is that of the last pass through `documents`."""
 
-    def __init__(self, names: Sequence[str], settings: ReadSettings, on_progress: Callable[[], None] = lambda: None):
-        self.files = sources.expand(names)
-        self.settings, self.on_progress = settings.reading(), on_progress
+    def __init__(
+        self,
+        names: Sequence[str],
+        settings: ReadSettings,
+        on_progress: Callable[[], None] = lambda: None,
+        reader_version: int = READER_VERSION,
+    ) -> None:
+        self.is_first_reader = reader_version == 1
+        self.reader_version = reader_version
+        self._listing = sources.expand(names, self.is_first_reader)
+        self.files = self._listing.files
+        self.settings = settings.reading()
+        self.on_progress = on_progress
         self.kind: Kind | None = None
-        self.styles: Counter[str] = Counter()
-        self.counts: Counter[str] = Counter()
-        self.first_example: dict[str, str] = {}
+        self.tally = Tally()
 
     def identity(self) -> object:
         """Changes whenever reading again could give other documents."""
         stats = [(file.resolve(), file.stat()) for file in self.files]
-        return [[str(path), stat.st_size, stat.st_mtime_ns] for path, stat in stats], self.settings.model_dump()
+        files = [[str(path), stat.st_size, stat.st_mtime_ns] for path, stat in stats]
+        if self.is_first_reader:
+            return files, self.settings.model_dump(include=FIRST_READER_SETTINGS)
+        return files, self.settings.model_dump(), self.reader_version
 
-    def documents(self, activity: str) -> Iterator[tuple[str, str | Conversation]]:
-        """Yield (where it stands, document)."""
-        for tally in (self.styles, self.counts, self.first_example):
-            tally.clear()
+    def file_account(self) -> Tally:
+        """Of the files alone. It is made anew each time, since files that are not read are no part of `identity`."""
+        tally = Tally()
+        tally.files = {why: list(map(str, files)) for why, files in self._listing.passed_over.items()}
+        if unknown := tally.files.get(sources.UNKNOWN_ENDING):
+            tally.warnings.append(f"to train on {name_some(unknown)}, name them in --data or give them a known ending")
+        return tally
+
+    def documents(self, activity: str) -> Documents:
+        """`activity` labels the progress bar."""
+        self.tally = Tally()
         total = sum(file.stat().st_size for file in self.files)
         found = False
         with tqdm(total=total, desc=activity, unit="B", unit_scale=True, leave=False, disable=None) as bar:
             for file in self.files:
-                for line, value in self._values(file, bar):
-                    place = f"{file}, {'row' if sources.data_suffix(file) == '.parquet' else 'line'} {line}"
-                    for document in self._interpret(place, value):
-                        found = True
-                        yield place, document
+                for found_here in self._documents_of(file, bar):
+                    found = True
+                    yield found_here
         if not found:
             raise self.empty_error()
+
+    def check_first_record(self) -> None:
+        """Raise at once what reading would raise at its very start."""
+        with tqdm(disable=True) as bar, closing(self._values(self.files[0], bar)) as values:
+            for line, value in values:
+                next(self._readings(self._place(self.files[0], line), value), None)
+                return
 
     def empty_error(self) -> InputError:
         """For when nothing is left to train on."""
         names = ", ".join(map(str, self.files[:3])) + (", ..." if len(self.files) > 3 else "")
-        return InputError("\n  ".join([f"{names}: the corpus is empty, with no text to train on", *self.notes()]))
-
-    def notes(self) -> list[str]:
-        """What was dropped or changed, in words."""
-        return [
-            f"{self.counts[name]:,} records {meaning}; first: {self.first_example[name]}"
-            for name, meaning in COUNTERS.items()
-            if self.counts[name]
-        ]
+        return InputError("\n  ".join([f"{names}: the corpus is empty, with no text to train on", *self.tally.notes()]))
 
     def reject(self, place: str, problem: BadRecord) -> None:
         """Refuse a bad record or, with --skip-bad, count it."""
-        if not self.settings.skip_bad:
+        if self.settings.skip_bad:
+            self.tally.count("bad", f"{place}: {problem}")
+        elif isinstance(problem, WrongFields) and not self.tally.styles:
+            raise InputError(f"{place}: {problem}.")  # the other records are likely to have the same fields
+        else:
             raise InputError(f"{place}: {problem}. To count such records and go on, pass --skip-bad.")
-        self._count("bad", f"{place}: {problem}")
 
-    def _count(self, name: str, example: str) -> None:
-        self.counts[name] += 1
-        self.first_example.setdefault(name, example)
+    @staticmethod
+    def _place(file: Path, number: int) -> str:
+        return f"{file}, {'row' if sources.data_suffix(file) in sources.COLUMNAR_SUFFIXES else 'line'} {number}"
 
-    def _interpret(self, place: str, value: object) -> Sequence[str | Conversation]:
+    def _documents_of(self, file: Path, bar: tqdm) -> Documents:
+        records_seen = prompts = 0
+        for line, value in self._values(file, bar):
+            for place, reading in self._readings(self._place(file, line), value):
+                records_seen += 1
+                prompts += reading.is_prompt
+                if records_seen == EARLY_VERDICT_RECORDS:
+                    _refuse_prompts(file, prompts, records_seen)
+                for document in self._accept(place, reading):
+                    yield place, document
+        _refuse_prompts(file, prompts, records_seen)
+
+    def _readings(self, place: str, value: Any) -> Iterator[tuple[str, Reading]]:
+        """One for a record, several for a list of them inside an object, and none for a bad one."""
+        if isinstance(value, WrapperField):
+            self.tally.count_fields([value])
+            return
         try:
             if isinstance(value, BadRecord):
                 raise value
-            style, document = interpret(value, self.settings.text_field)
+            if self.is_first_reader:
+                reading = Reading(*records_v1.interpret(value, self.settings.text_field))
+            else:
+                reading = records.interpret(value, self.settings)
+        except Untrainable as problem:
+            raise InputError(f"{place}: {problem}") from None
         except BadRecord as problem:
-            self.reject(place, problem)
-            return []
+            wrapped = formats.wrapped_list(value) if isinstance(problem, WrongFields) else None
+            if wrapped is None:
+                self.reject(place, problem)
+                return
+            self.tally.count_fields([(name, item) for name, item in value.items() if name != wrapped])
+            for number, record in enumerate(value[wrapped], 1):
+                yield from self._readings(f"{place}, record {number}", record)
+        else:
+            yield place, reading
+
+    def _accept(self, place: str, reading: Reading) -> Sequence[Document]:
+        """Count the record, and return its documents."""
+        document = reading.document
+        if document is not None:
+            kind: Kind = "text" if isinstance(document, str) else "chat"
+            if self.kind not in (None, kind):
+                earlier = next(iter(self.tally.styles))
+                raise InputError(
+                    f"{place}: {reading.style} after {earlier}. Text and conversations train in separate runs."
+                )
+            self.kind = kind
+        self.tally.add(reading, place)
         if document is None:
-            self._count("empty", place)
             return []
-        kind: Kind = "text" if isinstance(document, str) else "chat"
-        if self.kind not in (None, kind):
-            raise InputError(
-                f"{place}: {style} after {next(iter(self.styles))}. Text and conversations train in separate runs."
-            )
-        self.kind = kind
-        self.styles[style] += 1
-        texts = [document] if isinstance(document, str) else [message["content"] for message in document.messages]
-        if any("\0" in text if text.isascii() else GARBLED.search(text) for text in texts):
-            self._count("garbled", place)
         if isinstance(document, str) and self.settings.split_markers:
-            parts = split_at_markers(document)
+            parts = plain_text.split_at_markers(document, also_end_of_text=not self.is_first_reader)
             if parts is not None:
-                self._count("marked", place)
+                self.tally.count("marked", place)
                 return parts
         return [document]
 
     def _values(self, file: Path, bar: tqdm) -> formats.Values:
-        head, done_before = sources.read_head(file), bar.n
+        head, done_before, suffix = sources.read_head(file), bar.n, sources.data_suffix(file)
         with sources.open_bytes(file) as (stream, bytes_read):
-            if head.startswith(b"PAR1") or sources.data_suffix(file) == ".parquet":
-                values = formats.read_parquet(stream, file)
+            if head.startswith((b"PAR1", b"ARROW1")) or suffix in sources.COLUMNAR_SUFFIXES:
+                values = formats.read_columnar(stream, head, file, keep_nulls=self.is_first_reader)
             else:
                 encoding = sources.encoding_of(file, head, self.settings.encoding)
                 opening = re.sub("\r\n?", "\n", head.decode(encoding, "replace"))
@@ -140,11 +174,33 @@ class Corpus:
         bar.update(done_before + file.stat().st_size - bar.n)
 
     def _parse(self, file: Path, text: TextIO, head: str) -> formats.Values:
-        suffix, field = sources.data_suffix(file), self.settings.text_field
+        suffix, settings = sources.data_suffix(file), self.settings
         if not head.strip() and len(head) < 1000:
-            return iter(())
+            return
         if suffix in (".csv", ".tsv"):
-            return formats.read_table(text, head, [field.strip().lower()] if field else KNOWN_FIELDS, file)
-        if suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head):
-            return formats.read_json(text, head, file)
-        return formats.read_text(text, self.settings.text_split)
+            known = records_v1.KNOWN_FIELDS if self.is_first_reader else records.KNOWN_FIELDS
+            columns = [name.strip().lower() for name in settings.named_fields] or known
+            yield from formats.read_table(text, head, columns, file, records.advice_for)
+        elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head):
+            yield from formats.read_json(text, head, file, may_unwrap=not self.is_first_reader)
+        elif settings.split_markers and not self.is_first_reader and plain_text.has_marker_lines(head):
+            # The file says itself where its documents end, so lines do not.
+            split = "paragraph" if settings.text_split == "paragraph" else "file"
+            yield from formats.read_text(text, split, last_line=plain_text.END_OF_TEXT)
+        else:
+            is_new = not any("--text-split" in warning for warning in self.tally.warnings)
+            if settings.text_split == "line" and is_new and plain_text.looks_wrapped(head):
+                self.tally.warnings.append(
+                    f"the lines of {file} look wrapped, and each is taken as a document. "
+                    "--text-split paragraph or --text-split file keeps them together."
+                )
+            yield from formats.read_text(text, settings.text_split)
+
+
+def _refuse_prompts(file: Path, prompts: int, records_seen: int) -> None:
+    """One conversation may lack its last reply by accident. When most do, the file is not for fine-tuning."""
+    if prompts > records_seen / 2:
+        raise InputError(
+            f"{file}: {prompts:,} of {records_seen:,} records end with no reply, or with a placeholder. These are "
+            "prompts for reinforcement learning, which minimind-ds cannot train on."
+        )

@@ -6,9 +6,9 @@ import csv
 import itertools
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Generator, Iterator
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import IO, Any, NamedTuple, TextIO
 
 from minimind_ds.errors import InputError, missing_extra
 
@@ -20,13 +20,37 @@ TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} character
 TOO_DEEP = f"the record is nested over the limit of {MAX_NESTING} levels"
 NO_SEPARATOR = "\x1f"
 
-Values = Iterator[tuple[int, Any]]
+Values = Generator[tuple[int, Any], None, None]
+WRAPPERS = ("data", "records", "rows", "items", "examples", "instances", "samples", "dataset", "train")
+# An object's opening, any plain fields, and the start of a list of objects under one of those names.
+_WRAPPER_OPENING = re.compile(
+    rf'(\s*\{{(?:\s*"[^"\\]*"\s*:\s*(?:"[^"\\]*"|[\w.+-]+)\s*,)*)\s*"(?:{"|".join(WRAPPERS)})"\s*:\s*(?=\[\s*\{{)',
+    re.IGNORECASE,
+)
 _DECODER = json.JSONDecoder(strict=False)
 _BETWEEN_VALUES = re.compile(r"[\s,\ufeff]*")
 
 
 class BadRecord(Exception):
     """One record is unusable, and the rest of its file may be fine."""
+
+
+class WrapperField(NamedTuple):
+    """A field of the object around a file's list of records."""
+
+    name: str
+    value: Any
+
+
+def wrapped_list(value: Any) -> str | None:
+    """The field that holds the records, if `value` is an object around a list of them, as {"data": [...]} is."""
+    if not isinstance(value, dict):
+        return None
+    lists = [name for name, item in value.items() if isinstance(item, list) and item]
+    named = [name for name in lists if name.lower() in WRAPPERS]
+    if len(named) == 1 and (isinstance(value[named[0]][0], dict) or len(value) == 1):
+        return str(named[0])
+    return lists[0] if len(value) == len(lists) == 1 and isinstance(value[lists[0]][0], dict) else None
 
 
 def _lines(stream: TextIO) -> Values:
@@ -42,8 +66,8 @@ def _lines(stream: TextIO) -> Values:
             line = stream.readline(READ_CHARACTERS)
 
 
-def read_text(stream: TextIO, split: str) -> Values:
-    """Plain text, as one document for each line, paragraph or file."""
+def read_text(stream: TextIO, split: str, last_line: str | None = None) -> Values:
+    """Plain text, as one document for each line, paragraph or file. A `last_line` also ends the one that it is in."""
     held: list[str] = []
     first = size = 0
     for number, line in itertools.chain(_lines(stream), [(0, None)]):
@@ -58,7 +82,8 @@ def read_text(stream: TextIO, split: str) -> Values:
                 size += len(line)
                 if size > MAX_RECORD_CHARACTERS:
                     yield first, BadRecord(TOO_LONG)
-        if held and (line is None or split == "line" or (blank and split == "paragraph")):
+        is_last = line is None or line.strip() == last_line
+        if held and (is_last or split == "line" or (blank and split == "paragraph")):
             if size <= MAX_RECORD_CHARACTERS:
                 yield first, "".join(held).rstrip()
             held, first, size = [], 0, 0
@@ -88,8 +113,11 @@ def _invalid_json(error: ValueError) -> BadRecord:
     return BadRecord(f"not valid JSON ({getattr(error, 'msg', error)}); the record may be cut off")
 
 
-def read_json(stream: TextIO, head: str, path: Path) -> Values:
+def read_json(stream: TextIO, head: str, path: Path, may_unwrap: bool) -> Values:
     """JSON Lines, one array, or pretty-printed objects one after another."""
+    # A wrapper that ends within the head is read as one value, and unwrapped only if it proves to be no record.
+    if may_unwrap and (opening := _WRAPPER_OPENING.match(head)) and not _first_value_ends_in(head):
+        return _JsonStream(stream, True, path).unwrapped(opening)
     lines = [line.strip() for line in head.split("\n") if line.strip()]
     is_array = bool(lines) and lines[0].startswith("[")
     if len(lines) > 1 and is_array and isinstance(parse_json(lines[0]), list):
@@ -97,12 +125,20 @@ def read_json(stream: TextIO, head: str, path: Path) -> Values:
     # In JSON Lines the second line starts a record, also when the first is damaged.
     is_pretty = len(lines) > 1 and lines[0].startswith("{") and not lines[0].endswith("}") and lines[1][0] != "{"
     if is_array or is_pretty or (lines and lines[0].endswith("[")):
-        return iter(_JsonStream(stream, is_array, path))
+        return _JsonStream(stream, is_array, path).values()
     return (
         (number, line if isinstance(line, BadRecord) else parse_json(line.strip().removesuffix(",")))
         for number, line in _lines(stream)
         if isinstance(line, BadRecord) or line.strip()
     )
+
+
+def _first_value_ends_in(head: str) -> bool:
+    try:
+        _DECODER.raw_decode(head.lstrip())
+    except (ValueError, RecursionError):
+        return False
+    return True
 
 
 class _JsonStream:
@@ -112,12 +148,26 @@ class _JsonStream:
         self.stream, self.is_array, self.path = stream, is_array, path
         self.buffer, self.offset, self.line = "", 0, 1
 
-    def __iter__(self) -> Values:
+    def unwrapped(self, opening: re.Match[str]) -> Values:
+        """The records of the list that follows `opening`, and the fields around it."""
+        self._read_more()
+        self._advance(opening.end())
+        yield from self.values(one_array=True)
+        line, rest = self.line, self.buffer[self.offset :] + self.stream.read(MAX_RECORD_CHARACTERS)
+        around = parse_json(f'{opening[1]} "": null {rest}')
+        if isinstance(around, BadRecord):
+            yield line, around
+        else:
+            yield from ((line, WrapperField(name, value)) for name, value in around.items() if name)
+
+    def values(self, one_array: bool = False) -> Values:
         in_array = False
         while character := self._next_character():
             if self.is_array and character == ("]" if in_array else "["):
                 in_array = not in_array
                 self._advance(self.offset + 1)
+                if one_array and not in_array:
+                    return
                 continue
             line, value = self.line, self._value()
             yield line, value[0] if isinstance(value, tuple) else value
@@ -177,10 +227,12 @@ class _JsonStream:
         return True
 
 
-def read_table(stream: TextIO, head: str, columns: Collection[str], path: Path) -> Values:
+def read_table(
+    stream: TextIO, head: str, columns: Collection[str], path: Path, advice_for: Callable[[list[str]], str]
+) -> Values:
     """CSV or TSV. The header is the first line that names one of `columns`, under any usual separator."""
     csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    title_lines, separator, header = _find_header(head, columns, path)
+    title_lines, separator, header = _find_header(head, columns, path, advice_for)
 
     def lines() -> Iterator[str]:
         for number, line in itertools.islice(_lines(stream), title_lines + 1, None):
@@ -214,28 +266,48 @@ def _spaced(header: list[str]) -> bool:
     return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
 
 
-def _find_header(head: str, columns: Collection[str], path: Path) -> tuple[int, str, list[str]]:
+def _find_header(
+    head: str, columns: Collection[str], path: Path, advice_for: Callable[[list[str]], str]
+) -> tuple[int, str, list[str]]:
     lines = head.split("\n")[:MAX_TITLE_LINES]
     for number, line in enumerate(lines):
         for separator in (NO_SEPARATOR, "\t", ",", ";", "|"):
             cells = next(csv.reader([line.replace("\0", "")], delimiter=separator), [])
             if any(cell.strip().strip('"').lower() in columns for cell in cells):
                 return number, separator, cells
+    seen = [name.strip(' "') for name in re.split(r"[\t,;|]", lines[0][:200])]
     raise InputError(
         f"{path}: no column is called {' or '.join(columns)}; the first line is {lines[0][:80]!r}. "
-        "Name the column with --text-field."
+        f"{advice_for(seen[-2:])}."
     )
 
 
-def read_parquet(stream: IO[bytes], path: Path) -> Values:
-    """One record a row."""
+def read_columnar(stream: IO[bytes], head: bytes, path: Path, keep_nulls: bool) -> Values:
+    """Parquet or Arrow, one record a row."""
     try:
         import pyarrow
+        import pyarrow.ipc
         import pyarrow.parquet
     except ImportError:
         raise missing_extra("pyarrow", f"reading {path}") from None
+    is_parquet = head.startswith(b"PAR1") or ".parquet" in path.name.lower()
     try:
-        batches = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
-        yield from enumerate((row for batch in batches for row in batch.to_pylist()), 1)
-    except pyarrow.ArrowException as error:
-        raise InputError(f"{path} is not a whole Parquet file ({error}). Download or copy it again.") from None
+        if is_parquet:
+            batches = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)
+        elif head.startswith(b"ARROW1"):
+            file = pyarrow.ipc.open_file(stream)
+            batches = map(file.get_batch, range(file.num_record_batches))
+        else:
+            batches = pyarrow.ipc.open_stream(stream)  # what Hugging Face `datasets` saves
+        for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield number, row if keep_nulls else {name: _without_nulls(value) for name, value in row.items()}
+    except (pyarrow.ArrowException, OSError) as error:
+        kind = "Parquet" if is_parquet else "Arrow"
+        raise InputError(f"{path} is not a whole {kind} file ({error}). Download or copy it again.") from None
+
+
+def _without_nulls(value: Any) -> Any:
+    """A column's objects all have the same keys, so each gets nulls for those of the others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -1,154 +1,238 @@
-"""What a record means: a text, or a conversation in the MiniMind, OpenAI, ShareGPT or Alpaca style."""
+"""What a record means. STYLES lists the styles that are known by their fields; templates read all others."""
 
 from __future__ import annotations
 
-import json
 import re
-from dataclasses import dataclass
-from typing import Any
+import shlex
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from minimind_ds.data.read.formats import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, parse_json
+from minimind_ds.config import field_template
+from minimind_ds.config.settings import ReadSettings
+from minimind_ds.data.read.documents import Document
+from minimind_ds.data.read.fields import Fields, as_lines, as_list, as_text, as_words
+from minimind_ds.data.read.formats import BadRecord
+from minimind_ds.data.read.messages import REASONING_FIELDS, ConversationBuilder
 
 TEXT_FIELDS = ("text", "content")
 CHAT_FIELDS = ("conversations", "messages", "conversation")
-KNOWN_FIELDS = (*TEXT_FIELDS, *CHAT_FIELDS, "instruction")
-ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "observation", "function"), "tool"),
-}
-_UNDECODED = re.compile("[\ud800-\udfff]")
-Message = dict[str, Any]
+QUESTION_FIELDS = ("instruction", "question", "prompt", "query", "problem", "input", "inputs", "human", "user")
+ANSWER_FIELDS = ("output", "response", "completion", "solution", "answer", "target", "targets", "assistant")
+PREFERENCE_FIELDS = (
+    ("chosen", "rejected"),
+    ("chosen", "reject"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("messages", "rejected_response"),
+    ("response", "rejected_response"),
+    ("response_j", "response_k"),
+)
+REWARD_FIELDS = ("gt", "ground_truth", "reward_model")  # what a reward function checks a reply against
+PLACEHOLDER_REPLIES = ("", "空")  # what ends MiniMind's prompts for RL
+RECORD_MARKS = ("label", "kto_tag")  # false or 0 marks the reply as a bad one
+KNOWN_FIELDS = (*TEXT_FIELDS, *CHAT_FIELDS, *QUESTION_FIELDS, "chosen")
 
 
-@dataclass(frozen=True)
-class Conversation:
-    """Messages in the form that chat templates take."""
-
-    messages: list[Message]
-    tools: list[Any] | None = None
+class WrongFields(BadRecord):
+    """The record may be sound, but we do not know which of its fields to train on."""
 
 
-def interpret(value: Any, text_field: str | None) -> tuple[str, str | Conversation | None]:
-    """The record's style and its content, which is None when there is nothing to train on."""
-    if value is None or isinstance(value, str):
-        return "plain text", _text(value, "the text") or None
-    if isinstance(value, list) and not text_field:
-        value = {"messages": value}
-    fields = _folded(value, "a record")
-    if not text_field:
-        if name := next((name for name in CHAT_FIELDS if name in fields), None):
-            return f"conversations in '{name}'", _conversation(fields[name], fields)
-        if "instruction" in fields:
-            return "Alpaca instructions", _alpaca(fields)
-        if {"role", "content"} <= fields.keys():
-            raise BadRecord('a lone message; write a conversation as {"messages": [...]}, or pass --text-field content')
-    wanted = (text_field.strip().lower(),) if text_field else TEXT_FIELDS
-    if name := next((name for name in wanted if name in fields), None):
-        return f"text in '{name}'", _text(fields[name], f"'{name}'") or None
-    raise BadRecord(
-        f"no field called {' or '.join(wanted if text_field else KNOWN_FIELDS)}; "
-        f"the record has {', '.join(map(repr, list(fields)[:10])) or 'no keys'}. Name the field with --text-field"
+class Untrainable(Exception):
+    """Data for a kind of training that we do not have. Skipping such records would not help."""
+
+
+@dataclass
+class Reading:
+    """What became of one record."""
+
+    style: str
+    document: Document | None  # None if there is nothing to train on
+    dropped_as: str = "empty"  # then why; a key of tally.RECORD_COUNTERS
+    turns_left_out: Counter[str] = field(default_factory=Counter)
+    unread: list[tuple[str, Any]] = field(default_factory=list)
+    is_prompt: bool = False  # whether it looks like a prompt for reinforcement learning
+
+
+def _chat_reading(style: str, builder: ConversationBuilder, record: Fields) -> Reading:
+    if record.take_verdict(*RECORD_MARKS) is False:
+        builder.finish(record)
+        return Reading(style, None, dropped_as="labelled_bad")
+    conversation = builder.finish(record)
+    if conversation is None:
+        return Reading(style, None, dropped_as="all_marked" if builder.left_out["marked"] else "empty")
+    return Reading(style, conversation, turns_left_out=builder.left_out)
+
+
+def _text(record: Fields, name: str) -> Reading:
+    return Reading(f"text in '{name}'", as_lines(record.take(name), f"'{name}'") or None)
+
+
+def _conversation(record: Fields) -> Reading:
+    name = str(record.first(CHAT_FIELDS))
+    builder = ConversationBuilder()
+    builder.add_turns(record, name)
+    reading = _chat_reading(f"conversations in '{name}'", builder, record)
+    if builder.messages:
+        last = builder.messages[-1]
+        if last["role"] == "assistant":
+            reading.is_prompt = last["content"].strip() in PLACEHOLDER_REPLIES and "tool_calls" not in last
+        else:
+            reading.is_prompt = reading.document is None or record.has(*REWARD_FIELDS)
+    return reading
+
+
+def _exchange(record: Fields) -> Reading:
+    """One question and its answer: Alpaca, Dolly, GSM8K, prompt and completion, and their like."""
+    question_name, answer_name = str(record.first(QUESTION_FIELDS)), record.first(ANSWER_FIELDS)
+    if answer_name is None:
+        raise WrongFields(f"a record with 'instruction' needs 'output'. {template_advice(record)}")
+    builder = ConversationBuilder()
+    for pair in as_list(record.take("history"), "'history'"):
+        if not isinstance(pair, list) or len(pair) != 2:
+            raise BadRecord("'history' must be a list of [question, answer] pairs")
+        builder.add_exchange(as_text(pair[0], "a question in 'history'"), as_text(pair[1], "an answer in 'history'"))
+    parts = dict.fromkeys((question_name, "input", "context"))
+    question = "\n".join(filter(None, (as_words(record.take(name), f"'{name}'") for name in parts)))
+    if isinstance(record.peek(answer_name), list | dict):
+        raise WrongFields(f"'{answer_name}' holds several answers, or parts of one. {template_advice(record)}")
+    answer = as_words(record.take(answer_name), f"'{answer_name}'")
+    builder.add_exchange(question, answer, record.take_text(*REASONING_FIELDS))
+    is_alpaca = "instruction" in record.names
+    style = "Alpaca instructions" if is_alpaca else f"exchanges in '{question_name}' and '{answer_name}'"
+    return _chat_reading(style, builder, record)
+
+
+def _prompt_and_completion(record: Fields) -> Reading:
+    """TRL's form with message lists, in which only the completion is trained on."""
+    builder = ConversationBuilder()
+    builder.add_turns(record, "prompt", untrained_because="in the prompt")
+    if isinstance(record.peek("completion"), str):
+        builder.add({"role": "assistant", "content": record.take_text("completion")})
+    else:
+        builder.add_turns(record, "completion")
+    return _chat_reading("conversations in 'prompt' and 'completion'", builder, record)
+
+
+def _prompt_alone(record: Fields) -> Reading:
+    return Reading("prompts", None, dropped_as="prompt", is_prompt=True)
+
+
+def _preference_pair(record: Fields) -> Reading:
+    raise Untrainable(
+        "these are preference pairs, with a chosen and a rejected reply, for DPO. minimind-ds cannot train on them. "
+        "To fine-tune on the chosen replies alone, name their fields with --prompt-template and --reply-template."
     )
 
 
-def _folded(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise BadRecord(f"{what} must be an object, not {type(value).__name__}")
-    return {key.strip().lower(): item for key, item in value.items()}
+def _lone_message(record: Fields) -> Reading:
+    raise BadRecord('a lone message; write a conversation as {"messages": [...]}, or pass --text-field content')
 
 
-def _text(value: Any, what: str) -> str:
-    if value is None:
-        return ""
-    if not isinstance(value, str):
-        raise BadRecord(f"{what} must be a string, not {type(value).__name__}")
-    if len(value) > MAX_RECORD_CHARACTERS:
-        raise BadRecord(TOO_LONG)
-    if _UNDECODED.search(value):
-        raise BadRecord("the text is not valid Unicode. If the file is in GBK or another encoding, pass --encoding gbk")
-    return value.replace("\r\n", "\n") if value.strip() else ""
+def _has_turns_as_prompt(record: Fields) -> bool:
+    prompt = record.peek("prompt")
+    return isinstance(prompt, list) and any(isinstance(turn, dict) for turn in prompt)
 
 
-def _structured(value: Any, what: str) -> list[Any]:
-    """Lists and objects are often stored as JSON inside a string."""
+class Style(NamedTuple):
+    """How to know a style of record, and how to read it."""
+
+    matches: Callable[[Fields], object]
+    read: Callable[[Fields], Reading]
+
+
+# The first that matches reads the record.
+STYLES = (
+    Style(lambda r: any(r.has(good) and r.has(bad) for good, bad in PREFERENCE_FIELDS), _preference_pair),
+    Style(lambda r: r.has(*CHAT_FIELDS), _conversation),
+    Style(lambda r: r.has("instruction"), _exchange),
+    Style(lambda r: r.has("role") and r.first(["content"]), _lone_message),
+    Style(lambda r: r.has(*TEXT_FIELDS), lambda r: _text(r, str(r.first(TEXT_FIELDS)))),
+    Style(lambda r: _has_turns_as_prompt(r) and r.has("completion"), _prompt_and_completion),
+    Style(_has_turns_as_prompt, _prompt_alone),
+    Style(lambda r: r.first(QUESTION_FIELDS) and r.first(ANSWER_FIELDS), _exchange),
+    Style(lambda r: r.first([*CHAT_FIELDS, *TEXT_FIELDS, "instruction"]), lambda r: Reading("empty", None)),
+    Style(lambda r: r.has("prompt") and (len(r.names) == 1 or r.has(*REWARD_FIELDS)), _prompt_alone),
+)
+
+
+def _value_at(record: Fields, path: str) -> str:
+    """A template's field, such as `title` or `answers.text.0`."""
+    name, *steps = [path.strip().lower()] if path.strip().lower() in record.names else re.findall(r"[^.\[\]]+", path)
+    if name.strip().lower() not in record.names:
+        raise WrongFields(f"no field called {name!r}; {_listing(record)}")
+    value = record.take(name.strip().lower())
+    for step in steps:
+        if isinstance(value, list) and step.isdecimal():
+            value = value[int(step)] if int(step) < len(value) else None
+        elif isinstance(value, dict) and step.lower() in (inner := Fields(value, name)).names:
+            value = inner.peek(step.lower())
+        elif value is not None:
+            raise WrongFields(f"{name!r} has no part called {step!r}")
+    return as_words(value, f"'{path}'")
+
+
+def _by_flags(record: Fields, settings: ReadSettings) -> Reading | None:
+    """None if no flag says how to read it."""
+
+    def filled(template: str) -> str:
+        return as_text(field_template.fill(template, lambda path: _value_at(record, path)), "the filled template")
+
+    if settings.text_template:
+        return Reading("text by template", filled(settings.text_template) or None)
+    if settings.prompt_template and settings.reply_template:
+        builder = ConversationBuilder()
+        builder.add_exchange(filled(settings.prompt_template), filled(settings.reply_template))
+        if any(name.lower() in RECORD_MARKS for name in settings.named_fields):  # then it is text, and no verdict
+            return Reading("exchanges by template", builder.finish(record))
+        return _chat_reading("exchanges by template", builder, record)
+    if settings.text_field:
+        name = settings.text_field.strip().lower()
+        if name not in record.names:
+            raise WrongFields(f"no field called {name}; {_listing(record)}. {template_advice(record)}")
+        return _text(record, name)
+    return None
+
+
+def interpret(value: Any, settings: ReadSettings) -> Reading:
+    """Read one record. Raises `BadRecord` or `Untrainable`."""
+    if value is None or (isinstance(value, str) and not (settings.text_template or settings.prompt_template)):
+        return Reading("plain text", as_text(value, "the text") or None)
     if isinstance(value, str):
-        value = parse_json(value) if value.strip() else None
-        if isinstance(value, BadRecord):
-            raise BadRecord(f"{what}: {value}")
-    if value is not None and not isinstance(value, list | dict):
-        raise BadRecord(f"{what} must be a list, not {type(value).__name__}")
-    return [value] if isinstance(value, dict) else value or []
+        value = {"text": value}
+    elif isinstance(value, list) and not settings.named_fields:
+        value = {"messages": value}
+    record = Fields(value, "a record")
+    reading = _by_flags(record, settings)
+    if reading is None:
+        style = next((style for style in STYLES if style.matches(record)), None)
+        if style is None:
+            raise WrongFields(f"this is no style of record that we know; {_listing(record)}. {template_advice(record)}")
+        reading = style.read(record)
+    reading.unread = list(record.unread())
+    return reading
 
 
-def _json_checked(value: Any, what: str) -> Any:
-    try:
-        _text(json.dumps(value, ensure_ascii=False), what)
-    except TypeError as error:
-        raise BadRecord(f"{what}: {error}") from None
-    return value
+def _listing(record: Fields) -> str:
+    return f"the record has {', '.join(map(repr, record.names[:10])) or 'no keys'}"
 
 
-def _content(value: Any) -> str:
-    if isinstance(value, list):
-        parts = [_folded(part, "a content part") for part in value]
-        if any("text" not in part for part in parts):
-            raise BadRecord("a message holds a part that is not text")
-        return "".join(_text(part["text"], "a content part") for part in parts)
-    return _text(value, "a message's content")
+def template_advice(record: Fields) -> str:
+    """The flags that would read this record's two longest fields."""
+    lengths = {name: len(str(record.peek(name))) for name in record.names if isinstance(record.peek(name), str | list)}
+    worded = [name for name in lengths if not re.fullmatch(r"(.*_)?(id|uuid|url|hash)", name)] or list(lengths)
+    longest = sorted(worded, key=lambda name: -lengths[name])[:2]
+    return advice_for([name for name in worded if name in longest])
 
 
-def _tool_call(call: Any) -> Message:
-    fields = _folded(call, "a tool call")
-    function = _folded(fields.get("function") or fields, "a tool call")
-    name = _text(function.get("name"), "a tool call's name")
-    if not name:
-        raise BadRecord("a tool call has no name")
-    arguments = _json_checked(function.get("arguments") or {}, "a tool call's arguments")
-    return {"type": "function", "function": {"name": name, "arguments": arguments}}
-
-
-def _message(turn: Message) -> Message:
-    speaker = str(turn.get("role") or turn.get("from")).strip().lower()
-    if speaker not in ROLES:
-        raise BadRecord(f"unknown role {speaker[:40]!r}; use system, user, assistant or tool")
-    if not turn.keys() & {"content", "value", "tool_calls", "function_call"}:
-        raise BadRecord("a message has no 'content' or 'value'")
-    message: Message = {"role": ROLES[speaker], "content": _content(turn.get("content", turn.get("value")))}
-    calls = turn.get("tool_calls") or turn.get("function_call")
-    if speaker == "function_call":
-        calls, message["content"] = message["content"], ""
-    if parsed := _structured(calls, "tool calls"):
-        message["tool_calls"] = [_tool_call(call) for call in parsed]
-    if reasoning := _text(turn.get("reasoning_content") or turn.get("reasoning"), "the reasoning"):
-        message["reasoning_content"] = reasoning
-    return message
-
-
-def _conversation(raw_turns: Any, fields: dict[str, Any]) -> Conversation | None:
-    turns = [_folded(turn, "a message") for turn in _structured(raw_turns, "the conversation")]
-    messages = [_message(turn) for turn in turns]
-    # MiniMind keeps the tools on the system message, the other styles beside the conversation.
-    offered = (holder.get("tools") or holder.get("functions") for holder in (fields, *turns[:1]))
-    tools = _json_checked(_structured(next(filter(None, offered), None), "tools"), "tools")
-    if (system := _text(fields.get("system"), "'system'")) and messages and messages[0]["role"] != "system":
-        messages.insert(0, {"role": "system", "content": system})
-    has_reply = any(m["role"] == "assistant" and (m["content"] or len(m) > 2) for m in messages)
-    return Conversation(messages, tools or None) if has_reply else None
-
-
-def _alpaca(fields: dict[str, Any]) -> Conversation | None:
-    reply = next((name for name in ("output", "response") if name in fields), None)
-    if reply is None:
-        raise BadRecord("a record with 'instruction' needs 'output'")
-    prompt = "\n".join(filter(None, (_text(fields.get(name), f"'{name}'") for name in ("instruction", "input"))))
-    pairs = [*_structured(fields.get("history"), "'history'"), [prompt, _text(fields[reply], f"'{reply}'")]]
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise BadRecord("'history' must be a list of [question, answer] pairs")
-    turns = [
-        {"role": role, "content": said}
-        for pair in pairs
-        for role, said in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return _conversation(turns, fields)
+def advice_for(names: list[str]) -> str:
+    """The flags that would read one or two fields."""
+    if len(names) < 2:
+        return f"Name the field with --text-field {shlex.quote(names[0]) if names else 'NAME'}"
+    first, second = (f"{{{name}}}" for name in names[:2])
+    text = shlex.quote(f"{first}\\n{second}")
+    return (
+        f"For text pass --text-template {text} or --text-field; for a question and its answer pass "
+        f"--prompt-template {shlex.quote(first)} --reply-template {shlex.quote(second)}"
+    )

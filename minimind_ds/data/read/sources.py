@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, TextIO
 
@@ -17,10 +18,14 @@ from xopen import xopen
 from minimind_ds.errors import InputError, MinimindError
 
 HEAD_BYTES = 1 << 16
-COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd")
-DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".md", ".csv", ".tsv", ".parquet")
-# Files that travel with a data set and are no part of it.
+COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2")
+COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
+DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".md", ".csv", ".tsv", *COLUMNAR_SUFFIXES)
+NEW_SINCE_THE_FIRST_READER = (".xz", ".bz2", ".arrow", ".feather")
+# Files that travel with a data set and are no part of it; then those that Hugging Face `datasets` saves beside Arrow.
 COMPANIONS = re.compile(r"(readme|license|licence)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
+ARROW_COMPANIONS = re.compile(r"state\.json|dataset_dict\.json|cache-.*\.arrow")
+UNKNOWN_ENDING = "have no known ending, and were passed over"
 BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -32,7 +37,7 @@ NOT_DATA = (
     (rb"version https://git-lfs", "is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file."),
     (rb"(?i)\s*<(!doctype html|html)", "is a web page, probably a failed download. Download the raw file again."),
     (rb"PK\x03\x04", "is a zip archive or an Excel workbook. Unpack it, or save it as CSV."),
-    (rb"\xfd7zXZ|BZh\d1AY|7z\xbc\xaf|Rar!|(?s:.{257})ustar", "is an archive. Unpack it: only gzip and zstd are read."),
+    (rb"7z\xbc\xaf|Rar!|(?s:.{257})ustar", "is an archive. Unpack it: only gzip, zstd, xz and bzip2 are read."),
 )
 
 
@@ -42,9 +47,22 @@ def data_suffix(path: Path) -> str:
     return inner.suffix.lower()
 
 
-def expand(names: Sequence[str]) -> list[Path]:
+@dataclass
+class Listing:
+    """The files to read, and the others by the reason."""
+
+    files: list[Path] = field(default_factory=list)
+    passed_over: dict[str, list[Path]] = field(default_factory=dict)
+
+    def pass_over(self, file: Path, why: str) -> None:
+        """`why` follows "N files"."""
+        self.passed_over.setdefault(why, []).append(file)
+
+
+def expand(names: Sequence[str], as_first_reader: bool = False) -> Listing:
     """The files that files, folders and globs stand for, each once."""
-    files: dict[Path, Path] = {}
+    listing = Listing()
+    seen: set[Path] = set()
     for name in names:
         path = Path(name).expanduser()
         matches = [path] if path.exists() else sorted(map(Path, glob.glob(str(path), recursive=True)))
@@ -53,24 +71,33 @@ def expand(names: Sequence[str]) -> list[Path]:
         for match in matches:
             if not match.is_dir() and not match.is_file():
                 raise InputError(f"{match} is a pipe or a device. Data is read more than once, so save it to a file.")
-            for file in _data_files(match) if match.is_dir() else [match]:
-                files.setdefault(file.resolve(), file)
-    return list(files.values())
+            for file in _data_files(match, listing, as_first_reader) if match.is_dir() else [match]:
+                if file.resolve() in seen:
+                    listing.pass_over(file, "were named twice, and are read once")
+                else:
+                    seen.add(file.resolve())
+                    listing.files.append(file)
+    return listing
 
 
-def _data_files(folder: Path) -> list[Path]:
-    found = sorted(folder.rglob("*"))
+def _data_files(folder: Path, listing: Listing, as_first_reader: bool) -> list[Path]:
+    found = [file for file in sorted(folder.rglob("*")) if file.is_file()]
     # A run or a store may lie inside the data folder, and its JSON files are no data.
     ours = {file.parent for file in found if file.name in ("run.json", "store.json") and file.parent != folder}
-    files = [
-        file
-        for file in found
-        if file.is_file()
-        and ours.isdisjoint(file.parents)
-        and data_suffix(file) in DATA_SUFFIXES
-        and not COMPANIONS.fullmatch(file.name)
-        and not any(part.startswith(".") for part in file.relative_to(folder).parts)
-    ]
+    has_arrow = not as_first_reader and any(file.suffix == ".arrow" for file in found)
+    files = []
+    for file in found:
+        is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
+        if is_hidden or not ours.isdisjoint(file.parents):
+            listing.pass_over(file, "are hidden or belong to a run or a store, and were passed over")
+        elif COMPANIONS.fullmatch(file.name) or (has_arrow and ARROW_COMPANIONS.fullmatch(file.name)):
+            listing.pass_over(file, "describe the data, and were passed over")
+        elif data_suffix(file) not in DATA_SUFFIXES or (
+            as_first_reader and file.suffix.lower() in NEW_SINCE_THE_FIRST_READER
+        ):
+            listing.pass_over(file, UNKNOWN_ENDING)
+        else:
+            files.append(file)
     if not files:
         raise InputError(f"{folder} holds no data files ({', '.join(DATA_SUFFIXES)}, plain or compressed)")
     return files

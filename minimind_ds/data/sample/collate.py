@@ -10,7 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from minimind_ds.data.sample.examples import IGNORE, Examples, Segment
+from minimind_ds.config.batch import IGNORE
+from minimind_ds.data.sample.examples import Examples, Segment
 from minimind_ds.data.sample.layout import Layout
 from minimind_ds.data.sample.packing import each_piece
 

@@ -7,16 +7,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from minimind_ds.config.batch import IGNORE, ceil_div
 from minimind_ds.config.kinds import Kind
-from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, START, Piece, Pieces
+from minimind_ds.data.sample.conversation_cuts import cut_conversations
+from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, START, Piece, Pieces, cut, numbers_within
 from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError
 
-IGNORE = -100  # in place of a target: this position is not trained on
 SAMPLE_PROMPT_TOKENS = 8
 SHOWN_PROMPT_TOKENS = 64
+CUT_AT_ONCE = 1 << 14  # conversations
 Ids = NDArray[np.int64]
 
 
@@ -43,12 +45,16 @@ class Examples(Protocol):
     targets: int  # in all examples together
     max_seq_len: int
     fingerprint: str
+    slots: int  # what the sampler shuffles; see `pieces_in`
 
     def ids(self, places: Ids) -> Ids:
         """The ids of the examples at `places`, which run from 0 to below `count`."""
 
     def lengths(self, ids: Ids) -> Ids:
         """How many positions each example takes. The sampler cuts longer ones than `max_seq_len` into pieces."""
+
+    def pieces_in(self, slots: Ids) -> Pieces:
+        """Every piece is in exactly one slot, and a slot holds about one. Examples that are never cut are slots."""
 
     def read(self, piece: Piece) -> list[Segment]:
         """The piece's tokens. The segments' lengths add up to the piece's."""
@@ -86,6 +92,9 @@ class _StoredExamples:
     def notes(self) -> list[str]:
         return list(self.store.notes)
 
+    def _includes(self, documents: Ids) -> NDArray[np.bool_]:
+        return ~np.isin(documents, self._without) if self._only is None else np.isin(documents, self._only)
+
     def _span(self, piece: Piece) -> slice:
         """Where the piece's inputs, and the one token after them, lie in the store."""
         first = int(self.store.offsets[piece.example]) + piece.start
@@ -103,6 +112,25 @@ class Texts(_StoredExamples):
             self.targets = len(store.tokens) - len(store) - int(self.lengths(self._without).sum())
         else:
             self.targets = int(self.lengths(only).sum())
+        # A slot is a stretch of the store's tokens, with the pieces that begin in it. So no index of pieces is needed.
+        self._slot_tokens = min(max_seq_len, len(store.tokens) // len(store))
+        self.slots = ceil_div(len(store.tokens), self._slot_tokens)
+
+    def pieces_in(self, slots: Ids) -> Pieces:
+        """The pieces whose first token lies in one of `slots`. A document's pieces begin every `max_seq_len` tokens."""
+        starts = np.sort(slots) * self._slot_tokens
+        ends = np.minimum(starts + self._slot_tokens, len(self.store.tokens))
+        first_documents = self.store.offsets.last_at_or_below(starts)
+        counts = self.store.offsets.last_at_or_below(ends - 1) - first_documents + 1
+        # From here on, one entry for each document that overlaps each slot.
+        documents = first_documents.repeat(counts) + numbers_within(counts)
+        offsets, lengths = self.store.offsets[documents], self.lengths(documents)
+        # A slot is no longer than a row, so only the document's next piece can begin in it.
+        into_document = np.maximum(0, starts.repeat(counts) - offsets)
+        piece_starts = into_document + (-into_document) % self.max_seq_len  # rounded up to a whole row
+        begins_here = (piece_starts < lengths) & (offsets + piece_starts < ends.repeat(counts))
+        pieces = np.stack([documents, piece_starts, np.minimum(lengths - piece_starts, self.max_seq_len)], axis=1)
+        return pieces[begins_here & self._includes(documents)]
 
     def lengths(self, ids: Ids) -> Ids:
         return np.asarray(self.store.offsets[ids + 1] - self.store.offsets[ids] - 1)
@@ -120,16 +148,6 @@ class Texts(_StoredExamples):
         return SamplePrompt(tokens, shown=tokens[1:], stop_ids=tokenizer.stop_ids)
 
 
-def kept_tokens(mask: NDArray[np.bool_], max_seq_len: int) -> int:
-    """Up to the last whole reply that fits a row, else as much of the first reply as fits, else nothing."""
-    fitting = mask[: max_seq_len + 1]
-    following = np.append(mask[1 : max_seq_len + 2], False)[: len(fitting)]
-    reply_ends = np.flatnonzero(fitting & ~following)
-    if len(reply_ends):
-        return int(reply_ends[-1]) + 1
-    return len(fitting) if fitting.any() else 0
-
-
 class Conversations(_StoredExamples):
     """Conversations, each cut to fit one row, in which only the assistant's tokens are targets."""
 
@@ -137,18 +155,25 @@ class Conversations(_StoredExamples):
 
     def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None = None, without: Ids | None = None):
         super().__init__(store, max_seq_len, only, without)
+        self.slots = self.count
         self.targets = 0
         self._lengths = np.zeros(len(store), np.int32)
-        for document in self.ids(np.arange(self.count)):
-            mask = store.masks[store.offsets[document] : store.offsets[document + 1]]
-            kept = kept_tokens(mask, max_seq_len)
-            self._lengths[document] = max(0, kept - 1)
-            self.targets += int(np.count_nonzero(mask[1:kept]))
-            self.lost_targets += int(np.count_nonzero(mask[kept:]))
-            self.dropped += not kept
+        for first in range(0, len(store), CUT_AT_ONCE):
+            offsets = store.offsets[first : first + CUT_AT_ONCE + 1]
+            documents = np.arange(first, first + len(offsets) - 1)
+            cuts = cut_conversations(store.masks[offsets[0] : offsets[-1]], offsets - offsets[0], max_seq_len)
+            self._lengths[documents] = np.maximum(0, cuts.kept_tokens - 1)
+            included = self._includes(documents)
+            self.targets += int(cuts.kept_targets[included].sum())
+            self.lost_targets += int(cuts.lost_targets[included].sum())
+            self.dropped += int(np.count_nonzero(cuts.kept_tokens[included] == 0))
 
     def lengths(self, ids: Ids) -> Ids:
         return self._lengths[ids].astype(np.int64)
+
+    def pieces_in(self, slots: Ids) -> Pieces:
+        ids = self.ids(slots)
+        return cut(ids, self.lengths(ids), self.max_seq_len)
 
     def read(self, piece: Piece) -> list[Segment]:
         span = self._span(piece)

@@ -46,8 +46,10 @@ def lay_out(rows: list[Pieces], size: BatchSize, batching: Batching, max_seq_len
 
 
 def _buckets(pieces: Pieces, budget: int) -> list[Pieces]:
-    """Runs of similar length within the budget: the cuts that compute the fewest positions, a micro-batch
-    counting as an eighth of the budget more."""
+    """Sort by length, and cut the list into micro-batches within the budget.
+
+    Dynamic programming finds the cuts with the least cost: the padded positions, plus budget / 8 for each micro-batch.
+    """
     pieces = pieces[np.argsort(-pieces[:, LENGTH], kind="stable")]
     lengths, count = pieces[:, LENGTH].tolist(), len(pieces)
     cost, ends = np.zeros(count + 1, np.int64), [0] * count

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from minimind_ds.data.sample.examples import IGNORE
+from minimind_ds.config.batch import IGNORE
 from minimind_ds.data.sample.packing import LENGTH, cut, pack
 
 # A piece of a document: its token ids, and its labels.

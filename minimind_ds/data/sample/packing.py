@@ -50,12 +50,15 @@ class Rows:
         return hashlib.sha256(plan).hexdigest()[:16]
 
 
+def numbers_within(counts: NDArray[np.int64]) -> NDArray[np.int64]:
+    """0 to below each count, one run after another: [2, 3] gives [0, 1, 0, 1, 2]."""
+    return np.arange(counts.sum()) - (np.cumsum(counts) - counts).repeat(counts)
+
+
 def cut(ids: NDArray[np.int64], lengths: NDArray[np.int64], longest: int) -> Pieces:
     """Each example as pieces of `longest` positions, and a shorter last one."""
     counts = -(-lengths // longest)  # [examples]: rounded up
-    first_piece = np.cumsum(counts) - counts
-    number_in_example = np.arange(counts.sum()) - first_piece.repeat(counts)  # [pieces]
-    starts = number_in_example * longest
+    starts = numbers_within(counts) * longest  # [pieces]
     return np.stack([ids.repeat(counts), starts, np.minimum(lengths.repeat(counts) - starts, longest)], axis=1)
 
 

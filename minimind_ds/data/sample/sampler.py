@@ -1,7 +1,7 @@
 """Fix each step's examples from the data, the seed, the position and the step size, and from nothing else.
 
-An epoch is a shuffle of the examples, cut into windows. A window is packed into rows only when it is reached, so
-any position of any corpus is quick to find. A step is the next few rows.
+An epoch is a shuffle, cut into windows. A window is packed into rows only when it is reached, so any position of any
+corpus is quick to find. A step is the next few rows.
 """
 
 from __future__ import annotations
@@ -18,6 +18,9 @@ from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, cut, 
 from minimind_ds.data.sample.shuffle import permuted
 
 WINDOW_SIZE = 16384
+# What is shuffled. A run keeps the order that it began with, so neither may ever change.
+BY_EXAMPLE = 1  # a long document's pieces all land in one window
+BY_PIECE = 2  # they are spread over the epoch
 
 
 class Position(NamedTuple):
@@ -69,10 +72,12 @@ def skip_past(position: Position, ranges: Sequence[Range]) -> Position:
 class Sampler:
     """The order in which a run meets its examples. Every rank works out the same one, with no communication."""
 
-    def __init__(self, examples: Examples, seed: int, window_size: int = WINDOW_SIZE) -> None:
+    def __init__(self, examples: Examples, seed: int, window_size: int = WINDOW_SIZE, order: int = BY_EXAMPLE) -> None:
         self.examples = examples
         self.seed = seed
-        self.windows = ceil_div(examples.count, window_size)
+        self.order = order
+        self._shuffled = examples.count if order == BY_EXAMPLE else examples.slots
+        self.windows = ceil_div(self._shuffled, window_size)
         self._latest: tuple[tuple[int, int], Rows] | None = None
 
     def window(self, epoch: int, window: int) -> Rows:
@@ -80,10 +85,14 @@ class Sampler:
         latest = self._latest  # read once: the prefetch thread shares it
         if latest and latest[0] == (epoch, window):
             return latest[1]
-        count, width = self.examples.count, self.examples.max_seq_len
+        count, width = self._shuffled, self.examples.max_seq_len
         places = np.arange(count * window // self.windows, count * (window + 1) // self.windows)
-        ids = self.examples.ids(permuted(places, count, self.seed, epoch))
-        pieces = cut(ids, self.examples.lengths(ids), width)
+        drawn = permuted(places, count, self.seed, epoch)
+        if self.order == BY_EXAMPLE:
+            ids = self.examples.ids(drawn)
+            pieces = cut(ids, self.examples.lengths(ids), width)
+        else:
+            pieces = self.examples.pieces_in(drawn)
         rows = pack(pieces, pieces[:, LENGTH], width, self.seed, epoch, window)
         self._latest = ((epoch, window), rows)
         return rows
@@ -96,13 +105,15 @@ class Sampler:
         """A hash of the window that `position` lies in."""
         return self.window(position.epoch, position.window).digest()
 
-    def step(self, start: Position, rows_per_step: int) -> Step:
-        """The rows from `start` on. A step ends with its epoch, so an epoch's last one may be short."""
+    def step(self, start: Position, rows_per_step: int, limit: Position | None = None) -> Step:
+        """The rows from `start` on. A step may be short: it ends with its epoch, or at `limit`."""
         position = start
         rows: list[Pieces] = []
-        while len(rows) < rows_per_step:
+        while len(rows) < rows_per_step and position != limit:
             window = self.window(position.epoch, position.window)
             end = min(len(window), position.row + rows_per_step - len(rows))
+            if limit and (limit.epoch, limit.window) == (position.epoch, position.window):
+                end = min(end, limit.row)
             rows += [window[row] for row in range(position.row, end)]
             if end < len(window):
                 position = position._replace(row=end)
@@ -115,9 +126,11 @@ class Sampler:
         return Step(self.examples, rows, self.examples.count_targets(np.concatenate(rows)), start, position)
 
     def steps(self, position: Position, rows_per_step: int, passed_over: Sequence[Range] = ()) -> Iterator[Step]:
-        """Steps without end. None starts inside a range of `passed_over`."""
+        """Steps without end. They leave out the ranges of `passed_over`."""
         while True:
-            step = self.step(skip_past(position, passed_over), rows_per_step)
+            start = skip_past(position, passed_over)
+            next_gap = min((gap_start for gap_start, _ in passed_over if gap_start > start), default=None)
+            step = self.step(start, rows_per_step, limit=next_gap)
             yield step
             position = step.end
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from minimind_ds.config.batch import ceil_div
 from minimind_ds.data.sample.examples import stored_examples
 from minimind_ds.data.store.token_store import TokenStore
 
@@ -17,17 +18,19 @@ PERCENTILES = {"min": 0, "p10": 10, "median": 50, "p90": 90, "p99": 99, "max": 1
 
 def summarise(store: TokenStore, max_seq_len: int) -> dict[str, Any]:
     """The figures of `prepare --json`."""
-    chosen = np.arange(0, len(store), -(-len(store) // MAX_MEASURED_DOCUMENTS))
+    chosen = np.arange(0, len(store), ceil_div(len(store), MAX_MEASURED_DOCUMENTS))
     lengths = store.offsets[chosen + 1] - store.offsets[chosen]
     examples = stored_examples(store, max_seq_len)
     keys = ("documents", "tokens", "fingerprint", "tokenizer_fingerprint", "kind", "records", "counts")
     return {
-        **{key: store.manifest[key] for key in keys},
+        **{key: getattr(store.manifest, key) for key in keys},
         "lengths": {name: int(np.percentile(lengths, share)) for name, share in PERCENTILES.items()},
         "targets": examples.targets,
         "lost_targets": examples.lost_targets,
         "dropped_conversations": examples.dropped,
         "notes": examples.notes(),
+        "remarks": store.remarks,
+        "not_trained": store.not_trained,
     }
 
 

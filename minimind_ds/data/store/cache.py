@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -9,20 +10,33 @@ from pathlib import Path
 
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import CacheSettings
-from minimind_ds.data.read.corpus import Corpus
-from minimind_ds.data.store.token_store import FORMAT_VERSION, STORE_FILES, TokenStore, is_store, write_store
+from minimind_ds.data.read.corpus import READER_VERSION, Corpus
+from minimind_ds.data.store.token_store import (
+    FORMAT_VERSION,
+    MANIFEST,
+    STORE_FILES,
+    StoreDamaged,
+    TokenStore,
+    is_store,
+)
+from minimind_ds.data.store.writer import write_store
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, from_sentencepiece
 from minimind_ds.data.tokenize.tokenizer_training import MIN_VOCABULARY, train_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.files import atomic_file, default_cache_dir, json_digest, locked
 
+FIRST_READER_WARNING = (
+    "{path} was prepared by the first release, which trained on replies marked as bad and left out some fields "
+    "without a word. For a new run, prepare it again."
+)
 
-def prepared_store(names: Sequence[str]) -> TokenStore | None:
+
+def prepared_store_path(names: Sequence[str]) -> Path | None:
     """The store that `names` is, or None if they are raw files."""
     stores = [path for name in names if is_store(path := Path(name).expanduser())]
     if stores and len(names) > 1:
         raise InputError(f"{stores[0]} is a prepared store, which must be the only path. Prepare the files together.")
-    return TokenStore(stores[0]) if stores else None
+    return stores[0] if stores else None
 
 
 @dataclass(frozen=True)
@@ -33,6 +47,7 @@ class Cache:
     say: Callable[[str], None] = lambda message: None
     # Called often during long work; it may raise to stop that work.
     on_progress: Callable[[], None] = lambda: None
+    reader_version: int = READER_VERSION
 
     @property
     def folder(self) -> Path:
@@ -40,50 +55,102 @@ class Cache:
 
     def tokenizer_for(self, names: Sequence[str], vocabulary_size: int) -> Tokenizer:
         """A prepared store's own tokenizer, or one trained on the files."""
-        if store := prepared_store(names):
-            return store.tokenizer
+        if prepared := prepared_store_path(names):
+            return TokenStore(prepared).tokenizer
         if vocabulary_size < MIN_VOCABULARY:
             raise InputError(f"a vocabulary of {vocabulary_size} is too small to train; the least is {MIN_VOCABULARY}")
-        corpus = Corpus(names, self.settings, self.on_progress)
+        corpus = self._corpus(names)
         path = self.folder / "tokenizers" / f"{json_digest([corpus.identity(), vocabulary_size])[:24]}.model"
-        with self._locked(path):
-            if not path.is_file():
-                self.say(f"training a tokenizer of {vocabulary_size:,} tokens")
-                tokenizer = train_tokenizer((document for _, document in corpus.documents("sampling")), vocabulary_size)
-                with atomic_file(path) as partial:
-                    partial.write_bytes(tokenizer.sentencepiece or b"")
-            return from_sentencepiece(path.read_bytes(), str(path))
+        model = _read_with_digest(path)
+        if model is None:
+            with self._building(path, "--cache-dir"):
+                model = _read_with_digest(path) or self._train_tokenizer(corpus, vocabulary_size, path)
+        return from_sentencepiece(model, str(path))
 
     def store_for(self, names: Sequence[str], tokenizer: Tokenizer, out: Path | None = None) -> TokenStore:
         """The tokens of the files, in the cache or in `out`."""
-        if store := prepared_store(names):
-            if store.manifest["tokenizer_fingerprint"] != tokenizer.fingerprint:
-                raise InputError(
-                    f"{store.path} was prepared with tokenizer {store.manifest['tokenizer_fingerprint']}, but the "
-                    f"tokenizer here is {tokenizer.fingerprint}. Prepare it again with this one, or pass the raw files."
-                )
-            if KINDS[store.kind].uses_chat_template and store.tokenizer.chat_template != tokenizer.chat_template:
-                raise InputError(
-                    f"{store.path} was prepared with another chat template. Prepare it again with this one."
-                )
-            return store
-        corpus = Corpus(names, self.settings, self.on_progress)
+        if prepared := prepared_store_path(names):
+            return _suiting(TokenStore(prepared), tokenizer)
+        corpus = self._corpus(names)
         key = json_digest([FORMAT_VERSION, corpus.identity(), tokenizer.fingerprint, tokenizer.chat_template])[:24]
         path = out or self.folder / "stores" / key
-        with self._locked(self.folder / "stores" / json_digest(path.resolve())[:24] if out else path):
-            with suppress(InputError):  # a missing or damaged store is built again
-                if (store := TokenStore(path)).manifest["source_key"] == key:
-                    return store
-            if foreign := [entry.name for entry in path.glob("*") if entry.name not in STORE_FILES]:
-                raise InputError(f"{path} holds {foreign[0]}, which is no part of a token store. Choose another --out.")
-            self.say(f"tokenising {', '.join(names)}")
-            return write_store(path, corpus, tokenizer, key)
+        store = self._current_store(path, key)  # with no lock, so that a read-only cache serves too
+        if store is None:
+            with self._building(path, "--out" if out else "--cache-dir"):
+                store = self._current_store(path, key) or self._build_store(path, key, corpus, tokenizer, names)
+        files = corpus.file_account()
+        store.notes += files.warnings
+        store.remarks += files.remarks()
+        store.not_trained["files"] = files.not_trained()["files"]
+        return store
+
+    def _corpus(self, names: Sequence[str]) -> Corpus:
+        return Corpus(names, self.settings, self.on_progress, self.reader_version)
+
+    def _train_tokenizer(self, corpus: Corpus, vocabulary_size: int, path: Path) -> bytes:
+        self.say(f"training a tokenizer of {vocabulary_size:,} tokens")
+        documents = (document for _, document in corpus.documents("sampling"))
+        model = train_tokenizer(documents, vocabulary_size).sentencepiece or b""
+        for file, content in ((path, model), (path.with_suffix(".sha256"), hashlib.sha256(model).digest())):
+            with atomic_file(file) as partial:
+                partial.write_bytes(content)
+        return model
+
+    def _current_store(self, path: Path, key: str) -> TokenStore | None:
+        def forget() -> None:
+            with suppress(OSError):
+                (path / MANIFEST).unlink()
+
+        try:
+            store = TokenStore(path, forget)
+            return store if store.manifest.source_key == key and store.tokenizer else None
+        except StoreDamaged as damage:
+            self.say(f"warning: {str(damage).rpartition('. ')[0]}")
+        except InputError:
+            pass  # it is not there, or cannot even be read
+        return None
+
+    def _build_store(
+        self, path: Path, key: str, corpus: Corpus, tokenizer: Tokenizer, names: Sequence[str]
+    ) -> TokenStore:
+        if foreign := [entry.name for entry in path.glob("*") if entry.name not in STORE_FILES]:
+            raise InputError(f"{path} holds {foreign[0]}, which is no part of a token store. Choose another --out.")
+        self.say(f"tokenising {', '.join(names)}")
+        write_store(path, corpus, tokenizer, key)
+        store = self._current_store(path, key)
+        if store is None:
+            raise StoreDamaged(f"{path} is damaged though it was just written. Check the disk.")
+        return store
 
     @contextmanager
-    def _locked(self, path: Path) -> Iterator[None]:
+    def _building(self, path: Path, flag: str) -> Iterator[None]:
+        """Only one process at a time builds `path`, which `flag` chose."""
         try:
             with locked(path, self.on_progress):
                 yield
         except OSError as error:
-            where = error.filename or path.parent
-            raise InputError(f"cannot write {where}: {error.strerror}. Make room, or choose --cache-dir.") from None
+            raise InputError(f"cannot write {path}: {error.strerror}. Make room, or choose another {flag}.") from None
+
+
+def _read_with_digest(path: Path) -> bytes | None:
+    """None if the file is missing, or is not what was written."""
+    with suppress(OSError):
+        content = path.read_bytes()
+        if hashlib.sha256(content).digest() == path.with_suffix(".sha256").read_bytes():
+            return content
+    return None
+
+
+def _suiting(store: TokenStore, tokenizer: Tokenizer) -> TokenStore:
+    """A prepared store, if it was made with `tokenizer`."""
+    if store.manifest.tokenizer_fingerprint != tokenizer.fingerprint:
+        raise InputError(
+            f"{store.path} was prepared with tokenizer {store.manifest.tokenizer_fingerprint}, but the "
+            f"tokenizer here is {tokenizer.fingerprint}. Prepare it again with this one, or pass the raw files."
+        )
+    if KINDS[store.kind].uses_chat_template:
+        if store.tokenizer.chat_template != tokenizer.chat_template:
+            raise InputError(f"{store.path} was prepared with another chat template. Prepare it again with this one.")
+        if store.manifest.reader_version == 1:
+            store.notes.append(FIRST_READER_WARNING.format(path=store.path))
+    return store

@@ -2,31 +2,51 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
-from functools import cached_property
+from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from minimind_ds.config.kinds import KINDS, Kind
-from minimind_ds.data.read.corpus import Corpus
-from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.tokenize.chat import ChatFormat
+from minimind_ds.data.store.checksums import CHECKSUM_TYPE, CheckedArray, block_count
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.files import atomic_folder, json_digest, read_json, require_format, write_json
+from minimind_ds.files import file_digest, json_digest, read_json, require_format
 
 FORMAT_VERSION = 1
-MANIFEST = "store.json"
+MANIFEST, CHECKSUMS = "store.json", "checksums.bin"
 ARRAYS = ("tokens.bin", "offsets.bin", "masks.bin")
-STORE_FILES = (MANIFEST, *ARRAYS, "tokenizer.json", "tokenizer_config.json", "tokenizer.model")
-BATCH_CHARACTERS = 500_000
-Encoded = tuple[NDArray[np.int32], NDArray[np.bool_] | None]
+STORE_FILES = (MANIFEST, CHECKSUMS, *ARRAYS, "tokenizer.json", "tokenizer_config.json", "tokenizer.model")
+# A store up to this size is checked whole when it is opened. A larger one is checked as it is read.
+CHECKED_AT_ONCE_BYTES = 1 << 28
+
+
+class StoreDamaged(InputError):
+    """A store's files are not what was written."""
+
+
+class Manifest(BaseModel):
+    """store.json. The defaults are true of the stores that the first release made."""
+
+    format_version: int = FORMAT_VERSION
+    kind: Kind
+    documents: PositiveInt
+    tokens: PositiveInt
+    dtype: Literal["<u2", "<u4"]
+    fingerprint: str
+    tokenizer_fingerprint: str
+    source_key: str
+    records: dict[str, int]  # by style
+    counts: dict[str, int]
+    notes: list[str]  # warnings
+    reader_version: int = 1
+    has_checksums: bool = False
+    remarks: list[str] = []
+    not_trained: dict[str, Any] = {}
 
 
 def is_store(path: Path) -> bool:
@@ -34,22 +54,46 @@ def is_store(path: Path) -> bool:
     return (path / MANIFEST).is_file()
 
 
-class TokenStore:
-    """Document i is `tokens[offsets[i] : offsets[i + 1]]`."""
+def may_become_store(path: Path) -> bool:
+    """Whether the folder is empty or holds a store, be it a damaged one."""
+    return path.is_dir() and (is_store(path) or (path / "offsets.bin").is_file() or not any(path.iterdir()))
 
-    def __init__(self, path: Path) -> None:
+
+def fingerprint_of(folder: Path, tokenizer_fingerprint: str) -> str:
+    """Covers the three arrays and the tokenizer."""
+    return json_digest([tokenizer_fingerprint, *(file_digest(folder / name) for name in ARRAYS)])[:16]
+
+
+class TokenStore:
+    """Document i is `tokens[offsets[i] : offsets[i + 1]]`. Reading a damaged part raises `StoreDamaged`."""
+
+    def __init__(self, path: Path, forget: Callable[[], None] | None = None) -> None:
+        """For a store in the cache, `forget` makes sure that it is built again once it is found damaged."""
         self.path = path
-        self.manifest = read_json(path / MANIFEST)
-        require_format(self.manifest, FORMAT_VERSION, path / MANIFEST)
-        self.kind: Kind = self.manifest["kind"]
-        self.fingerprint: str = self.manifest["fingerprint"]
-        self.tokens = self._map("tokens.bin", self.manifest["dtype"], self.manifest["tokens"])
-        self.offsets = self._map("offsets.bin", "<i8", self.manifest["documents"] + 1)
-        self.notes: list[str] = self.manifest["notes"]
-        # Which tokens are targets. Text stores no mask, since all are.
-        self.masks = np.broadcast_to(True, len(self.tokens))
-        if KINDS[self.kind].uses_chat_template:
-            self.masks = self._map("masks.bin", "bool", len(self.tokens))
+        self._forget = forget
+        self.manifest = self._read_manifest()
+        self.kind = self.manifest.kind
+        self.fingerprint = self.manifest.fingerprint
+        self.notes = list(self.manifest.notes)
+        self.remarks = list(self.manifest.remarks)
+        self.not_trained = dict(self.manifest.not_trained)
+
+        has_masks = KINDS[self.kind].uses_chat_template
+        arrays = [
+            self._map("tokens.bin", self.manifest.dtype, self.manifest.tokens),
+            self._map("offsets.bin", "<i8", self.manifest.documents + 1),
+            self._map("masks.bin", "bool", self.manifest.tokens if has_masks else 0),
+        ]
+        self.tokens, self.offsets, self.masks = self._checked(arrays)
+        if not has_masks:  # every token is a target
+            self.masks = CheckedArray(np.broadcast_to(True, len(self.tokens)), None, print)
+        self._is_whole = False
+        if sum(array.nbytes for array in arrays) <= CHECKED_AT_ONCE_BYTES:
+            self.check_all()
+        elif not self.manifest.has_checksums:
+            self.remarks.append(
+                f"this store has no checksums for its parts; `minimind-ds prepare {path}` checks it whole"
+            )
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
@@ -57,79 +101,58 @@ class TokenStore:
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The one that the store was made with."""
-        return load_tokenizer(self.path)
+        tokenizer = load_tokenizer(self.path)
+        if tokenizer.fingerprint != self.manifest.tokenizer_fingerprint:
+            self._damaged("tokenizer.json", "is not the tokenizer that the store was made with")
+        return tokenizer
+
+    def check_all(self) -> None:
+        """Read all of it, and raise if any part is damaged."""
+        if self._is_whole:
+            return
+        if self.manifest.has_checksums:
+            for array in (self.tokens, self.offsets, self.masks):
+                array.check_all()
+        elif fingerprint_of(self.path, self.manifest.tokenizer_fingerprint) != self.fingerprint:
+            self._damaged("", "is damaged: its arrays no longer have its fingerprint")
+        self._is_whole = True
+
+    def check_documents(self, documents: NDArray[np.int64]) -> None:
+        """Raise if the tokens of any of them are damaged."""
+        for start, end in zip(self.offsets[documents], self.offsets[documents + 1], strict=True):
+            self.tokens[start:end]
+
+    def _read_manifest(self) -> Manifest:
+        saved = read_json(self.path / MANIFEST)
+        if "format_version" in saved:
+            require_format(saved, FORMAT_VERSION, self.path / MANIFEST)
+        try:
+            return Manifest.model_validate(saved)
+        except ValidationError as invalid:
+            self._damaged(MANIFEST, f"is damaged: {invalid.errors()[0]['loc'][0]} is missing or wrong")
 
     def _map(self, name: str, dtype: str, count: int) -> NDArray[Any]:
         file = self.path / name
+        if count == 0:
+            return np.zeros(0, dtype)
         if not file.is_file() or file.stat().st_size != count * np.dtype(dtype).itemsize:
-            raise InputError(f"{file} is missing or cut off. Copy the store again, or delete it and prepare it anew.")
+            self._damaged(name, "is missing or cut off")
         return np.asarray(np.memmap(file, dtype, mode="r"))
 
+    def _checked(self, arrays: list[NDArray[Any]]) -> list[CheckedArray]:
+        checksums: list[Any] = [None] * len(arrays)
+        if self.manifest.has_checksums:
+            ends = np.cumsum([block_count(array.nbytes) for array in arrays])
+            checksums = np.split(self._map(CHECKSUMS, CHECKSUM_TYPE, int(ends[-1])), ends[:-1])
+        parts = zip(ARRAYS, arrays, checksums, strict=True)
+        return [CheckedArray(array, own, partial(self._fails_checksum, name)) for name, array, own in parts]
 
-def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: str) -> TokenStore:
-    """Tokenise `corpus`. `source_key` lets the cache tell later whether the store is still current."""
-    dtype = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
-    digests = {name: hashlib.sha256() for name in ARRAYS}
-    documents = tokens = 0
-    with atomic_folder(path) as folder, ExitStack() as stack:
-        files = {name: stack.enter_context((folder / name).open("wb")) for name in digests}
+    def _fails_checksum(self, name: str, byte: int) -> NoReturn:
+        self._damaged(name, f"is damaged: it fails its checksum near byte {byte:,}")
 
-        def append(name: str, array: NDArray[Any]) -> None:
-            files[name].write(array.data)
-            digests[name].update(array.data)
-
-        append("offsets.bin", np.zeros(1, "<i8"))
-        for batch in _encoded_batches(corpus, tokenizer):
-            ends = tokens + np.cumsum([len(ids) for ids, _ in batch], dtype="<i8")
-            append("tokens.bin", np.concatenate([ids for ids, _ in batch]).astype(dtype))
-            append("offsets.bin", ends)
-            if masks := [mask for _, mask in batch if mask is not None]:
-                append("masks.bin", np.concatenate(masks))
-            documents, tokens = documents + len(batch), int(ends[-1])
-        if not documents:
-            raise corpus.empty_error()
-        tokenizer.save(folder, with_sentencepiece=True)
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "kind": corpus.kind,
-            "documents": documents,
-            "tokens": tokens,
-            "dtype": dtype,
-            "fingerprint": json_digest([tokenizer.fingerprint, *(d.hexdigest() for d in digests.values())])[:16],
-            "tokenizer_fingerprint": tokenizer.fingerprint,
-            "source_key": source_key,
-            "records": dict(corpus.styles),
-            "counts": dict(corpus.counts),
-            "notes": corpus.notes(),
-        }
-        write_json(folder / MANIFEST, manifest)
-    return TokenStore(path)
-
-
-def _batches(documents: Iterable[tuple[str, Any]]) -> Iterator[list[tuple[str, Any]]]:
-    batch, size = [], 0
-    for place, document in documents:
-        batch.append((place, document))
-        size += 100 + len(document if isinstance(document, str) else json.dumps(document.messages, ensure_ascii=False))
-        if size >= BATCH_CHARACTERS:
-            yield batch
-            batch, size = [], 0
-    if batch:
-        yield batch
-
-
-def _encoded_batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[list[Encoded]]:
-    chat: ChatFormat | None = None
-    for batch in _batches(corpus.documents("tokenising")):
-        if corpus.kind == "text":
-            yield [(ids, None) for ids in tokenizer.encode_documents([text for _, text in batch])]
-            continue
-        chat = chat or ChatFormat(tokenizer)
-        rendered = []
-        for place, conversation in batch:
-            try:
-                rendered.append(chat.render(conversation))
-            except BadRecord as problem:
-                corpus.reject(place, problem)
-        if rendered:
-            yield list(chat.encode(rendered))
+    def _damaged(self, name: str, problem: str) -> NoReturn:
+        remedy = "Copy the store again, or delete it and prepare it anew."
+        if self._forget:
+            self._forget()
+            remedy = "The same command builds the store again."
+        raise StoreDamaged(f"{self.path / name} {problem}. {remedy}")

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 import jinja2
 import numpy as np
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 from numpy.typing import NDArray
 
+from minimind_ds.data.read.documents import Conversation, Message
 from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.read.records import Conversation, Message
-from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.data.tokenize.template import ChatTemplate
+from minimind_ds.data.tokenize.tokenizer import PART_CHARACTERS, Tokenizer, in_parts
 from minimind_ds.errors import InputError
 
 # Put inside special tokens that a message spells out, so that they cannot pass for the template's own.
@@ -34,25 +34,21 @@ class Rendered:
     quoted: list[int]  # a character inside each special token that is only text
 
 
-def _refuse(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def _ids_and_ends(encoding: Any) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Each token's id, and the character at which it ends."""
+    return np.array(encoding.ids, np.int32), np.array([end for _, end in encoding.offsets], np.int64)
 
 
 class ChatFormat:
     """A tokenizer's chat template, and what it writes around a reply."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, as_first_reader: bool = False) -> None:
+        """The first reader had no `strftime_now`, and encoded even the longest conversation in one part."""
         self.tokenizer = tokenizer
-        # The settings are the ones transformers renders with.
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
-        )
-        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
-        environment.globals |= {"raise_exception": _refuse, "bos_token": tokenizer.bos, "eos_token": tokenizer.eos}
+        self._encodes_in_parts = not as_first_reader
         self._specials = re.compile("|".join(map(re.escape, tokenizer.specials)) or "$^")
         try:
-            source = re.sub(r"(\{%-?\s*)(end)?generation\b", r"\1\2with", tokenizer.chat_template)
-            self._template = environment.from_string(source)
+            self._template = ChatTemplate(tokenizer.chat_template, tokenizer.bos, tokenizer.eos, not as_first_reader)
             self._reply_prompt, self._reply_header, self._reply_end = self._learn_reply_frame()
         except (jinja2.TemplateError, BadRecord) as error:
             raise InputError(f"the tokenizer's chat template cannot be used: {error}") from None
@@ -72,8 +68,8 @@ class ChatFormat:
     def text(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """The template's output. With `prompt` it ends by asking for a reply."""
         try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=prompt)
-        except (jinja2.TemplateError, TypeError) as error:
+            return self._template.render(messages, tools, add_generation_prompt=prompt)
+        except jinja2.TemplateError as error:
             raise BadRecord(f"the chat template refuses this conversation: {error}") from None
 
     def _quote(self, value: Any) -> Any:
@@ -100,13 +96,28 @@ class ChatFormat:
 
     def encode(self, rendered: Sequence[Rendered]) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
         """The ids of each conversation, and a mask that is true on the assistant's."""
-        texts = [one.text for one in rendered]
-        encodings = self.tokenizer.with_specials.encode_batch(texts, add_special_tokens=False)
-        return [self._masked(one, encoding) for one, encoding in zip(rendered, encodings, strict=True)]
+        is_long = [self._encodes_in_parts and len(one.text) > PART_CHARACTERS for one in rendered]
+        short_texts = [one.text for one, long in zip(rendered, is_long, strict=True) if not long]
+        encodings = iter(self.tokenizer.with_specials.encode_batch(short_texts, add_special_tokens=False))
+        encoded = []
+        for one, long in zip(rendered, is_long, strict=True):
+            ids, ends = self._encode_in_parts(one.text) if long else _ids_and_ends(next(encodings))
+            encoded.append(self._masked(one, ids, ends))
+        return encoded
 
-    def _masked(self, rendered: Rendered, encoding: Any) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
-        ids = np.array(encoding.ids, np.int32)
-        ends = np.array([end for _, end in encoding.offsets], np.int64)
+    def _encode_in_parts(self, text: str) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+        all_ids, all_ends = [], []
+        done = 0
+        for part in in_parts(text, keep_whole=self._specials):
+            ids, ends = _ids_and_ends(self.tokenizer.with_specials.encode(part, add_special_tokens=False))
+            all_ids.append(ids)
+            all_ends.append(ends + done)
+            done += len(part)
+        return np.concatenate(all_ids), np.concatenate(all_ends)
+
+    def _masked(
+        self, rendered: Rendered, ids: NDArray[np.int32], ends: NDArray[np.int64]
+    ) -> tuple[NDArray[np.int32], NDArray[np.bool_]]:
         mask = np.zeros(len(ids), np.bool_)
         for span in rendered.replies:
             first, last = np.searchsorted(ends, span, side="right")
@@ -126,3 +137,11 @@ class ChatFormat:
     def stop_ids(self) -> list[int]:
         """The tokens that end a reply."""
         return sorted({*self.tokenizer.stop_ids, self.tokenizer.vocabulary[self._reply_end]})
+
+
+def stop_ids_of(tokenizer: Tokenizer, may_chat: bool) -> list[int]:
+    """All that a model must stop at: the end of a text and, if it may chat, whatever closes a reply."""
+    if may_chat:
+        with suppress(InputError):  # a base model's template may be one that we cannot use
+            return ChatFormat(tokenizer).stop_ids
+    return tokenizer.stop_ids

@@ -84,6 +84,13 @@ class Tokenizer:
     def eos_id(self) -> int:
         return self.vocabulary[self.eos]
 
+    @cached_property
+    def unknown_id(self) -> int:
+        """The token for text that cannot be spelt; -1 if there is none, or if it also has another use."""
+        model = self.spec["model"]
+        found = model["unk_id"] if model.get("unk_id") is not None else self.vocabulary.get(model.get("unk_token"), -1)
+        return -1 if found in (self.bos_id, self.eos_id) else int(found)
+
     @property
     def turn_markers(self) -> tuple[str, str]:
         """What opens and closes a turn in our own chat template."""
@@ -136,7 +143,7 @@ class Tokenizer:
     def encode_documents(self, texts: Sequence[str]) -> list[NDArray[np.int32]]:
         """BOS, text, EOS for each text, on all cores."""
         documents: list[list[Any]] = [[[self.bos_id]] for _ in texts]
-        parts = [(document, part) for document, text in zip(documents, texts, strict=True) for part in _parts(text)]
+        parts = [(document, part) for document, text in zip(documents, texts, strict=True) for part in in_parts(text)]
         group_size = max(1, len(parts) * 8 * PART_CHARACTERS // max(1, sum(map(len, texts))))
         for start in range(0, len(parts), group_size):
             group = parts[start : start + group_size]
@@ -185,12 +192,16 @@ class Tokenizer:
             (folder / "tokenizer.model").write_bytes(self.sentencepiece)
 
 
-def _parts(text: str) -> Iterator[str]:
+def in_parts(text: str, keep_whole: re.Pattern[str] | None = None) -> Iterator[str]:
+    """Cut at line ends where there are any, else at spaces, and never inside a match of `keep_whole`."""
     start = 0
     while len(text) - start > PART_CHARACTERS:
         end = start + PART_CHARACTERS
         end = text.rfind("\n", start, end) + 1 or text.rfind(" ", start + 1, end)
         end = end if end > start else start + PART_CHARACTERS
+        for found in keep_whole.finditer(text, max(start, end - 100), end + 100) if keep_whole else ():
+            if found.start() < end < found.end():
+                end = found.end()
         yield text[start:end]
         start = end
     yield text[start:]

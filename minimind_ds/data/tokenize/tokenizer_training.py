@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 
 import sentencepiece
 
-from minimind_ds.data.read.records import Conversation
+from minimind_ds.data.read.documents import Document, texts_of
 from minimind_ds.data.tokenize.tokenizer import TURN_END, TURN_START, Tokenizer, from_sentencepiece
 
 SAMPLE_CHARACTERS = 10_000_000
@@ -22,14 +22,14 @@ FIXED_TOKENS = 256 + len(RESERVED) + 4
 MIN_VOCABULARY = FIXED_TOKENS + 32
 
 
-def _passages(documents: Iterable[str | Conversation]) -> Iterator[str]:
+def _passages(documents: Iterable[Document]) -> Iterator[str]:
     for document in documents:
-        for text in [document] if isinstance(document, str) else [m["content"] for m in document.messages]:
+        for text in texts_of(document):
             for start in range(0, len(text), PASSAGE_CHARACTERS):
                 yield text[start : start + PASSAGE_CHARACTERS]
 
 
-def sample(documents: Iterable[str | Conversation], limit: int = SAMPLE_CHARACTERS) -> list[str]:
+def sample(documents: Iterable[Document], limit: int = SAMPLE_CHARACTERS) -> list[str]:
     """The passages with the highest hashes: spread over the whole corpus, and the same every time."""
     kept: list[tuple[int, str]] = []
     size = 0
@@ -41,7 +41,7 @@ def sample(documents: Iterable[str | Conversation], limit: int = SAMPLE_CHARACTE
     return [passage for _, passage in sorted(kept)]
 
 
-def train_tokenizer(documents: Iterable[str | Conversation], vocabulary_size: int) -> Tokenizer:
+def train_tokenizer(documents: Iterable[Document], vocabulary_size: int) -> Tokenizer:
     """With at most `vocabulary_size` tokens."""
     passages = sample(documents)
     counts: Counter[str] = Counter()

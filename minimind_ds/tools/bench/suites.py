@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from minimind_ds.config.batch import ceil_div
 from minimind_ds.config.cards import find_card
 from minimind_ds.config.precision import Precision
 from minimind_ds.errors import RunError
@@ -119,7 +120,7 @@ class Bench:
 
     def convergence(self, tokens: int) -> dict[str, Any]:
         """Held-out loss against tokens and time."""
-        steps = -(-tokens // (self.runner.rows_per_step * self.runner.workload.max_seq_len))
+        steps = ceil_div(tokens, self.runner.rows_per_step * self.runner.workload.max_seq_len)
         baseline, *others = contenders.convergence(self.runner.peers is not None)
         curves = {}
         for contender in (baseline, *self._chosen(others)):

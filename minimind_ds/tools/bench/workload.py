@@ -66,7 +66,7 @@ def prepare(settings: JobSettings, cache: Cache, folder: Path) -> Workload:
     flags = ["--data", str(data.train.store.path), "--model", str(folder / "config.json")]
     flags += ["--max-seq-len", str(data.train.max_seq_len), "--report-to", "none"]
     flags += ["--valid", str(data.valid.store.path)] if settings.valid else []
-    return Workload(folder, start.shape, Sampler(data.train, 0), flags)
+    return Workload(folder, start.shape, inputs.make_sampler(settings, data.train, None), flags)
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:

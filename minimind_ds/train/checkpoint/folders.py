@@ -11,12 +11,11 @@ from safetensors.torch import load_file
 
 from minimind_ds import files
 from minimind_ds.errors import InputError, RunError
-from minimind_ds.model.folder import WEIGHTS, numbered_checkpoints, save_tensors
+from minimind_ds.model.folder import CHECKPOINT_STATE, OPTIMIZER, WEIGHTS, numbered_checkpoints, save_tensors
 from minimind_ds.model.layers import Weights
 from minimind_ds.train.checkpoint.state import RunState
 
-FORMAT_VERSION = 1
-STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
+FORMAT_VERSION = 2
 RANDOM_STATE = "random_state"
 KEPT = 3
 
@@ -39,23 +38,31 @@ class Checkpoint:
 
 def _write_state(folder: Path, state: RunState, digests: dict[str, str]) -> None:
     body = {"format_version": FORMAT_VERSION, "files": digests, "state": state.model_dump(mode="json")}
-    files.write_json(folder / STATE, {**body, "checksum": files.json_digest(body)})
+    files.write_json(folder / CHECKPOINT_STATE, {**body, "checksum": files.json_digest(body)})
 
 
 def read_checkpoint(path: Path, verify_files: bool = True) -> Checkpoint:
     """Raises `Damaged` unless it is whole."""
     try:
-        body = files.read_json(path / STATE)
+        body = files.read_json(path / CHECKPOINT_STATE)
     except InputError as error:
         raise Damaged(str(error)) from None
     checksum = body.pop("checksum", None)
     if checksum != files.json_digest(body):
-        raise Damaged(f"{STATE} fails its checksum")
-    files.require_format(body, FORMAT_VERSION, path / STATE)
+        raise Damaged(f"{CHECKPOINT_STATE} fails its checksum")
+    files.require_format(body, FORMAT_VERSION, path / CHECKPOINT_STATE)
     for name, digest in body["files"].items() if verify_files else ():
         if not (path / name).is_file() or files.file_digest(path / name) != digest:
             raise Damaged(f"{name} is missing or fails its checksum")
     return Checkpoint(path, RunState.model_validate(body["state"]))
+
+
+def _damage_of(path: Path) -> str | None:
+    try:
+        read_checkpoint(path)
+    except Damaged as problem:
+        return str(problem)
+    return None
 
 
 def _is_healthy(path: Path) -> bool:
@@ -91,19 +98,27 @@ class Checkpoints:
                     shutil.rmtree(aside, ignore_errors=True)
                     bad.rename(aside)
                 return found
-        if damaged:
-            causes = "; ".join(f"{path.name}: {cause}" for path, cause in damaged.items())
-            raise RunError(f"no checkpoint in {self.folder} is whole ({causes}). Restore one, or use a new --out.")
         return None
+
+    def to_resume(self) -> Checkpoint | None:
+        """The newest that is whole; None if there are none at all. A run never starts over on top of damaged ones."""
+        found = self.newest()
+        if found is None and (paths := numbered_checkpoints(self.run)):
+            causes = "; ".join(f"{path.name}: {_damage_of(path)}" for path in paths)
+            raise RunError(f"no checkpoint in {self.folder} is whole ({causes}). Restore one, or use a new --out.")
+        return found
+
+    def make_room(self) -> None:
+        """On a full disk, going on is worth more than old checkpoints. The newest and the best stay."""
+        if newest := self.newest():
+            self.prune(newest.state.best_step, keep=1)
 
     def save(self, state: RunState, write_model: Callable[[Path], None], moments: Weights) -> None:
         """Write one, and prune the old ones."""
         try:
             self._write(state, write_model, moments)
         except OSError:
-            # On a full disk, a new checkpoint is worth more than two old ones. The best of those saved stays.
-            if newest := self.newest():
-                self.prune(newest.state.best_step, keep=1)
+            self.make_room()
             self._write(state, write_model, moments)
         self.prune(state.best_step)
 
@@ -116,7 +131,7 @@ class Checkpoints:
     def replace_state(self, state: RunState) -> None:
         """Replace the state of a saved step whose tensors have not changed."""
         folder = self.path(state.step)
-        _write_state(folder, state, files.read_json(folder / STATE)["files"])
+        _write_state(folder, state, files.read_json(folder / CHECKPOINT_STATE)["files"])
 
     def prune(self, best_step: int | None, keep: int = KEPT) -> None:
         """Keep the newest `keep`, the best, and the last healthy ones."""

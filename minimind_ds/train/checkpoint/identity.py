@@ -29,6 +29,8 @@ class RunIdentity(BaseModel):
     max_seq_len: int
     optimizer: OptimizerName
     objective: str = "next token"
+    reader_version: int = 1  # how its files were read
+    data_order: int = 1
 
     @model_validator(mode="before")
     @classmethod

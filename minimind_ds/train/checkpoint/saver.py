@@ -5,13 +5,16 @@ from __future__ import annotations
 import shutil
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import torch
 
 from minimind_ds.data.sample.sampler import Sampler
+from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import RunError
 from minimind_ds.files import atomic_folder
+from minimind_ds.model.folder import write_checksums
 from minimind_ds.model.layers import Weights
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
@@ -70,8 +73,7 @@ class Saver:
 
     def load(self, checkpoint: Checkpoint | None) -> None:
         """Put a checkpoint into the engine or, with none, the run's first weights."""
-        read = checkpoint.tensors if checkpoint else self._first_weights
-        tensors = self._cluster.run_on_all(read if self._cluster.is_leader else dict)
+        tensors = self._cluster.run_on_all(lambda: self._read(checkpoint) if self._cluster.is_leader else {})
         if RANDOM_STATE in tensors:
             torch.set_rng_state(tensors[RANDOM_STATE])
         self._engine.load(tensors, checkpoint.state.loss_scaler if checkpoint else {})
@@ -81,7 +83,10 @@ class Saver:
 
     def save(self, state: RunState, must: bool) -> None:
         """Unless it `must` succeed, a failure only warns: there may be room again at the next try."""
-        saved = state.for_checkpoint(self._sampler.digest(state.position), self._engine.loss_scaler())
+        plan_hash = ""
+        with suppress(StoreDamaged):  # then the resume has only the store's fingerprint to go by
+            plan_hash = self._sampler.digest(state.position)
+        saved = state.for_checkpoint(plan_hash, self._engine.loss_scaler())
         if state.step == self._saved_step:
             problem = self._write(lambda: self._checkpoints.replace_state(saved))
         else:
@@ -107,9 +112,18 @@ class Saver:
                 if path.is_dir():  # a run that is trained on keeps what the user has put beside its model
                     shutil.copytree(path, folder, symlinks=True, dirs_exist_ok=True)
                 self._write_model(folder, weights)
+                write_checksums(folder)
 
         if problem := self._write(write):
             raise RunError(f"cannot write {path}: {problem}. Make room, and run the same command again.")
+
+    def _read(self, checkpoint: Checkpoint | None) -> Weights:
+        if checkpoint is None:
+            return self._first_weights()
+        tensors = checkpoint.tensors()
+        if missing := [name for name in self._engine.tensor_names() if name not in tensors]:
+            raise RunError(f"{checkpoint.path} lacks {missing[0]}. Move it away, to resume from an earlier checkpoint.")
+        return tensors
 
     def _save_tensors(self, state: RunState) -> str | None:
         weights = self._engine.weights()

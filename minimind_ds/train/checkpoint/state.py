@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -25,8 +26,8 @@ class RunState(BaseModel):
     updates: int = 0  # steps that were not skipped; Adam's bias correction counts these
     tokens: int = 0
     position: Position = Position()
-    plan_hash: str = ""  # set in checkpoints only, like the next
-    loss_scaler: dict[str, float] = {}
+    plan_hash: str = ""  # filled in only when saving
+    loss_scaler: dict[str, float] = {}  # filled in only when saving
     guard: DivergenceGuard = DivergenceGuard()
     valid_fingerprint: str = ""
     evaluated_step: int = 0
@@ -47,9 +48,13 @@ class RunState(BaseModel):
             step=self.step + 1,
             updates=self.updates if skipped else self.updates + 1,
             tokens=self.tokens + step.targets,
-            position=skip_past(step.end, guard.passed_over),
+            position=skip_past(step.end, guard.ranges_to_skip),
             guard=guard,
         )
+
+    def after_harder_data(self, loss: float) -> RunState:
+        """This step's high `loss` has proved to be its data's."""
+        return self._with(guard=self.guard.after_harder_data(loss))
 
     def after_evaluation(self, loss: float, reached_target: bool) -> RunState:
         """With this step's held-out loss."""
@@ -63,7 +68,12 @@ class RunState(BaseModel):
     def after_rollback_from(self, failed: RunState) -> RunState:
         """This earlier state, knowing what to pass over."""
         guard = failed.guard.rolled_back_to(self.guard)
-        return self._with(guard=guard, position=skip_past(self.position, guard.passed_over))
+        return self._with(guard=guard, position=skip_past(self.position, guard.ranges_to_skip))
+
+    def with_data_restored(self) -> RunState:
+        """For when the data was not to blame: all that was passed over is trained on, and first."""
+        guard, position = self.guard.with_data_restored(self.position)
+        return self._with(guard=guard, position=position)
 
     def without_best(self) -> RunState:
         """For when the best step's checkpoint is gone, or its loss no longer compares."""
@@ -73,26 +83,35 @@ class RunState(BaseModel):
         """With what only a resume needs."""
         return self._with(plan_hash=plan_hash, loss_scaler=loss_scaler)
 
-    def changes_in(self, settings: RunState) -> list[str]:
-        """What `under` would change, in words."""
-        changes = self._recipe_changes_in(settings)
-        if settings.valid_fingerprint != self.valid_fingerprint:
+    def describe_changes(self, current: RunState) -> list[str]:
+        """What `resumed_with` would change, in words."""
+        changes = self._recipe_changes(current)
+        if self.guard.passed_over and self._recipe_or_batch_changed(current):
+            changes.append("the data that rollbacks passed over is trained on after all")
+        if current.valid_fingerprint != self.valid_fingerprint:
             changes.append("other held-out data, so the best loss starts anew")
         return changes
 
-    def under(self, settings: RunState) -> RunState:
-        """This saved state under today's recipe, step size and held-out data, which `settings` has."""
+    def resumed_with(self, current: RunState) -> RunState:
+        """This saved state under today's recipe, step size and held-out data, which `current` has."""
         state = self._with(
-            recipe=settings.recipe, rows_per_step=settings.rows_per_step, valid_fingerprint=settings.valid_fingerprint
+            recipe=current.recipe, rows_per_step=current.rows_per_step, valid_fingerprint=current.valid_fingerprint
         )
-        if self._recipe_changes_in(settings):
+        if self._recipe_changes(current):
             state = state._with(guard=self.guard.after_new_recipe())
-        if settings.valid_fingerprint != self.valid_fingerprint:
+        if self._recipe_or_batch_changed(current):
+            state = state.with_data_restored()
+        if current.valid_fingerprint != self.valid_fingerprint:
             state = state.without_best()
         return state
 
-    def _recipe_changes_in(self, settings: RunState) -> list[str]:
-        changes = settings.recipe.changes_from(self.recipe)
-        if settings.rows_per_step != self.rows_per_step:
-            changes.append(f"rows a step {self.rows_per_step} -> {settings.rows_per_step}")
+    def _recipe_or_batch_changed(self, current: RunState) -> bool:
+        """Whether anything changes that could cure a divergence. A mere new length does not."""
+        same_length = replace(current.recipe, length=self.recipe.length, length_unit=self.recipe.length_unit)
+        return same_length != self.recipe or current.rows_per_step != self.rows_per_step
+
+    def _recipe_changes(self, current: RunState) -> list[str]:
+        changes = current.recipe.changes_from(self.recipe)
+        if current.rows_per_step != self.rows_per_step:
+            changes.append(f"rows a step {self.rows_per_step} -> {current.rows_per_step}")
         return changes

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minimind_ds.config.precision import Precision, has_fp32_weights
@@ -54,7 +53,6 @@ class Engine:
         zero_internals.prepare_deepspeed(cluster.device)
         self._model = model
         self._cluster = cluster
-        self._torch_linear = F.linear
         self._optimizer = ShardOptimizer(model, recipe, muon_dtype)
         self._deepspeed, *_ = deepspeed.initialize(
             model=_WithObjective(model, objective), optimizer=self._optimizer, config=copy.deepcopy(config)
@@ -124,15 +122,20 @@ class Engine:
         """Whether an overflow would lower fp16's loss scale."""
         return zero_internals.loss_scale_can_fall(self._deepspeed)
 
-    def weights(self, device: torch.device | str = "cpu") -> Weights:
-        """The fp32 weights, trainable and frozen, on every rank."""
-        trainable = {part.name: self._whole(part, part.shard).to(device) for part in self._slices}
-        return trainable | {name: tensor.to(device) for name, tensor in self._frozen_weights.items()}
+    def weights(self) -> Weights:
+        """The fp32 weights, trainable and frozen, on every rank's host."""
+        trainable = {part.name: self._whole(part, part.shard).cpu() for part in self._slices}
+        return trainable | self._frozen_weights
+
+    def tensor_names(self) -> list[str]:
+        """Of all that `weights` and `moments` give."""
+        weights = [part.name for part in self._slices] + [saved.name for saved in self._frozen]
+        return weights + [name for name, _, _ in self._moments()]
 
     def model_copy(self) -> Transformer:
         """The whole model in fp32, which each rank can run by itself at any stage. Every rank must call."""
-        device = self._cluster.device
-        model = Transformer(self._model.shape, self.weights(device), device)
+        # By way of the host, so that the device never holds two copies.
+        model = Transformer(self._model.shape, self.weights(), self._cluster.device)
         # The checked kernel, but not compiled: the copy runs too little to repay a second compilation.
         model.use(self._model.path.uncompiled())
         return model
@@ -148,7 +151,7 @@ class Engine:
 
     @torch.no_grad()
     def load(self, tensors: Weights, loss_scaler: dict[str, float]) -> None:
-        """Take weights and moments from rank 0; the other ranks pass none. Moments that it lacks start at zero."""
+        """Take weights and moments from rank 0; the other ranks pass none. With no moments, they start at zero."""
         import deepspeed
 
         masters = [(part.name, part, part.shard) for part in self._slices]
@@ -163,9 +166,8 @@ class Engine:
         zero_internals.restore_loss_scaler(self._deepspeed, loss_scaler)
 
     def close(self) -> None:
-        self._deepspeed.destroy()
-        # Stage 3 swaps in its own for the whole process, which would break up the compiled blocks of later runs.
-        F.linear = self._torch_linear
+        """Leave the process as it was, for a later run."""
+        zero_internals.destroy(self._deepspeed)
 
     def _from_leader(self, tensor: Tensor | None, shape: torch.Size) -> Tensor:
         whole = (torch.zeros(shape) if tensor is None else tensor).to(self._cluster.device).contiguous()

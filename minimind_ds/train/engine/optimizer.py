@@ -123,7 +123,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         matrices = flat.view(len(stack), rows, columns)
         matrices.copy_(orthogonalise(matrices, self.muon_dtype))
         if rows > columns:
-            matrices *= math.sqrt(rows / columns)  # so that every shape's update has the same size per element
+            matrices *= math.sqrt(rows / columns)  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
         # Of a divided matrix, this rank takes only its own part.
         results = [part.in_whole(row) if part.name in assembled else row for part, row in zip(stack, flat, strict=True)]
         torch._foreach_copy_(places, results)

@@ -56,6 +56,12 @@ def prepare_deepspeed(device: torch.device) -> None:
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
 
 
+def destroy(engine: Any) -> None:
+    """Stage 3 swaps in its own `linear` for the whole process, which would break up later runs' compiled blocks."""
+    engine.destroy()
+    torch.nn.functional.linear = torch._C._nn.linear
+
+
 def shard_slices(engine: Any, tensors: Iterable[SavedTensor]) -> list[ShardSlice]:
     """Where each trainable tensor lies in this rank's shards."""
     owned_range = _stage3_range if engine.zero_optimization_stage() == 3 else _stage2_range
@@ -64,8 +70,17 @@ def shard_slices(engine: Any, tensors: Iterable[SavedTensor]) -> list[ShardSlice
         owned = owned_range(engine.optimizer, saved.layer.weight, engine.global_rank)
         first = max(owned.first, saved.offset)
         count = max(0, min(owned.end, saved.offset + saved.shape.numel()) - first)
-        place = (owned.shard, owned.origin + first, first - saved.offset, count)
-        slices.append(ShardSlice(saved.name, saved.shape, saved.layer.role, *place))
+        slices.append(
+            ShardSlice(
+                name=saved.name,
+                shape=saved.shape,
+                role=saved.layer.role,
+                shard=owned.shard,
+                shard_start=owned.origin + first,
+                tensor_start=first - saved.offset,
+                count=count,
+            )
+        )
     return slices
 
 
@@ -75,7 +90,8 @@ def _stage2_range(zero: Any, parameter: Any, rank: int) -> _OwnedRange:
     group = next(index for index, members in enumerate(zero.bit16_groups) if any(p is parameter for p in members))
     shard = zero.single_partition_of_fp32_groups[group]
     origin = parameter.storage_offset() - zero.bit16_groups_flat[group].storage_offset() - rank * shard.numel()
-    return _OwnedRange(shard, origin, -origin, shard.numel() - origin)
+    # A parameter that begins 10 elements before this rank's shard has origin -10, and is ours from its element 10 on.
+    return _OwnedRange(shard, origin, first=-origin, end=shard.numel() - origin)
 
 
 def _stage3_range(zero: Any, parameter: Any, rank: int) -> _OwnedRange:

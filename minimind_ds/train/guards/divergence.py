@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
@@ -22,9 +23,9 @@ class StepRange(NamedTuple):
     end: Position
 
 
-def is_far_above(loss: float, reference: float) -> bool:
-    """By a quarter, and by 1 at least."""
-    return loss > reference + max(1.0, reference / 4)
+def margin(loss: float) -> float:
+    """How far above `loss` another must be to count as high: by a quarter, and by 1 at least."""
+    return max(1.0, loss / 4)
 
 
 class DivergenceGuard(BaseModel):
@@ -35,6 +36,7 @@ class DivergenceGuard(BaseModel):
     average_loss: float | None = None
     lowest_average_loss: float | None = None
     last_good: StepRange | None = None
+    at_lowest: StepRange | None = None  # the step at which the average was lowest
     non_finite: list[StepRange] = []  # within the last NON_FINITE_WINDOW steps
     high_loss: list[StepRange] = []  # since the last good step
     # These four are carried back through a rollback.
@@ -42,6 +44,13 @@ class DivergenceGuard(BaseModel):
     loss_scale_skips: int = 0
     rollbacks: int = 0
     passed_over: list[Range] = []  # data that is not trained on
+    # Ranges that have been trained on, and are skipped while the run goes back for the data that it passed over.
+    already_trained: list[Range] = []
+
+    @property
+    def ranges_to_skip(self) -> list[Range]:
+        """What the sampler leaves out."""
+        return [*self.passed_over, *self.already_trained]
 
     @property
     def healthy(self) -> bool:
@@ -62,27 +71,50 @@ class DivergenceGuard(BaseModel):
         return self.model_copy(update=changes)
 
     def after_step(self, step: StepRange, loss: float | None) -> DivergenceGuard:
-        """`loss` is None for a step that was not finite."""
+        """`loss` is None for a step whose gradient was not finite."""
         non_finite = [bad for bad in self.non_finite if bad.step > step.step - NON_FINITE_WINDOW]
-        if loss is None:
+        if loss is None or not math.isfinite(loss):
             return self._with(non_finite=[*non_finite, step], non_finite_steps=self.non_finite_steps + 1)
         if self.average_loss is None or self.lowest_average_loss is None:
             average = lowest = loss
-        elif is_far_above(loss, self.lowest_average_loss):
+        elif loss > self.lowest_average_loss + margin(self.lowest_average_loss):
             return self._with(non_finite=non_finite, high_loss=[*self.high_loss, step])
         else:
             average = self.average_loss + AVERAGE_WEIGHT * (loss - self.average_loss)
             lowest = min(self.lowest_average_loss, average)
         return self._with(
-            non_finite=non_finite, high_loss=[], last_good=step, average_loss=average, lowest_average_loss=lowest
+            non_finite=non_finite,
+            high_loss=[],
+            last_good=step,
+            at_lowest=step if average == lowest else self.at_lowest,
+            average_loss=average,
+            lowest_average_loss=lowest,
         )
+
+    def after_harder_data(self, loss: float) -> DivergenceGuard:
+        """The latest high `loss` is the new normal."""
+        step = self.high_loss[-1]
+        return self._with(high_loss=[], last_good=step, at_lowest=step, average_loss=loss, lowest_average_loss=loss)
+
+    def with_data_restored(self, position: Position) -> tuple[DivergenceGuard, Position]:
+        """With nothing passed over, and the position from which a run at `position` makes up for it."""
+        behind = sorted((start, min(end, position)) for start, end in self.passed_over if start < position)
+        if not behind:
+            return self._with(passed_over=[]), position
+        already_trained = list(self.already_trained)
+        reached = behind[0][0]
+        for start, end in [*behind, (position, position)]:
+            if reached < start:
+                already_trained.append((reached, start))
+            reached = max(reached, end)
+        return self._with(passed_over=[], already_trained=sorted(already_trained)), behind[0][0]
 
     def after_loss_scale_skip(self) -> DivergenceGuard:
         """fp16 skips steps while it finds its loss scale. That is no sign of trouble."""
         return self._with(loss_scale_skips=self.loss_scale_skips + 1)
 
     def after_new_recipe(self) -> DivergenceGuard:
-        """The advice may have been taken, so the run gets its tries again."""
+        """A changed recipe resets the count of rollbacks."""
         return self._with(rollbacks=0)
 
     def rolled_back_to(self, earlier: DivergenceGuard) -> DivergenceGuard:
@@ -91,10 +123,11 @@ class DivergenceGuard(BaseModel):
         if self.high_loss and self.last_good:
             # A loss is measured before its step's update. So the first high one was caused by the step before it.
             bad_steps.append(self.last_good)
+        bad_ranges = [(bad.start, bad.end) for bad in bad_steps]
         return earlier._with(
             non_finite=[],
             non_finite_steps=self.non_finite_steps,
             loss_scale_skips=self.loss_scale_skips,
             rollbacks=self.rollbacks + 1,
-            passed_over=sorted({*self.passed_over, *((bad.start, bad.end) for bad in bad_steps)}),
+            passed_over=sorted({*earlier.passed_over, *self.passed_over, *bad_ranges}),
         )

@@ -9,10 +9,20 @@ from minimind_ds.config.batch import BatchSize, ceil_div
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.config.settings import OptimizerName
 from minimind_ds.config.units import show_bytes
+from minimind_ds.errors import InputError
 from minimind_ds.model.activations import activation_bytes, head_bytes
 from minimind_ds.model.presets import ModelShape
 
 NOTHING_LEFT = "Lower --max-seq-len, choose a smaller --model, or use zero2_offload.json."
+
+
+def require_host_memory(shape: ModelShape, available: int) -> None:
+    """Every rank builds the whole model on the host, beside its first weights: 8 bytes a parameter."""
+    if 8 * shape.parameters > available:
+        raise InputError(
+            f"a model of {shape.parameters:,} parameters needs {show_bytes(8 * shape.parameters)} of host memory "
+            f"for each rank, and there is {show_bytes(available)}. Choose a smaller model."
+        )
 
 
 @dataclass(frozen=True)
@@ -47,6 +57,16 @@ class Footprint:
             # ZeRO keeps fp32 masters beside the weights, even when those are fp32.
             "optimizer": int(fp32_shard_bytes * (1 + moments)),
         }
+
+    def require_room(self, available: int) -> None:
+        """Refuse a model whose state alone is too much for the device."""
+        needed = sum(self.state_bytes().values())
+        if needed > available:
+            raise InputError(
+                f"the weights, gradients and optimizer state of {self.shape.parameters:,} parameters need "
+                f"{show_bytes(needed)} a rank, and the device has {show_bytes(available)}. Choose a smaller model, "
+                "more ranks, zero3.json or zero2_offload.json."
+            )
 
     def activation_bytes(self, rows: int, checkpointing: bool, device_type: str) -> int:
         """For a micro-batch of `rows`."""

@@ -51,6 +51,8 @@ class WarmUp:
     def ready_model(self, paths: list[ComputePath]) -> Transformer:
         """The model on the first of `paths` that passes. The run's own weights are yet to be loaded."""
         shape, precision = self.footprint.shape, self.footprint.precision
+        available = devices.total_memory(self.cluster.device, self.cluster.local_size)
+        self.cluster.run_on_all(lambda: self.footprint.require_room(available))
         model = Transformer(shape, initial_weights(shape, seed=0))
         check = PathCheck(model, self.objective, self.footprint.max_seq_len, precision)
         model.to(self.cluster.device, torch.float32 if has_fp32_weights(precision) else devices.DTYPES[precision])

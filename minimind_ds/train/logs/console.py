@@ -13,6 +13,8 @@ from typing import Any
 
 from tqdm import tqdm
 
+from minimind_ds.terminal import printable
+
 PLAIN_LINE_SECONDS = 10
 # True of every run, by design.
 EXPECTED_WARNINGS = ("untested optimizer",)
@@ -33,9 +35,8 @@ class Console:
         if self.speaks:
             stream = sys.stderr if to_errors else sys.stdout
             with suppress(OSError, ValueError):
-                tqdm.write(
-                    message.encode(stream.encoding or "utf-8", "replace").decode(stream.encoding or "utf-8"), stream
-                )
+                encoding = stream.encoding or "utf-8"
+                tqdm.write(printable(message).encode(encoding, "replace").decode(encoding), stream)
                 stream.flush()
 
     def warn(self, message: str) -> None:
@@ -72,6 +73,11 @@ class Console:
             self._bar = None
 
 
+class _QuietFileHandler(logging.FileHandler):
+    def handleError(self, record: logging.LogRecord) -> None:
+        """A full disk is reported once, where it matters, and not with a traceback for each line."""
+
+
 class _WarningRelay(logging.Handler):
     def __init__(self, console: Console) -> None:
         super().__init__(logging.WARNING)
@@ -92,7 +98,7 @@ def deepspeed_log(path: Path, console: Console) -> Iterator[None]:
     handlers: list[logging.Handler] = [_WarningRelay(console)]
     with suppress(OSError):  # other nodes need not be able to write the run folder
         path.parent.mkdir(parents=True, exist_ok=True)
-        handlers.append(logging.FileHandler(path, encoding="utf-8"))
+        handlers.append(_QuietFileHandler(path, encoding="utf-8"))
         handlers[-1].setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
     earlier = logger.handlers, logger.level, warnings.showwarning
 

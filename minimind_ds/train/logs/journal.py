@@ -96,8 +96,8 @@ class Journal:
         """Begin to record after `step`, and forget any later steps."""
         self._step = step
         if self._folder:
-            kept = self._folder.metrics.rewind(step)
-            self._started = time.monotonic() - (kept[-1]["seconds"] if kept else 0)
+            last = self._folder.metrics.rewind(step)
+            self._started = time.monotonic() - (last["seconds"] if last else 0)
             self.close()
             names = self._settings.report_to
             self._trackers = Trackers(names, self._folder.path, self._folder.info, step + 1, self.warn)
@@ -140,8 +140,9 @@ class Journal:
         if not evaluation or not self._folder or not self._trackers:
             return
         figures = _evaluation_figures(evaluation)
-        if records := self._folder.metrics.rewind(state.step):
-            self._folder.metrics.replace([*records[:-1], records[-1] | figures])
+        if last := self._folder.metrics.rewind(state.step):
+            self._folder.metrics.rewind(last["step"] - 1)
+            self._folder.metrics.append(last | figures)
         self._trackers.log({"step": state.step, **figures}, evaluation.sample)
         self._show_evaluation(state, evaluation)
 

@@ -62,6 +62,7 @@ class Overview:
         settled = {
             **asdict(job.schedule.recipe),
             "seed": spec.sampler.seed,
+            "data_order": spec.sampler.order,
             "max_seq_len": job.max_seq_len,
             "tokens_per_step": job.schedule.tokens_per_step,
             "micro_batch_size": self.size.micro_batch_size,
@@ -77,6 +78,7 @@ class Overview:
             "model": spec.start.shape.to_dict(),
             "ranks": self.size.ranks,
             "device": self.device_name,
+            "not_trained": spec.data.not_trained,
             "data_fingerprint": spec.data.train.fingerprint,
             "tokenizer_fingerprint": spec.start.tokenizer.fingerprint,
             "versions": {"minimind-ds": __version__, **{name: version(name) for name in ("torch", "deepspeed")}},

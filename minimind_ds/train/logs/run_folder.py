@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 import os
 import uuid
 from contextlib import suppress
@@ -12,6 +13,7 @@ from typing import Any
 
 from minimind_ds import files, run_files
 from minimind_ds.errors import InputError
+from minimind_ds.model.folder import OPTIMIZER
 from minimind_ds.run_files import EVENTS, METRICS, RUN
 
 LOCK = ".lock"
@@ -37,18 +39,29 @@ class JsonLines:
             if durably:
                 os.fsync(file.fileno())
 
-    def rewind(self, step: int) -> list[dict[str, Any]]:
-        """Forget the steps after `step`, and return the rest."""
+    def rewind(self, step: int) -> dict[str, Any] | None:
+        """Forget the steps after `step`, and return the last record that stays. Only the file's end is read."""
         self.flush()
-        kept = [record for record in run_files.read_lines(self.path) if record["step"] <= step]
-        self.replace(kept)
-        return kept
-
-    def replace(self, records: list[dict[str, Any]]) -> None:
-        """Write the file anew, with these lines."""
-        with files.atomic_file(self.path) as partial:
-            partial.write_bytes(b"".join(map(_line, records)))
         self._unwritten = b""
+        if not self.path.is_file() or not self.path.stat().st_size:
+            return None
+        with self.path.open("r+b") as file:
+            with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
+                last, end = _last_record_up_to(step, content)
+            file.truncate(end)
+        return last
+
+
+def _last_record_up_to(step: int, content: mmap.mmap) -> tuple[dict[str, Any] | None, int]:
+    """The record, and where its line ends."""
+    end = content.rfind(b"\n") + 1  # a line without its newline was cut off
+    while end:
+        start = content.rfind(b"\n", 0, end - 1) + 1
+        record = run_files.parse_line(content[start:end])
+        if record and record["step"] <= step and "seconds" in record:
+            return record, end
+        end = start
+    return None, 0
 
 
 def _line(record: dict[str, Any]) -> bytes:
@@ -65,6 +78,15 @@ def _is_harmless(entry: Path) -> bool:
     return entry.name in (LOCK, "lost+found", f".{RUN}{files.PARTIAL}") or entry.suffix in (".log", ".out", ".err")
 
 
+def _has_lost_its_run_json(path: Path) -> bool:
+    """A crash can leave it empty. Nothing in it is needed to resume, so it is written anew."""
+    with suppress(InputError):
+        files.read_json(path / RUN)
+        return False
+    has_checkpoint = any(path.glob(f"checkpoints/step-*/{OPTIMIZER}"))
+    return has_checkpoint or ((path / RUN).is_file() and not (path / RUN).stat().st_size and (path / "logs").is_dir())
+
+
 class RunFolder:
     """A run folder, locked until `close`. A folder that holds something else is refused."""
 
@@ -78,16 +100,21 @@ class RunFolder:
         }
         try:
             self._made_here = not path.exists()
-            if (path / RUN).exists():
-                self.info = run_files.read_run(path)
-            elif path.exists() and not (path.is_dir() and all(map(_is_harmless, path.iterdir()))):
-                raise InputError(f"{path} is not empty, and is not a run folder of minimind-ds. Choose another --out.")
+            if path.exists() and not _has_lost_its_run_json(path):
+                self._adopt()
             lock = files.try_lock(path / LOCK)
         except OSError as error:
             raise InputError(f"cannot write to {path}: {error.strerror}. Choose another --out.") from None
         if lock is None:
             raise InputError(f"another process is training in {path}. Stop it, or choose another --out.")
         self._lock = lock
+
+    def _adopt(self) -> None:
+        path = self.path
+        if (path / RUN).exists():
+            self.info = run_files.read_run(path)
+        elif not path.is_dir() or not all(map(_is_harmless, path.iterdir())):
+            raise InputError(f"{path} is not empty, and is not a run folder of minimind-ds. Choose another --out.")
 
     def update(self, **fields: Any) -> None:
         """Change these fields of run.json."""

@@ -84,7 +84,7 @@ def test_gbk_is_named_with_its_flag_which_leaves_utf8_files_alone(tmp_path):
 
 @pytest.mark.parametrize("text", ["锟斤拷锟斤拷", "你好世界".encode().decode("latin-1"), "a\ufffd\ufffd"])
 def test_garbled_text_is_reported(tmp_path, text):
-    assert "look garbled" in read(tmp_path, "a.jsonl", json.dumps({"text": text}))[1].notes()[0]
+    assert "look garbled" in read(tmp_path, "a.jsonl", json.dumps({"text": text}))[1].tally.notes()[0]
 
 
 @pytest.mark.parametrize(
@@ -128,7 +128,7 @@ def test_skip_bad_counts_and_goes_on(tmp_path, indent):
     records = [json.dumps(record, indent=indent) for record in RECORDS]
     records.insert(1, records[0].replace(":", ""))
     documents, corpus = read(tmp_path, "a.jsonl", "\n".join(records), skip_bad=True)
-    assert (documents, corpus.counts["bad"]) == (TEXTS, 1)
+    assert (documents, corpus.tally.counts["bad"]) == (TEXTS, 1)
 
 
 @pytest.mark.parametrize(
@@ -184,6 +184,7 @@ def test_values_survive_any_buffer_boundary(tmp_path_factory, texts, indent):
 
 
 NAMES = "text messages conversations role from content value instruction output history tools tool_calls name"
+NAMES += " question answer prompt completion context data label weight thinking human assistant function arguments type"
 KEYS = st.sampled_from(NAMES.split())
 VALUES = st.recursive(
     st.sampled_from([None, 1, "", "user", "gpt", "function_call", "{}", "[1]", "\ud800"]),

@@ -1,5 +1,7 @@
 import hashlib
+import re
 from collections import Counter
+from itertools import takewhile
 from types import SimpleNamespace
 
 import numpy as np
@@ -7,14 +9,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minimind_ds.config.batch import BatchSize
+from minimind_ds.config.batch import IGNORE, BatchSize
 from minimind_ds.data.sample.collate import collate
-from minimind_ds.data.sample.examples import IGNORE, Texts, kept_tokens
+from minimind_ds.data.sample.conversation_cuts import cut_conversations
+from minimind_ds.data.sample.examples import Texts
 from minimind_ds.data.sample.held_out import held_out_documents
 from minimind_ds.data.sample.layout import fill, lay_out, split
 from minimind_ds.data.sample.prefetch import Prefetcher
-from minimind_ds.data.sample.sampler import WINDOW_SIZE, Position, Sampler
+from minimind_ds.data.sample.sampler import BY_EXAMPLE, BY_PIECE, WINDOW_SIZE, Position, Sampler
 from minimind_ds.data.sample.shuffle import permuted
+from minimind_ds.data.store.checksums import CheckedArray
 
 
 class NumberedStore(SimpleNamespace):
@@ -22,7 +26,7 @@ class NumberedStore(SimpleNamespace):
 
     def __init__(self, sizes):
         offsets = np.concatenate([[0], np.cumsum(sizes)])
-        super().__init__(offsets=offsets, tokens=np.arange(offsets[-1]), fingerprint="")
+        super().__init__(offsets=CheckedArray(offsets, None, None), tokens=np.arange(offsets[-1]), fingerprint="")
 
     def __len__(self):
         return len(self.offsets) - 1
@@ -47,12 +51,13 @@ def targets_of(layouts, documents):
     ranks=st.integers(1, 5),
     window=st.integers(1, 50),
     seed=st.integers(0, 2**63 - 1),
+    order=st.sampled_from([BY_EXAMPLE, BY_PIECE]),
 )
-def test_every_target_once_an_epoch_within_budget_on_any_layout(sizes, width, rows, micro, ranks, window, seed):
+def test_every_target_once_an_epoch_within_budget_on_any_layout(sizes, width, rows, micro, ranks, window, seed, order):
     store = NumberedStore(sizes)
     documents = Texts(store, width)
     seen = Counter()
-    for step in Sampler(documents, seed, window).epoch_steps(rows):
+    for step in Sampler(documents, seed, window, order).epoch_steps(rows):
         alone = targets_of(lay_out(step.rows, BatchSize(rows, rows, 1), "packed", width)[0], documents)
         assert step.targets == sum(alone.values())
         for batching in ("packed", "bucketed", "padded"):
@@ -63,7 +68,7 @@ def test_every_target_once_an_epoch_within_budget_on_any_layout(sizes, width, ro
             assert all(layout.height * layout.width <= micro * width for layout in layouts)
             assert targets_of(layouts, documents) == alone == targets_of(split(layouts, width), documents)
         seen += alone
-    assert seen == Counter(set(store.tokens.tolist()) - set(store.offsets.tolist()))
+    assert seen == Counter(set(store.tokens.tolist()) - set(store.offsets[:].tolist()))
     assert documents.targets == len(seen)
 
 
@@ -86,6 +91,20 @@ def test_the_plan_never_changes_between_releases():
     assert permuted(np.arange(8), 100, 0, 0).tolist() == [5, 70, 2, 56, 78, 88, 23, 72]
     sizes = [2 + hashlib.sha256(bytes([i])).digest()[0] for i in range(200)]
     assert Sampler(Texts(NumberedStore(sizes), 128), 0).digest(Position(1, 0, 0)) == "e4c9682352c29f10"
+    assert Sampler(Texts(NumberedStore(sizes), 128), 0, 100, BY_PIECE).digest(Position(1, 1, 0)) == "9face0ee656a053f"
+
+
+def test_a_long_documents_pieces_are_spread_over_the_epoch():
+    sampler = Sampler(Texts(NumberedStore([12] * 17_000 + [100_000]), 64), 0, order=BY_PIECE)
+    of_the_book = [int((step.pieces[:, 0] == 17_000).sum()) for step in sampler.epoch_steps(16)]
+    tenths = [part.sum() for part in np.array_split(of_the_book, 10)]
+    assert max(tenths) < 1.5 * min(tenths)
+
+
+def test_a_window_of_books_is_no_larger_than_one_of_short_texts():
+    books = NumberedStore([2])
+    books.offsets, books.tokens = CheckedArray(np.arange(20_001) * 200_000, None, None), range(4 * 10**9)
+    assert len(Sampler(Texts(books, 512), 0, order=BY_PIECE).window(0, 7).pieces) < 1.01 * WINDOW_SIZE
 
 
 @given(sizes=st.lists(st.integers(2, 70), min_size=1, max_size=300))
@@ -96,6 +115,8 @@ def test_the_held_out_split_shares_no_document_with_training(sizes):
     assert sorted([*train.ids(np.arange(train.count)), *valid.ids(np.arange(valid.count))]) == list(range(len(sizes)))
     assert train.targets + valid.targets == sum(sizes) - len(sizes)
     assert train.targets > 0
+    pieces = train.pieces_in(np.arange(train.slots))
+    assert (pieces[:, 2].sum(), set(pieces[:, 0]) & set(held_out)) == (train.targets, set())
 
 
 def test_fill_by_batching_mode():
@@ -125,7 +146,22 @@ def test_a_step_deep_in_100_million_documents_reads_one_window():
     [("..##..##.", 8), ("..##...###", 4), ("...#########", 9), (".........###", 0), ("..#######.#", 9)],
 )
 def test_a_conversation_is_cut_after_the_last_reply_that_fits(mask, kept):
-    assert kept_tokens(np.array([mark == "#" for mark in mask]), max_seq_len=8) == kept
+    assert cuts_of([mask], 8).kept_tokens.tolist() == [kept]
+
+
+def cuts_of(masks, max_seq_len):
+    offsets = np.cumsum([0, *map(len, masks)])
+    return cut_conversations(np.array([mark == "#" for mark in "".join(masks)]), offsets, max_seq_len)
+
+
+@given(masks=st.lists(st.text(".#", min_size=1, max_size=20).map(".".__add__), min_size=1), width=st.integers(1, 20))
+def test_many_conversations_are_cut_as_each_would_be_alone(masks, width):
+    wanted = []
+    for mask in masks:
+        ends = [reply.end() for reply in re.finditer("#+", mask) if reply.end() <= width + 1]
+        kept = ends[-1] if ends else width + 1 if "#" in mask[: width + 1] else 0
+        wanted.append((kept, mask[:kept].count("#"), mask[kept:].count("#")))
+    assert list(zip(*cuts_of(masks, width), strict=True)) == wanted
 
 
 def test_the_prefetcher_keeps_order_and_passes_errors_on():
@@ -134,3 +170,12 @@ def test_the_prefetcher_keeps_order_and_passes_errors_on():
     with pytest.raises(ZeroDivisionError):
         prefetcher.take()
     prefetcher.close()
+
+
+@given(gaps=st.sets(st.integers(0, 29), max_size=10), rows_per_step=st.integers(1, 9))
+def test_steps_of_any_size_leave_out_exactly_the_rows_that_are_passed_over(gaps, rows_per_step):
+    sampler = Sampler(Texts(NumberedStore([9] * 40), 8), 0, 10)  # four windows of ten rows
+    rows = list(sampler.epoch_steps(1))
+    steps = sampler.steps(Position(), rows_per_step, [(rows[gap].start, rows[gap].end) for gap in gaps])
+    taken = [row.tolist() for step in takewhile(lambda step: not step.start.epoch, steps) for row in step.rows]
+    assert taken == [row.rows[0].tolist() for number, row in enumerate(rows) if number not in gaps]

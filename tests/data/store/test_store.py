@@ -38,7 +38,7 @@ def test_a_failed_build_leaves_the_earlier_store_whole(tmp_path, corpus, cli):
     with pytest.raises(InputError, match="line 201"):
         cli("prepare", tmp_path / "bad.jsonl", "--out", tmp_path / "store", "--tokenizer", tmp_path / "store")
     assert cli("prepare", tmp_path / "store", "--json") == before
-    assert sorted(path.name for path in tmp_path.iterdir()) == ["bad.jsonl", "store"]
+    assert sorted(path.name for path in tmp_path.iterdir() if path.suffix != ".lock") == ["bad.jsonl", "store"]
     with pytest.raises(InputError, match="not a token store"):
         cli("prepare", corpus, "--out", tmp_path)
 

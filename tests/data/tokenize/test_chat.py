@@ -2,7 +2,9 @@ from dataclasses import replace
 
 import pytest
 
-from minimind_ds.data.read.records import Conversation, interpret
+from minimind_ds.config.settings import ReadSettings
+from minimind_ds.data.read.documents import Conversation
+from minimind_ds.data.read.records import interpret
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.errors import InputError
 
@@ -41,7 +43,7 @@ def exchange(question, answer):
 @pytest.mark.parametrize("template", [None, THINKING])
 def test_ids_are_apply_chat_templates(each, template, tmp_path):
     transformers = pytest.importorskip("transformers")
-    each, conversation = replace(each, own_chat_template=template), interpret(TOOL_USE, None)[1]
+    each, conversation = replace(each, own_chat_template=template), interpret(TOOL_USE, ReadSettings()).document
     each.save(tmp_path)
     theirs = transformers.AutoTokenizer.from_pretrained(tmp_path)
     wanted = theirs.apply_chat_template(conversation.messages, tools=conversation.tools, return_dict=False)
@@ -49,7 +51,7 @@ def test_ids_are_apply_chat_templates(each, template, tmp_path):
 
 
 def test_the_loss_is_on_the_assistants_words_and_end_token_only(each):
-    ids, mask = encoded(each, interpret(TOOL_USE, None)[1])
+    ids, mask = encoded(each, interpret(TOOL_USE, ReadSettings()).document)
     assert each.decode(ids[mask].tolist()) == (
         '<tool_call>\n{"name": "weather", "arguments": {"city": "北京"}}\n</tool_call><|im_end|>'
         "<think>\nIt says sunny.\n</think>\n\n晴天。<|im_end|>"

@@ -12,5 +12,10 @@ def test_format_1_gets_defaults_and_keeps_its_keys(run, architecture):
     saved = json.loads(path.read_text())["state"]["identity"]
     identity = RunIdentity.model_validate(saved)
     assert (identity.shape.architecture, identity.objective) == (architecture, "next token")
-    assert identity.model_dump() == saved | {"model architecture": architecture, "objective": "next token"}
+    assert identity.model_dump() == saved | {
+        "model architecture": architecture,
+        "objective": "next token",
+        "reader_version": 1,
+        "data_order": 1,
+    }
     assert RunIdentity.model_validate(identity.model_dump(mode="json")) == identity

@@ -6,7 +6,7 @@ import pytest
 from filelock import FileLock
 from helpers import ROOT, ds_json, metrics, on_ranks, same_weights, saved_steps, sentences, status, train, write_jsonl
 
-from minimind_ds.data.sample import sampler
+from minimind_ds.data.sample import packing
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.model.folder import open_model
 from minimind_ds.runtime.device import EMULATE_PRECISION
@@ -94,12 +94,13 @@ def test_what_would_change_the_run_is_refused_by_name(corpus, stopped, tmp_path,
         "model hidden_size was 32 and is now 128": {"model": "demo"},
         "seed was 0 and is now 1": {"seed": 1},
         "max_seq_len was 32 and is now 64": {"max_seq_len": 64},
+        "data_order was 2 and is now 1": {"data_order": 1},
         "optimizer was": {"optimizer": "adamw"},
     }
     for message, change in changes.items():
         with pytest.raises(InputError, match=message):
             train(**{"data": corpus, "out": stopped, **SIX_STEPS, **change})
-    monkeypatch.setattr(sampler, "permuted", lambda places, *key: places)
+    monkeypatch.setattr(packing, "permuted", lambda places, *key: places)
     with pytest.raises(InputError, match="plan"):
         train(corpus, stopped, **SIX_STEPS)
     assert {file: file.read_bytes() for file in before} == before
@@ -182,7 +183,7 @@ def test_runs_of_format_1_resume_from_their_raw_files(tmp_path, name):
 
 def test_a_later_format_is_refused_not_set_aside(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(checkpoint, "FORMAT_VERSION", 2)
+        later.setattr(checkpoint, "FORMAT_VERSION", 99)
         train(corpus, tmp_path, steps=2, stop_after=1)
     with pytest.raises(InputError, match="Upgrade"):
         train(corpus, tmp_path, steps=2)

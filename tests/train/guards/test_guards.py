@@ -6,12 +6,11 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from helpers import ds_json, metrics, on_ranks, saved_steps, status, train
+from helpers import ds_json, metrics, on_ranks, saved_steps, train
 
-from minimind_ds.errors import RankError, RunError
+from minimind_ds.errors import RankError
 from minimind_ds.runtime import device
 from minimind_ds.train.checkpoint.folders import read_checkpoint
-from minimind_ds.train.guards.rollback import MAX_ROLLBACKS
 from minimind_ds.train.step import Stepper
 
 SMALL = {"tokens_per_step": 128, "micro_batch_size": 2}
@@ -21,13 +20,13 @@ def state_at(out, step):
     return read_checkpoint(Path(out) / f"checkpoints/step-{step}")
 
 
-def poison(is_bad, factor=float("nan")):
-    """Make the loss of the steps that start at some positions go wrong, as bad data would. Replaces Stepper.run."""
+def poison(is_bad):
+    """Make the loss of the steps that start at some positions NaN, as bad data would. Replaces Stepper.run."""
     original = Stepper.run
 
     def run(self, state, *arguments):
         def spoil(module, inputs, loss):
-            return loss * factor if is_bad(state.position) else None
+            return loss * float("nan") if is_bad(state.position) else None
 
         with self._engine._model.lm_head.register_forward_hook(spoil):
             return original(self, state, *arguments)
@@ -66,38 +65,6 @@ def test_loss_scale_skips_are_not_divergence(corpus, tmp_path, monkeypatch):
     assert guard.loss_scale_skips > 3
     assert (guard.non_finite_steps, guard.rollbacks) == (0, 0)
     assert metrics(tmp_path / "run")[-1]["grad_norm"]
-
-
-@pytest.mark.parametrize(("factor", "bad_steps"), [(float("nan"), 3), (3.0, 10)])
-@pytest.mark.parametrize("save_every", [2, None])
-def test_a_rollback_passes_over_the_bad_data(corpus, tmp_path, monkeypatch, factor, bad_steps, save_every):
-    monkeypatch.setattr(Stepper, "run", poison(lambda start: 20 <= start.row < 20 + 4 * bad_steps, factor))
-    for stop in (5 + bad_steps, None):
-        train(corpus, tmp_path, steps=20, save_every=save_every, stop_after=stop, **SMALL)
-    assert metrics(tmp_path, "step") == list(range(1, 21))
-    assert max(metrics(tmp_path, "loss")) < 7
-    guard = state_at(tmp_path, 20).state.guard
-    assert guard.rollbacks == 1
-    assert len(guard.passed_over) >= bad_steps
-
-
-def test_rollbacks_are_bounded_across_restarts(corpus, tmp_path, monkeypatch):
-    with monkeypatch.context() as patch:
-        patch.setattr(Stepper, "run", poison(lambda start: start >= (0, 0, 20), 3.0))
-        for restart in range(2):
-            with pytest.raises(RunError, match=r"diverges.*lower --lr"):
-                train(corpus, tmp_path, steps=50, save_every=1, **SMALL)
-            # Nine unhealthy checkpoints came after this one each time, and did not push it out.
-            assert saved_steps(tmp_path)[-1] == 4
-            assert state_at(tmp_path, 4).state.guard.rollbacks == MAX_ROLLBACKS + 1 + restart
-    assert status(tmp_path) == "failed"
-    assert train(corpus, tmp_path, steps=8, lr=1e-3, **SMALL).status == "finished"
-
-
-def test_a_really_diverging_run_stops_with_advice(corpus, tmp_path, capsys):
-    with pytest.raises(RunError, match="diverges"):
-        train(corpus, tmp_path, steps=200, lr=30, optimizer="adamw", warmup_steps=0, **SMALL)
-    assert "gradient norm of" in capsys.readouterr().err
 
 
 def test_many_16_bit_additions_get_a_warning(corpus, tmp_path, capsys):

@@ -1,0 +1,142 @@
+"""A conversation's turns, in whichever style they come, as messages for a chat template."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any
+
+from minimind_ds.data.read.documents import Conversation, Message
+from minimind_ds.data.read.fields import Fields, as_json, as_list, as_text, as_words
+from minimind_ds.data.read.formats import BadRecord, parse_json
+
+ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call", "tool_call"), "assistant"),
+    **dict.fromkeys(("tool", "observation", "function", "tool_response", "function_response", "ipython"), "tool"),
+}
+CALLING_ROLES = ("function_call", "tool_call")  # their content is the call
+ROLE_FIELDS = ("role", "from", "speaker")
+CONTENT_FIELDS = ("content", "value", "text")
+CALL_FIELDS = ("tool_calls", "function_call")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking", "thought")
+SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
+TOOL_FIELDS = ("tools", "functions")
+# False or 0 in any of these marks a reply as not to be trained on.
+TURN_MARKS = ("weight", "loss", "loss_mask", "loss_scale", "train", "training", "trainable", "label")
+# A turn that is one object with both sides, as in {"human": ..., "assistant": ...}.
+USER_SIDES = ("human", "user", "input", "question", "query", "prompt")
+ASSISTANT_SIDES = ("assistant", "gpt", "bot", "output", "answer", "response")
+
+
+class ConversationBuilder:
+    """Collects messages in order. `left_out` counts the turns that are not trained on, by the reason."""
+
+    def __init__(self) -> None:
+        self.left_out: Counter[str] = Counter()
+        self.messages: list[Message] = []
+        self._untrained: set[int] = set()
+        self._tools: list[Any] = []
+
+    def add(self, message: Message, untrained_because: str | None = None) -> None:
+        """The reason matters only for a reply."""
+        if message["role"] == "assistant":
+            if not any(message.get(key) for key in ("content", "tool_calls", "reasoning_content")):
+                untrained_because = "empty reply"
+            if untrained_because:
+                self._untrained.add(len(self.messages))
+                self.left_out[untrained_because] += 1
+        self.messages.append(message)
+
+    def add_exchange(self, question: str, answer: str, reasoning: str = "", trained: bool = True) -> None:
+        """One with nothing on either side is dropped."""
+        if not question and not answer:
+            self.left_out["empty exchange"] += 1
+            return
+        reply = {"role": "assistant", "content": answer}
+        if reasoning:
+            reply["reasoning_content"] = reasoning
+        self.add({"role": "user", "content": question})
+        self.add(reply, None if trained else "marked")
+
+    def add_turns(self, record: Fields, name: str, untrained_because: str | None = None) -> None:
+        """The list of turns in the record's field `name`."""
+        for value in as_list(record.take(name), "the conversation"):
+            turn = record.inner(value, "a message", name)
+            trained = turn.take_verdict(*TURN_MARKS) is not False
+            # MiniMind keeps the tools on the system message, the other styles beside the conversation.
+            self._tools += as_list(turn.take(*TOOL_FIELDS), "tools")
+            if turn.has(*ROLE_FIELDS):
+                self.add(_message(turn), untrained_because if trained else "marked")
+            elif turn.first(USER_SIDES) and turn.first(ASSISTANT_SIDES):
+                if system := turn.take_text(*SYSTEM_FIELDS):
+                    self.add({"role": "system", "content": system})
+                self.add_exchange(turn.take_text(*USER_SIDES), turn.take_text(*ASSISTANT_SIDES), trained=trained)
+            else:
+                raise BadRecord(f"a message has no 'role' or 'from'; it has {', '.join(map(repr, turn.names[:10]))}")
+
+    def finish(self, record: Fields) -> Conversation | None:
+        """With the record's system prompt and tools. None if no reply is left to train on."""
+        messages, untrained = self.messages, self._untrained
+        if messages and messages[0]["role"] != "system" and (system := record.take_text(*SYSTEM_FIELDS)):
+            messages = [{"role": "system", "content": system}, *messages]
+            untrained = {place + 1 for place in untrained}
+        tools = as_json(as_list(record.take(*TOOL_FIELDS), "tools") or self._tools, "tools")
+        conversation = Conversation(messages, tools or None, frozenset(untrained))
+        replies = conversation.replies
+        if untrained.issuperset(replies):
+            return None
+        if trailing := len(messages) - 1 - replies[-1]:
+            self.left_out["after the last reply"] += trailing
+        return conversation
+
+
+def _message(turn: Fields) -> Message:
+    speaker = str(turn.take(*ROLE_FIELDS)).strip().lower()
+    if speaker not in ROLES:
+        raise BadRecord(f"unknown role {speaker[:40]!r}; use system, user, assistant or tool")
+    if not turn.first((*CONTENT_FIELDS, *CALL_FIELDS)):
+        raise BadRecord("a message has no 'content' or 'value'")
+    content, reasoning = _content(turn)
+    message: Message = {"role": ROLES[speaker], "content": content}
+    calls = turn.take(*CALL_FIELDS)
+    if speaker in CALLING_ROLES and not calls:
+        calls, message["content"] = content, ""
+    if parsed := as_list(calls, "tool calls"):
+        message["tool_calls"] = [_tool_call(turn.inner(call, "a tool call", "tool_calls")) for call in parsed]
+    if reasoning := reasoning or turn.take_text(*REASONING_FIELDS):
+        message["reasoning_content"] = reasoning
+    return message
+
+
+def _content(turn: Fields) -> tuple[str, str]:
+    """A message's words, and the reasoning among its parts."""
+    value = turn.take(*CONTENT_FIELDS)
+    if not isinstance(value, list):
+        return as_words(value, "a message's content"), ""
+    words: list[str] = []
+    reasoning: list[str] = []
+    for item in value:
+        part = turn.inner({"text": item} if isinstance(item, str) else item, "a content part", "content")
+        kind = str(part.take("type") or "text").lower()
+        name = part.first((*CONTENT_FIELDS, *REASONING_FIELDS))
+        if name is None or not (kind.endswith("text") or kind in REASONING_FIELDS):
+            raise BadRecord(f"a message holds a part that is not text ({kind[:40]})")
+        text = part.take(name)
+        if text is not None and not isinstance(text, str):
+            raise BadRecord(f"a content part must be a string, not {type(text).__name__}")
+        (reasoning if kind in REASONING_FIELDS else words).append(text or "")
+    return as_text("".join(words), "a message's content"), as_text("".join(reasoning), "the reasoning")
+
+
+def _tool_call(call: Fields) -> Message:
+    call.take("type")
+    function = call.inner(call.take("function"), "a tool call", "function") if call.has("function") else call
+    name = function.take_text("name")
+    if not name:
+        raise BadRecord("a tool call has no name")
+    arguments = function.take("arguments", "parameters", "args", "input") or {}
+    # OpenAI's are JSON inside a string, which a template would quote a second time.
+    if isinstance(arguments, str) and isinstance(parsed := parse_json(arguments), dict):
+        arguments = parsed
+    return {"type": "function", "function": {"name": name, "arguments": as_json(arguments, "a tool call's arguments")}}

@@ -1,0 +1,54 @@
+"""Compute the loss again on earlier steps' rows. If it is still low, new data is harder; else the model is damaged."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from minimind_ds.config.precision import Precision
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Position, Sampler, Step
+from minimind_ds.objectives.objective import LOSS, Objective, Policy
+from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.evaluation import mean_sums
+from minimind_ds.train.guards.memory import MemoryGuard
+
+MAX_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Every rank calls it, and gets the same answer."""
+
+    sampler: Sampler
+    objective: Objective
+    model_copy: Policy
+    precision: Precision
+    memory: MemoryGuard
+    cluster: Cluster
+
+    def is_under(self, state: RunState, bound: float) -> bool:
+        """Whether the loss is now under `bound` on the last good step's rows, or on those of the best stretch."""
+        model = self.model_copy()
+        micro_batch_size = self.memory.size.micro_batch_size
+        try:
+            for earlier in (state.guard.last_good, state.guard.at_lowest):
+                if earlier is None:
+                    continue
+                step = self._checked_step(earlier.start, min(state.rows_per_step, MAX_ROWS))
+                means = mean_sums(model, self.objective, [step], self.cluster, micro_batch_size, self.precision)
+                if means and means[LOSS] < bound:
+                    return True
+            return False
+        finally:
+            del model
+            devices.release_memory(self.cluster.device)
+
+    def _checked_step(self, start: Position, rows: int) -> Step:
+        """Reading checks the store. If one rank finds damage, all must raise together."""
+        with self.cluster.failing_together():
+            step = self.sampler.step(start, rows)
+            for piece in each_piece(step.pieces):
+                step.examples.read(piece)
+        return step
