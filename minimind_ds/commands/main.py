@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import io
 import os
 import re
 import sys
@@ -80,6 +81,8 @@ def main(arguments: list[str] | None = None) -> NoReturn:
     """The entry point: our errors become one message and an exit status."""
     if sys.platform == "win32":
         sys.exit("error: minimind-ds needs Linux. On Windows, run it in WSL 2 or in Docker.")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a terminal in GBK or ASCII cannot show every character
+        sys.stdout.reconfigure(errors="backslashreplace")
     # C++ stack traces from torch's networking would bury our own message.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     try:

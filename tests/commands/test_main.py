@@ -92,6 +92,12 @@ def test_escape_codes_in_the_data_stay_text(capsys, tmp_path):
     assert "\x1b" not in printed
 
 
+def test_a_terminal_that_lacks_a_character_gets_its_escape(corpus):
+    command = [*CLI, "prepare", corpus, "--show", "1"]
+    shown = subprocess.run(command, env=environment(PYTHONIOENCODING="gbk"), capture_output=True, check=True).stdout
+    assert "\\u27e6targets" in shown.decode("gbk")
+
+
 def test_bad_input_is_one_line_on_standard_error_and_status_2(tmp_path):
     done = subprocess.run(
         [*CLI, "prepare", tmp_path / "none", "--json"], env=environment(), capture_output=True, text=True
