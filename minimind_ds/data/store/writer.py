@@ -73,6 +73,11 @@ def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: st
                 f"{unknown / tokens:.1%} of the tokens ({unknown:,}) are {tokenizer.decode([tokenizer.unknown_id])}: "
                 "the tokenizer cannot spell that text. Choose one that knows its script, or that falls back to bytes."
             )
+        if tokenizer.drops_unknown_text:
+            notes.append(
+                "this tokenizer leaves out every character that it does not know. Look at the text with "
+                "`prepare --show 3`, or choose a tokenizer that falls back to bytes."
+            )
         manifest = Manifest(
             kind=corpus.kind,
             documents=documents,

@@ -92,6 +92,13 @@ class Tokenizer:
         return -1 if found in (self.bos_id, self.eos_id) else int(found)
 
     @property
+    def drops_unknown_text(self) -> bool:
+        """A BPE with neither an unknown token nor bytes leaves out the characters that it does not know."""
+        model = self.spec["model"]
+        has_bytes = self.is_byte_level or model.get("byte_fallback")
+        return model.get("type") == "BPE" and not has_bytes and not model.get("unk_token")
+
+    @property
     def turn_markers(self) -> tuple[str, str]:
         """What opens and closes a turn in our own chat template."""
         return (TURN_START, TURN_END) if {TURN_START, TURN_END} <= self.specials.keys() else (self.bos, self.eos)

@@ -94,3 +94,11 @@ def test_text_that_the_tokenizer_cannot_spell_is_a_warning(tmp_path):
     engine.save(str(tmp_path / "tokenizer.json"))
     store = stored(tmp_path, tokenizer_module.load_tokenizer(tmp_path), "aaaa你好")
     assert store.notes[0].startswith("25.0% of the tokens (2) are <unk>")
+
+
+def test_a_tokenizer_that_drops_unknown_text_is_a_warning(tmp_path):
+    from tokenizers import Tokenizer, models
+
+    Tokenizer(models.BPE({"</s>": 0, "a": 1}, [])).save(str(tmp_path / "tokenizer.json"))
+    store = stored(tmp_path, tokenizer_module.load_tokenizer(tmp_path), "aaaa你好")
+    assert "leaves out every character that it does not know" in store.notes[0]
