@@ -89,7 +89,7 @@ def test_a_run_names_what_it_does_not_train_on(tmp_path, capsys):
 
 
 def test_a_failure_while_prefetching_ends_the_run(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(Sampler, "step", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(Sampler, "step", lambda *arguments, **options: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         train(corpus, tmp_path)
     assert json.loads((tmp_path / "run.json").read_text())["status"] == "failed"
