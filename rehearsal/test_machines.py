@@ -1,6 +1,7 @@
 """The checks of a machine, on good machines and on the bad ones that people rent."""
 
 import json
+import sys
 
 import pytest
 from helpers import CLI, SCRIPT, fake_nvidia_smi
@@ -52,7 +53,7 @@ def test_a_dry_run_of_gpu_check_with_its_peers(machine, card):
     options = "-p rehearsal.no_numbers"
     if card == "t4":
         bench, options = f"{bench} --only eager grouped", "--collect-only"
-    command = ["make", "gpu-check", "PYTHON=python", f"OUT={machine.folder}", f"BENCH={bench}"]
+    command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"OUT={machine.folder}", f"BENCH={bench}"]
     machine.run(command, card, NULL_GPUS=2, GPU_CHECK_SECONDS=2700, PYTEST_ADDOPTS=options)
     table = json.loads((machine.folder / "bench.json").read_text())["suites"]["speed"]["table"]
     assert len(table) == (8 if card == "3090" else 3)
