@@ -8,7 +8,7 @@ import io
 import re
 from collections.abc import Iterable
 from contextlib import redirect_stderr
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, TypeVar, get_origin
 
 import tyro
 from pydantic import BaseModel, ValidationError
@@ -30,15 +30,18 @@ OTHER_NAMES = {
 Groups = dict[str, list[str]]  # a heading of --help, and the fields under it
 
 
-def _unchecked_field(name: str, info: FieldInfo) -> tuple[str, Any, Any]:
+def _unchecked_field(name: str, info: FieldInfo, may_be_saved: bool) -> tuple[str, Any, Any]:
     """The field for a dataclass that checks nothing. With the model itself, tyro would stop at the first bad value."""
     default: Any = dataclasses.MISSING if info.is_required() else info.get_default(call_default_factory=True)
+    kind = info.rebuild_annotation()
+    if may_be_saved and info.is_required():
+        kind, default = (kind, []) if get_origin(info.annotation) is list else (kind | None, None)
     # Where None stands for a default that depends on other things, the description says which.
     hint = "" if default in (None, False, []) else None
     marks: list[Any] = [tyro.conf.arg(help=info.description, help_behavior_hint=hint), tyro.conf.DisallowNone]
     if default is False:
         marks.append(tyro.conf.FlagCreatePairsOff)
-    annotation = Annotated[(info.rebuild_annotation(), *marks)]  # type: ignore[valid-type]
+    annotation = Annotated[(kind, *marks)]  # type: ignore[valid-type]
     if isinstance(default, list):
         return name, annotation, dataclasses.field(default_factory=default.copy)
     return name, annotation, dataclasses.field(default=default)
@@ -48,7 +51,7 @@ def _unchecked_copy(model: type[BaseModel], groups: Groups) -> type:
     """With a nested dataclass for each group. Other fields are in this order: required, the model's own, its bases'."""
 
     def fields(names: Iterable[str]) -> list[tuple[str, Any, Any]]:
-        return [_unchecked_field(name, model.model_fields[name]) for name in names]
+        return [_unchecked_field(name, model.model_fields[name], "settings" in model.model_fields) for name in names]
 
     grouped = {name for names in groups.values() for name in names}
     declared = [name for base in model.__mro__ for name in inspect.get_annotations(base) if name in model.model_fields]
@@ -80,18 +83,28 @@ def parse(
     values = {name: value for name, value in vars(parsed).items() if name not in groups}
     for title in groups:
         values |= vars(getattr(parsed, title))
+    if "settings" in model.model_fields:  # a default must not beat a saved flag
+        typed = set(_flags_in(arguments))
+        values = {name: value for name, value in values.items() if typed & {_flag_of(name), flag_name(f"no_{name}")}}
     try:
         return model.model_validate(values)
     except ValidationError as invalid:
         raise InputError("\n  ".join(_describe(problem) for problem in invalid.errors())) from None
 
 
+def _flag_of(field: str) -> str:
+    return "--json" if field == "as_json" else flag_name(field)
+
+
+def _flags_in(arguments: list[str]) -> list[str]:
+    return [word.partition("=")[0].replace("_", "-") for word in arguments if word.startswith("--")]
+
+
 def _refuse_unknown_flag(model: type[BaseModel], arguments: list[str]) -> None:
-    known = ["--json" if name == "as_json" else flag_name(name) for name in model.model_fields]
+    known = [_flag_of(name) for name in model.model_fields]
     known += [flag_name(f"no_{name}") for name, info in model.model_fields.items() if info.default is True]
-    for word in arguments:
-        flag = word.partition("=")[0].replace("_", "-")
-        if flag.startswith("--") and flag not in known:
+    for flag in _flags_in(arguments):
+        if flag not in known:
             hint = f"; did you mean {OTHER_NAMES[flag]}?" if OTHER_NAMES.get(flag) in known else suggestion(flag, known)
             raise InputError(f"there is no flag {flag}{hint or '; --help lists them'}")
 
@@ -107,4 +120,5 @@ def _describe(problem: Any) -> str:
     if not problem["loc"]:
         return str(message)
     flag = flag_name(problem["loc"][0])
-    return f"{flag} is required" if problem["type"] == "too_short" else f"{flag} {problem['input']}: {message}"
+    is_missing = problem["type"] in ("missing", "too_short")
+    return f"{flag} is required" if is_missing else f"{flag} {problem['input']}: {message}"

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from pydantic import PositiveInt
+from typing import Any
+
+from pydantic import Field, PositiveInt, model_validator
 
 from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import JobSettings
-from minimind_ds.config.units import show_bytes, show_seconds
+from minimind_ds.config.units import Size, show_bytes, show_count, show_seconds
 
 
 class Flags(JobSettings):
@@ -16,18 +18,47 @@ class Flags(JobSettings):
     """How many GPUs. Default: what the JSON implies, else 1."""
     card: str | None = None
     """A card to estimate for, such as 3090, 4090, t4, a100 or h100."""
+    hours: float | None = Field(default=None, gt=0, le=10_000)
+    """Recommend a model, a length and the command for this time on --card. Then --tokens is how many the data has."""
+    data_size: Size | None = None
+    """For --hours: the size of the data once unpacked, such as 1.5GB."""
     as_json: JsonFlag = False
+
+    @model_validator(mode="after")
+    def _hours_are_plannable(self) -> Flags:
+        if self.hours and not self.card:
+            raise ValueError("--hours needs --card")
+        if self.hours and (self.steps or self.epochs):
+            raise ValueError("--hours chooses the run's length; leave out --steps and --epochs")
+        if self.data_size and (self.tokens or not self.hours):
+            raise ValueError("--data-size goes with --hours, in place of --tokens")
+        return self
+
+
+def _print_recommendation(best: dict[str, Any]) -> None:
+    length = f"{show_count(best['tokens'])} tokens, {best['tokens_per_parameter']:,.1f} a parameter"
+    rows = [("recommended", f"{best['model']} for {length}")]
+    if best["data_tokens"] is not None:
+        rows.append(("data", f"about {show_count(best['data_tokens'])} tokens, seen {best['epochs']:.2g} times"))
+        rows.append(("tokenising", f"about {show_seconds(best['tokenising_seconds'])}, before training"))
+    print_table([*rows, ("command", best["command"])])
+    print()
 
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     from minimind_ds.data.store.cache import Cache
-    from minimind_ds.tools.plan import make_plan
+    from minimind_ds.tools.plan import make_plan, plan_for_hours
 
-    plan = make_plan(flags, Cache(flags, note), flags.ranks, flags.card)
+    if flags.hours and flags.card:
+        plan = plan_for_hours(flags, Cache(flags, note), flags.ranks, flags.card, flags.hours, flags.data_size)
+    else:
+        plan = make_plan(flags, Cache(flags, note), flags.ranks, flags.card)
     if flags.as_json:
         print_json(plan)
         return 0
+    if flags.hours:
+        _print_recommendation(plan["recommendation"])
     rows = [
         ("model", f"{plan['parameters']:,} parameters, {plan['precision']}, ZeRO-{plan['stage']}"),
         ("batch", f"{plan['batch']}; {plan['tokens_per_step']:,} tokens"),
@@ -44,6 +75,7 @@ def run(flags: Flags) -> int:
         rows.append(("time", f"about {show_seconds(seconds)}"))
     if cost := plan["estimated_cost"]:
         rows.append(("cost", f"about {cost:,.2f}"))
+    rows += [("why", reason) for reason in plan["reasons"]]
     print_table(rows + [("note", message) for message in plan["notes"]])
     print("\nthe same step, divided in other ways:")
     fits = {None: "", True: "fits", False: "too large"}

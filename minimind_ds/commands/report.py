@@ -6,7 +6,7 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from minimind_ds.commands.output import JsonFlag, print_json
+from minimind_ds.commands.output import JsonFlag, note, print_json
 from minimind_ds.config.settings import Settings
 from minimind_ds.errors import InputError
 
@@ -23,7 +23,7 @@ class Flags(Settings):
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
-    from minimind_ds.tools.report import write_report
+    from minimind_ds.tools.report import comparison_warnings, write_report
 
     if not flags.runs:
         raise InputError("name at least one run folder")
@@ -32,9 +32,14 @@ def run(flags: Flags) -> int:
         raise InputError(f"--out {out} must end in .html")
     runs = write_report(flags.runs, out)
     if flags.as_json:
-        print_json({"report": out, "troubles": {str(run.folder): dict(run.troubles) for run in runs}})
+        troubles = {str(run.folder): dict(run.troubles) for run in runs}
+        print_json({"report": out, "troubles": troubles, "warnings": comparison_warnings(runs)})
         return 0
+    for warning in comparison_warnings(runs):
+        note(f"warning: {warning}")
     for run in runs:
+        if best := run.best_step():
+            print(f"{run.folder}: step {best[0]} had the best held-out loss, {best[1]:.4f}")
         for trouble, advice in run.troubles:
             print(f"{run.folder}: {trouble}. {advice}")
     print(f"wrote {out}")

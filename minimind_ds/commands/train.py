@@ -11,7 +11,7 @@ DESCRIPTION = f"""{TrainSettings.__doc__}
   minimind-ds train --data corpus.jsonl --out runs/first
   minimind-ds train --data chats.jsonl --init-from runs/first --out runs/chat"""
 GROUPS = {
-    "data": ["data", "valid", *ReadSettings.model_fields, "cache_dir"],
+    "data": ["data", "data_weights", "valid", *ReadSettings.model_fields, "cache_dir"],
     "model": ["model", "init_from", "tokenizer", "max_seq_len"],
     "batch": [
         *("deepspeed_config", "micro_batch_size", "accumulation_steps", "tokens_per_step", "batching"),
@@ -19,10 +19,10 @@ GROUPS = {
     ],
     "recipe": [
         *("steps", "epochs", "tokens", "optimizer", "lr", "weight_decay", "schedule", "warmup_steps"),
-        *("lr_scaling", "lr_reference_tokens", "seed", "data_order"),
+        *("lr_scaling", "lr_reference_tokens", "seed", "data_order", "recipe_version"),
     ],
     "operation": [
-        *("out", "resume", "stop_after", "time_limit", "save_every", "eval_every", "target_perplexity"),
+        *("out", "settings", "resume", "stop_after", "time_limit", "save_every", "eval_every", "target_perplexity"),
         *("stop_at_target", "divergence_guard", "grad_norm_warning", "report_to", "price_per_hour"),
     ],
 }

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.config.settings import JobSettings
 from minimind_ds.errors import InputError
 
 KEYS = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
@@ -62,6 +63,27 @@ def implied_ranks(file: DeepSpeedFile) -> int | None:
     """The rank count that the file was written for, if it states all three batch keys."""
     total, micro, accumulation = _stated(file)
     return max(1, total // (micro * accumulation)) if total and micro and accumulation else None
+
+
+def has_auto(file: DeepSpeedFile) -> bool:
+    """Whether the file leaves any of the batch to us in so many words."""
+    return any(map(file.says_auto, KEYS))
+
+
+def step_is_auto(file: DeepSpeedFile, settings: JobSettings) -> bool:
+    """A micro-batch alone is only a cap. Any other number fixes the step."""
+    if settings.tokens_per_step or settings.accumulation_steps:
+        return settings.tokens_per_step == "auto"
+    total, _, accumulation = _stated(file)
+    return has_auto(file) and not total and not accumulation
+
+
+def micro_batch_is_auto(file: DeepSpeedFile, settings: JobSettings) -> bool:
+    """Beside a number for the accumulation, the micro-batch makes the step, which must not depend on the device."""
+    if settings.micro_batch_size or settings.accumulation_steps:
+        return settings.micro_batch_size == "auto"
+    _, micro, accumulation = _stated(file)
+    return has_auto(file) and not micro and not accumulation
 
 
 def resolve(

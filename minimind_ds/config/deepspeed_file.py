@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +35,10 @@ class DeepSpeedFile:
                 return default
             value = value[key]
         return value
+
+    def says_auto(self, dotted_key: str) -> bool:
+        """Whether the key is there, and is "auto"."""
+        return bool(replace(self, values=self.as_written).get(dotted_key) == "auto")
 
     @property
     def stage(self) -> int:

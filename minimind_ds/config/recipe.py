@@ -4,26 +4,66 @@ from __future__ import annotations
 
 import math
 from dataclasses import asdict, dataclass, fields, replace
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from minimind_ds.config import auto
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
-from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.config.settings import JobSettings, OptimizerName, RateScaling, ScheduleName
+from minimind_ds.config.stages import PRETRAINING, Stage
+from minimind_ds.errors import InputError
 
 LengthUnit = Literal["steps", "epochs", "tokens"]
 
 OPTIMIZERS: dict[str, OptimizerName] = {"Adam": "adamw", "AdamW": "adamw", "Muon": "muon"}
 SCHEDULERS: dict[str, ScheduleName] = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
-WARMUP_SHARE: dict[OptimizerName, float] = {"adamw": 0.1, "muon": 0.02}
+VERSION = 2
 MAX_WARMUP_STEPS = 500
 WSD_DECAY_SHARE = 0.4
-FAR_STEP_RATIO = 8
+
+
+class Length(NamedTuple):
+    """How long a run is."""
+
+    amount: float
+    unit: LengthUnit
+
+    def in_steps(self, tokens_per_epoch: int, steps_per_epoch: int) -> int:
+        """An estimate, unless the unit is steps."""
+        per_unit = {"steps": 1, "epochs": steps_per_epoch, "tokens": steps_per_epoch / tokens_per_epoch}
+        return math.ceil(self.amount * per_unit[self.unit])
+
+
+class RunSize(NamedTuple):
+    """What a new run's defaults go by."""
+
+    length: Length
+    steps: int
+    tokens_per_step: int
+    positions: float  # in the whole run
+    max_seq_len: int
+
+
+class SecondWarmUp(NamedTuple):
+    """When a run is extended, its rate climbs back from where it had fallen to."""
+
+    after_step: int
+    steps: int
+    start: float  # as a share of the peak rate
+
+    def ceiling(self, step: int) -> float:
+        """The highest share of the peak rate at `step`."""
+        if step <= self.after_step:
+            return 1.0
+        return self.start + (1 - self.start) * (step - self.after_step) / self.steps
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """How the weights are updated, and for how long. Checkpoints hold it."""
+    """How the weights are updated, and for how long. Checkpoints hold it.
+
+    A new field needs a default that is true of the checkpoints that lack it.
+    """
 
     optimizer: OptimizerName
     lr: float
@@ -40,8 +80,13 @@ class Recipe:
     gradient_clipping: float = 1.0
     lr_scaling: RateScaling = "none"
     lr_reference_tokens: int = 16384
-    length: int = 1
+    length: int | float = 1  # only epochs may be a fraction
     length_unit: LengthUnit = "epochs"
+    version: int = 1
+    embedding_rate_factor: float = 1.0
+    query_key_rate_factor: float = 1.0  # for Muon
+    embedding_std: float = 0.02  # of random first weights
+    second_warmup: SecondWarmUp | None = None
 
     def peak_rate(self, tokens_per_step: int) -> float:
         """`lr`, scaled with the step size if `lr_scaling` says so."""
@@ -56,6 +101,8 @@ class Recipe:
             "wsd": min(1.0, (1 - progress) / WSD_DECAY_SHARE),
             "cosine": self.cosine_floor + (1 - self.cosine_floor) * (1 + math.cos(math.pi * progress)) / 2,
         }[self.schedule]
+        if self.second_warmup:
+            decay = min(decay, self.second_warmup.ceiling(step))
         return min(decay, step / self.warmup_steps) if step < self.warmup_steps else decay
 
     def progress(self, steps: int, tokens: int, tokens_per_epoch: int) -> float:
@@ -66,48 +113,68 @@ class Recipe:
 
     def estimated_steps(self, tokens_per_epoch: int, steps_per_epoch: int) -> int:
         """The run's length in steps."""
-        per_unit = {"steps": 1, "epochs": steps_per_epoch, "tokens": steps_per_epoch / tokens_per_epoch}
-        return math.ceil(self.length * per_unit[self.length_unit])
-
-    def step_size_warning(self, tokens_per_step: int) -> str | None:
-        """For a step far from the size that the rate is meant for."""
-        ratio = tokens_per_step / self.lr_reference_tokens
-        if self.lr_scaling != "none" or 1 / FAR_STEP_RATIO <= ratio <= FAR_STEP_RATIO:
-            return None
-        return (
-            f"a step of {tokens_per_step:,} tokens is far from the {self.lr_reference_tokens:,} that the rate is "
-            "meant for; consider --lr-scaling sqrt, or --tokens-per-step"
-        )
+        return Length(self.length, self.length_unit).in_steps(tokens_per_epoch, steps_per_epoch)
 
     def changes_from(self, earlier: Recipe) -> list[str]:
         """In words."""
-        return [f"{key} {old} -> {new}" for key, old in asdict(earlier).items() if (new := getattr(self, key)) != old]
+        now = asdict(replace(self, second_warmup=earlier.second_warmup))  # that follows from the length
+        return [f"{key} {old} -> {now[key]}" for key, old in asdict(earlier).items() if now[key] != old]
 
 
-def resolve(
-    settings: JobSettings,
-    file: DeepSpeedFile,
-    kind: Kind,
-    tokens_per_epoch: int,
-    steps_per_epoch: int,
-    saved: Recipe | None = None,
-) -> Recipe:
-    """Flags beat the JSON. What neither states comes from the checkpoint, or for a new run from the defaults."""
+def stated_length(settings: JobSettings, file: DeepSpeedFile) -> Length | None:
+    """By a flag, or by the JSON's scheduler."""
+    stated = _stated(settings, file)
+    return Length(stated["length"], stated["length_unit"]) if "length" in stated else None
+
+
+def reasons(settings: JobSettings, file: DeepSpeedFile, stage: Stage) -> list[str]:
+    """Why a new run has its rate, unless somebody stated it."""
+    if "lr" in _stated(settings, file):
+        return []
+    if stage is PRETRAINING and settings.recipe_version != 1:
+        return ["the rate suits the model's width, the step and the run's length"]
+    return [f"the rate is the default for {stage.name}"]
+
+
+def new(settings: JobSettings, file: DeepSpeedFile, stage: Stage, run: RunSize, width: int) -> Recipe:
+    """Flags beat the JSON, and that beats the defaults for this stage, run and hidden size."""
+    stated = _stated(settings, file)
+    optimizer: OptimizerName = stated.get("optimizer", stage.optimizer)
+    defaults = Recipe(
+        optimizer,
+        lr=stage.rates[optimizer],
+        warmup_steps=min(MAX_WARMUP_STEPS, round(run.steps * stage.warmup_shares[optimizer])),
+        length=run.length.amount,
+        length_unit=run.length.unit,
+        version=settings.recipe_version or VERSION,
+    )
+    if stage is PRETRAINING and defaults.version > 1:
+        # A rate that is scaled with the step is stated for the reference step.
+        given = replace(defaults, **stated)
+        step_tokens = run.tokens_per_step if given.lr_scaling == "none" else given.lr_reference_tokens
+        defaults = replace(defaults, lr=auto.rate(optimizer, run.positions, step_tokens, width))
+        if optimizer == "muon" and not given.muon_lr:  # a JSON's own rates for Muon and AdamW stay as they are
+            defaults = replace(defaults, **auto.muon_settings(run.steps))
+    return replace(defaults, **stated)
+
+
+def restated(settings: JobSettings, file: DeepSpeedFile, saved: Recipe) -> Recipe:
+    """A checkpoint's recipe, with what the flags and the JSON state now."""
+    if settings.recipe_version not in (None, saved.version):
+        raise InputError(
+            f"the run began with --recipe-version {saved.version} and keeps it. Leave the flag out, or start anew."
+        )
+    return replace(saved, **_stated(settings, file))
+
+
+def _stated(settings: JobSettings, file: DeepSpeedFile) -> dict[str, Any]:
     stated = _from_file(file)
     if settings.optimizer == "adamw" and stated.get("optimizer") == "muon":
         # Muon's own rate is on another scale, some ten times AdamW's.
         stated = {key: value for key, value in stated.items() if key not in ("lr", "muon_lr")}
     if settings.lr is not None:
         stated["muon_lr"] = None
-    stated |= _from_flags(settings)
-    if saved:
-        return replace(saved, **stated)
-    optimizer = stated.get("optimizer", KINDS[kind].optimizer)
-    recipe = replace(Recipe(optimizer, KINDS[kind].rates[optimizer]), **stated)
-    if "warmup_steps" in stated:
-        return recipe
-    steps = recipe.estimated_steps(tokens_per_epoch, steps_per_epoch)
-    return replace(recipe, warmup_steps=min(MAX_WARMUP_STEPS, round(steps * WARMUP_SHARE[optimizer])))
+    return stated | _from_flags(settings)
 
 
 def _from_flags(settings: JobSettings) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -20,13 +21,18 @@ from pydantic import (
 )
 
 from minimind_ds.config.field_template import field_names
-from minimind_ds.config.units import Count, Memory, Seconds
+from minimind_ds.config.settings_file import flags_of_run, read_flags
+from minimind_ds.config.units import Count, CountOrAuto, Memory, Seconds
+from minimind_ds.run_files import RUN
 
 Batching = Literal["packed", "bucketed", "padded"]
 OptimizerName = Literal["adamw", "muon"]
 ScheduleName = Literal["cosine", "linear", "wsd", "constant"]
 RateScaling = Literal["none", "linear", "sqrt"]
 PrecisionFlag = Literal["auto", "bf16", "fp16", "fp32"]
+# Each group sets one thing.
+RIVALS = (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step"))
+WAYS_TO_READ = ("text_field", "text_template", "prompt_template")
 
 
 def _text(value: Any) -> Any:
@@ -35,6 +41,10 @@ def _text(value: Any) -> Any:
 
 def _several(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
+
+
+def _whole_if_possible(value: float) -> float:
+    return int(value) if value.is_integer() else value
 
 
 # A path, a glob or a hub name: Python callers may pass a Path.
@@ -92,7 +102,7 @@ class ReadSettings(Settings):
     def _one_way_to_read(self) -> ReadSettings:
         if (self.prompt_template is None) != (self.reply_template is None):
             raise ValueError("--prompt-template and --reply-template go together")
-        ways = [flag_name(name) for name in ("text_field", "text_template", "prompt_template") if getattr(self, name)]
+        ways = [flag_name(name) for name in WAYS_TO_READ if getattr(self, name)]
         if len(ways) > 1:
             raise ValueError(f"{' and '.join(ways)} both say what to read; give one of them")
         return self
@@ -118,10 +128,14 @@ class CacheSettings(ReadSettings):
 class JobSettings(CacheSettings):
     """What `train` and `plan` share. None leaves the choice to the JSON, the checkpoint or the recipe."""
 
-    deepspeed_config: Name = "zero2.json"
+    settings: Path | None = None
+    """Take flags from a TOML, YAML or JSON file, or from a run folder. Flags given here beat them."""
+    deepspeed_config: Name = "zero2_auto.json"
     """A DeepSpeed JSON file, or the name of a shipped one."""
     data: Names = Field(default_factory=list)
     """Training data: files, folders, globs, or one prepared store."""
+    data_weights: list[PositiveFloat] = Field(default_factory=list)
+    """One for each --data entry: its share of the target tokens, such as 0.8 0.2. A small source repeats."""
     valid: Names = Field(default_factory=list)
     """Held-out data. Without it a small part of --data is held out."""
     model: Name | None = None
@@ -132,18 +146,18 @@ class JobSettings(CacheSettings):
     """A SentencePiece .model, a tokenizer.json, their folder or a hub name. Else one is trained."""
     steps: Count | None = None
     """Length of the run in optimizer steps."""
-    epochs: PositiveInt | None = None
-    """Length of the run in passes over the data. Default: 1."""
+    epochs: Annotated[float, Field(gt=0), AfterValidator(_whole_if_possible)] | None = None
+    """Length of the run in passes over the data, such as 0.5 or 3. Default: 1, and more for a small fine-tune."""
     tokens: Count | None = None
     """Length of the run in target tokens, such as 1B."""
-    micro_batch_size: PositiveInt | None = None
-    """Rows a rank computes at once, at most."""
+    micro_batch_size: CountOrAuto | None = None
+    """Rows a rank computes at once, at most. auto is as many as the device holds."""
     accumulation_steps: PositiveInt | None = None
     """Micro-batches a rank adds up in a step."""
-    tokens_per_step: Count | None = None
-    """Step size over all ranks; accumulation is derived from it."""
+    tokens_per_step: CountOrAuto | None = None
+    """Step size over all ranks; accumulation is derived from it. auto goes by the model and the run's length."""
     max_seq_len: Annotated[int, Field(ge=8, le=131072)] | None = None
-    """Positions in a row. Default: 512 for text, 1024 for conversations."""
+    """Positions in a row. Default: 512 for text, 1024 for conversations, or that of --init-from."""
     batching: Batching = "packed"
     """How a step's documents are laid out. The update is the same."""
     precision: PrecisionFlag | None = None
@@ -153,17 +167,19 @@ class JobSettings(CacheSettings):
     optimizer: OptimizerName | None = None
     """Default: muon for text, adamw for conversations."""
     lr: PositiveFloat | None = None
-    """Peak learning rate, on AdamW's scale for both optimizers. Default: 3e-3 for text, 1e-4 for conversations."""
+    """Peak learning rate, on AdamW's scale for both optimizers. Default: by the model, the stage and the step."""
     weight_decay: NonNegativeFloat | None = None
     """Decoupled decay of all weights but the norms'. Default: 0.1."""
     schedule: ScheduleName | None = None
     """How the rate falls after the warm-up. Default: wsd."""
     warmup_steps: NonNegativeInt | None = None
-    """Steps over which the rate rises to its peak. Default: 2% of the run for muon, 10% for adamw."""
+    """Steps over which the rate rises to its peak. Default: 2% of the run for pretraining, else 10%."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Seeds the weights and the order of the data. Default: 0."""
     data_order: Literal[1, 2] | None = None
     """2 (default) spreads a long document's pieces over the epoch. 1 keeps them together, as the first release did."""
+    recipe_version: Literal[1, 2] | None = None
+    """2 is the default. 1 has the first release's rates, first weights and optimizer."""
     lr_scaling: RateScaling | None = None
     """Scale the rate with the step size. Default: none."""
     lr_reference_tokens: Count | None = None
@@ -171,13 +187,50 @@ class JobSettings(CacheSettings):
     price_per_hour: PositiveFloat | None = None
     """What the whole job costs an hour, for a cost estimate."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _over_saved_flags(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        if given.get("settings"):
+            saved = read_flags(Path(given["settings"]), TrainSettings.model_fields)
+            given = cls._merged(given, saved)
+        if not given.get("data") and isinstance(given.get("out"), str | Path) and Path(given["out"], RUN).is_file():
+            given = cls._merged(given, flags_of_run(Path(given["out"]), cls.model_fields))
+        return given
+
+    @classmethod
+    def _merged(cls, given: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
+        """A flag also replaces the saved ones that set the same thing."""
+        replaced = {"data_weights"} if "data" in given else set()
+        for rivals in (*RIVALS, (*WAYS_TO_READ, "reply_template")):
+            if any(given.get(name) is not None for name in rivals):
+                replaced.update(rivals)
+        return {name: saved[name] for name in saved if name in cls.model_fields and name not in replaced} | given
+
+    @model_validator(mode="after")
+    def _one_weight_a_source(self) -> JobSettings:
+        if self.data_weights and len(self.data_weights) != len(self.data):
+            raise ValueError(
+                f"--data has {len(self.data)} entries and --data-weights {len(self.data_weights)}. "
+                "Give one weight for each entry, and quote a glob so that it stays one entry."
+            )
+        if self.data_weights and self.data_order == 1:
+            raise ValueError("--data-order 1 is for one source; leave it out with --data-weights")
+        return self
+
     @model_validator(mode="after")
     def _no_rivals(self) -> JobSettings:
         problems = []
-        for rivals in (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step")):
+        for rivals in RIVALS:
             given = [flag_name(name) for name in rivals if getattr(self, name) is not None]
             if len(given) > 1:
                 problems.append(f"{' and '.join(given)} set the same thing; give one of them")
+        if self.micro_batch_size == "auto" and self.accumulation_steps:
+            problems.append(
+                "--micro-batch-size auto with --accumulation-steps would make the step depend on the device; "
+                "give --tokens-per-step"
+            )
         if problems:
             raise ValueError("; ".join(problems))
         return self
@@ -189,7 +242,7 @@ class TrainSettings(JobSettings):
     data: Names = Field(min_length=1)
     """Training data: files, folders, globs, or one prepared store."""
     out: Path
-    """The run folder."""
+    """The run folder. Given alone, it resumes that run."""
     resume: Literal["auto", "require"] = "auto"
     """`require` fails if there is no checkpoint to resume from."""
     stop_after: Count | None = None

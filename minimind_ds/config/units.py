@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
 from tyro.constructors import PrimitiveConstructorSpec
 
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
@@ -45,6 +45,20 @@ def parse_memory(value: Any) -> Any:
     return amount
 
 
+def parse_size(value: Any) -> Any:
+    """Such as 1.5GB."""
+    return _quantity(value, SIZE_UNITS, "600MB or 1.5GB")
+
+
+def _count_or_auto(value: Any) -> Any:
+    if isinstance(value, str) and value.strip().lower() == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(Count).validate_python(value)
+    except ValidationError:
+        raise ValueError("write auto, or a count above 0 such as 16 or 32k") from None
+
+
 def _flag(metavar: str) -> PrimitiveConstructorSpec[Any]:
     """The command line hands the word on as it is, and pydantic reads it."""
     return PrimitiveConstructorSpec(
@@ -57,8 +71,16 @@ def _flag(metavar: str) -> PrimitiveConstructorSpec[Any]:
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count), _flag("N")]
+CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto), _flag("N|auto")]
+Size = Annotated[float, Field(gt=0), BeforeValidator(parse_size), _flag("SIZE")]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _flag("TIME")]
 Memory = Annotated[float, Field(gt=0), BeforeValidator(parse_memory), _flag("SHARE|SIZE")]
+
+
+def show_count(count: float) -> str:
+    """To three digits, in a form that `parse_count` reads."""
+    unit = max((unit for unit, size in COUNT_UNITS.items() if size <= max(1, count)), key=COUNT_UNITS.__getitem__)
+    return f"{float(f'{count / COUNT_UNITS[unit]:.3g}'):g}{unit if unit == 'k' else unit.upper()}"
 
 
 def show_bytes(count: float) -> str:

@@ -24,6 +24,7 @@ from minimind_ds.model.transformer import tensor_shapes
 FORMAT_VERSION = 1
 WEIGHTS, CHECKSUMS = "model.safetensors", "checksums.json"
 CHECKPOINT_STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
+BEST = "best"  # in a run folder
 OUR_KEY = "minimind_ds"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UPSTREAM_HEADS = 8  # a .pth does not record it, and every upstream dense model has eight
@@ -73,9 +74,20 @@ def numbered_checkpoints(run: Path) -> list[Path]:
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
 
+def resolve_best(name: str | Path) -> str | Path:
+    """RUN/best as its checkpoint, and any other name as it is. The link may be lost when a run is copied."""
+    run = Path(name).expanduser().parent
+    if Path(name).name != BEST or not (checkpoints := numbered_checkpoints(run)):
+        return name
+    step = read_json(checkpoints[0] / CHECKPOINT_STATE).get("state", {}).get("best_step")
+    if step is None:
+        raise InputError(f"the run in {run} has no held-out loss yet, and so no best step. Name {run} for its newest.")
+    return run / "checkpoints" / f"step-{step}"
+
+
 def open_model(name: str | Path) -> SavedModel:
     """A run folder stands for its final model or, while it is unfinished, for its newest checkpoint."""
-    path = hub.locate(name, hub.MODEL_FILES)
+    path = hub.locate(resolve_best(name), hub.MODEL_FILES)
     if path.is_file() and path.suffix in (".pth", ".pt"):
         return SavedModel(path, _infer_shape(_read_pth(path), path), {})
     if (path / "run.json").is_file() or numbered_checkpoints(path):

@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from minimind_ds.model import attention
 from minimind_ds.model.attention import DocumentBounds, Kernel
 from minimind_ds.model.head import Head, chunk_losses_and_gradients
-from minimind_ds.model.layers import Embedding, FusedLinear, Linear, RMSNorm, Weights, saved_tensors
+from minimind_ds.model.layers import INIT_STD, Embedding, FusedLinear, Linear, RMSNorm, Weights, saved_tensors
 from minimind_ds.model.presets import ModelShape
 
 MAX_BLOCKS_PER_GRAPH = 8
@@ -222,8 +222,12 @@ def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:
     return {saved.name: saved.shape for saved in saved_tensors(Transformer(shape, None, "meta"))}
 
 
-def initial_weights(shape: ModelShape, seed: int) -> Weights:
+def initial_weights(shape: ModelShape, seed: int, embedding_std: float = INIT_STD) -> Weights:
     """Random weights, the same on every machine."""
     generator = torch.Generator().manual_seed(seed)
-    tensors = saved_tensors(Transformer(shape, None, "meta"))
-    return {saved.name: saved.layer.initial_value(saved.shape, generator) for saved in tensors}
+    weights = {}
+    for saved in saved_tensors(Transformer(shape, None, "meta")):
+        weights[saved.name] = saved.layer.initial_value(saved.shape, generator)
+        if isinstance(saved.layer, Embedding):
+            weights[saved.name] *= embedding_std / INIT_STD
+    return weights

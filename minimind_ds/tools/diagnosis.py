@@ -48,7 +48,7 @@ def diagnose(metrics: Columns, norm_threshold: float = 10.0) -> Iterator[tuple[s
         yield (
             "Overfitting",
             f"The held-out loss rose from {held_out.min():.3f} to {held_out[-1]:.3f} while the training loss fell. "
-            "Use the best checkpoint, fewer epochs or more data.",
+            "Use RUN/best, fewer epochs or more data.",
         )
     # The first step waits for data and connections once, which says nothing of the rest.
     waiting, filled, talking = (series(metrics, key, first_step=1) for key in ("data_wait", "fill", "communication"))

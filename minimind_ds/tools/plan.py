@@ -11,21 +11,28 @@ from typing import Any, get_args
 from minimind_ds.config import batch
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.cards import CARDS, Card, find_card
+from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.config.lint import load_checked
 from minimind_ds.config.precision import has_fp32_weights
 from minimind_ds.config.settings import Batching, JobSettings
+from minimind_ds.config.sizing import Epoch
+from minimind_ds.config.stages import stage_of
+from minimind_ds.config.units import show_count, show_seconds
 from minimind_ds.data.sample.layout import fill, lay_out
-from minimind_ds.data.sample.sampler import Sampler
+from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import DEFAULT_PRESET, ModelShape, named_shape
+from minimind_ds.tools import budget
 from minimind_ds.tools.step_time import ASSUMED_PEAK_SHARE, StepTime, step_time
-from minimind_ds.train.inputs import find_starting_model, load_data, make_sampler
+from minimind_ds.train.data import epoch_of, load_data, make_sampler
+from minimind_ds.train.inputs import find_starting_model
 from minimind_ds.train.job import Hardware, Job, resolve_job
 
 SAMPLED_STEPS = 50
 USABLE_MEMORY_SHARE = 0.8
+ASSUMED_EPOCH_TOKENS = 100_000_000
 
 
 def splits(rows_per_step: int, ranks: int) -> list[BatchSize]:
@@ -42,16 +49,23 @@ def _named_card(name: str | None) -> Card | None:
     return card
 
 
-def _shape_and_sampler(settings: JobSettings, cache: Cache) -> tuple[ModelShape, Sampler | None]:
+def _inputs(settings: JobSettings, cache: Cache) -> tuple[ModelShape, Kind, RowOrder | None]:
     if settings.data:
         start = find_starting_model(settings, cache, None)
-        return start.shape, make_sampler(settings, load_data(settings, cache, start, None).train, None)
+        data = load_data(settings, cache, start, None)
+        return start.shape, data.main_kind, make_sampler(settings, data, None)
     if settings.init_from:
-        return open_model(settings.init_from).shape, None
-    return named_shape(settings.model or DEFAULT_PRESET), None
+        return open_model(settings.init_from).shape, "text", None
+    return named_shape(settings.model or DEFAULT_PRESET), "text", None
 
 
-def _context_and_fills(job: Job, sampler: Sampler | None) -> tuple[float, dict[str, float]]:
+def _assumed_epoch(settings: JobSettings) -> Epoch:
+    """Without data: full rows of text."""
+    length = settings.max_seq_len or KINDS["text"].max_seq_len
+    return Epoch(ASSUMED_EPOCH_TOKENS // length, ASSUMED_EPOCH_TOKENS // length * length, length)
+
+
+def _context_and_fills(job: Job, sampler: RowOrder | None) -> tuple[float, dict[str, float]]:
     """From the first steps. Without data, every row is taken to be one document."""
     if sampler is None:
         return job.max_seq_len / 2, {}
@@ -84,14 +98,22 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
     card = _named_card(card_name)
     file, _ = load_checked(settings.deepspeed_config)
     native_formats = ["fp16"] if card and not card.has_bf16 else ["bf16", "fp16"]
-    hardware = Hardware(ranks or batch.implied_ranks(file) or 1, native_formats, can_emulate=False)
-    shape, sampler = _shape_and_sampler(settings, cache)
-    job = resolve_job(settings, file, shape, hardware, sampler)
+    memory_limit = int(USABLE_MEMORY_SHARE * card.memory_gib * 2**30) if card else None
+    hardware = Hardware(ranks or batch.implied_ranks(file) or 1, native_formats, "cuda", memory_limit)
+    shape, kind, sampler = _inputs(settings, cache)
+    stage = stage_of(kind, settings.init_from is not None, settings)
+    job = resolve_job(
+        settings, file, shape, hardware, stage, epoch_of(sampler) if sampler else _assumed_epoch(settings)
+    )
     size, schedule, checkpointing = job.size, job.schedule, settings.gradient_checkpointing
     context, fills = _context_and_fills(job, sampler)
     steps = schedule.total_steps if sampler or schedule.recipe.length_unit != "epochs" else None
 
-    notes = [job.precision_notice, schedule.recipe.step_size_warning(schedule.tokens_per_step)]
+    notes = [job.precision_notice, *(job.warnings if steps else [])]
+    if not steps and batch.step_is_auto(file, settings):
+        notes.append(f"the step and the rate are for a run of {show_count(ASSUMED_EPOCH_TOKENS)} tokens an epoch")
+    if job.fits_micro_batch and not card:
+        notes.append("the micro-batch depends on the card's memory: give --card")
     timing: StepTime | None = None
     if card and job.precision == "fp32":
         notes.append(f"there is no rate for the {card_name} in fp32, and so no time")
@@ -108,7 +130,8 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
             checkpointing=checkpointing,
         )
         if timing.host_seconds > timing.device_seconds:
-            notes.append("the card would wait for the host: raise --micro-batch-size, or --tokens-per-step")
+            flags = "--micro-batch-size" if size.accumulation_steps > 1 else "--tokens-per-step"
+            notes.append(f"the card would wait for the host; a larger {flags} would keep it busy")
     seconds = steps * timing.seconds if steps and timing else None
     ways = splits(size.rows_per_step, size.ranks)
     return {
@@ -129,5 +152,50 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
         "step_time": asdict(timing) if timing else None,
         "estimated_seconds": seconds,
         "estimated_cost": seconds / 3600 * settings.price_per_hour if seconds and settings.price_per_hour else None,
+        "reasons": job.reasons if steps else [],
         "notes": list(filter(None, notes)),
     }
+
+
+def plan_for_hours(
+    settings: JobSettings, cache: Cache, ranks: int | None, card_name: str, hours: float, data_bytes: float | None
+) -> dict[str, Any]:
+    """The plan of the run that suits that time, with a `recommendation`. Here --tokens is how many the data has."""
+    corpus: budget.CorpusSize | None = None
+    if settings.tokens:
+        corpus = budget.CorpusSize(settings.tokens)
+    elif data_bytes:
+        corpus = budget.CorpusSize.from_bytes(data_bytes)
+    elif settings.data:
+        corpus = budget.CorpusSize.of_files(settings.data)
+    tokenising = corpus.tokenising_seconds if corpus else 0.0
+    seconds = hours * 3600 - tokenising - budget.START_UP_SECONDS
+    if seconds <= 0:
+        raise InputError(
+            f"--hours {hours:g} leaves no time to train: starting takes about {show_seconds(budget.START_UP_SECONDS)}, "
+            f"and tokenising {show_seconds(tokenising)}. Give more hours, or `minimind-ds prepare` the data beforehand."
+        )
+
+    def planner(model: str | None, tokens: int) -> dict[str, Any]:
+        run = settings.model_copy(update={"data": [], "model": model, "tokens": tokens})
+        plan = make_plan(run, cache, ranks, card_name)
+        if plan["estimated_seconds"] is None:
+            raise InputError(f"--hours needs a rate, and there is none for the {card_name} in fp32")
+        return plan
+
+    model, tokens = budget.recommend(settings, planner, seconds, corpus)
+    plan = planner(model, tokens)
+    if corpus is None:
+        plan["notes"].append("tokenising is not counted: give --tokens, --data-size or --data")
+    elif plan["estimated_seconds"] < 0.9 * seconds:
+        plan["notes"].append(f"the data is too little for that time: more than {budget.MAX_EPOCHS} passes add little")
+    plan["recommendation"] = {
+        "model": model or settings.init_from,
+        "tokens": tokens,
+        "tokens_per_parameter": tokens / plan["parameters"],
+        "data_tokens": round(corpus.tokens) if corpus else None,
+        "epochs": tokens / max(1, corpus.tokens) if corpus else None,
+        "tokenising_seconds": tokenising if corpus else None,
+        "command": budget.train_command(settings, model, tokens, plan["ranks"]),
+    }
+    return plan

@@ -16,7 +16,8 @@ from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import LOSS
 from minimind_ds.run_files import METRICS, read_lines
 from minimind_ds.train.checkpoint.folders import Checkpoint, read_checkpoint
-from minimind_ds.train.inputs import find_starting_model, load_data, make_sampler
+from minimind_ds.train.data import load_data, make_sampler
+from minimind_ds.train.inputs import find_starting_model
 from minimind_ds.train.run_spec import choose_objective
 
 
@@ -44,8 +45,8 @@ def first_step_errors(settings: TrainSettings) -> Errors:
     start = find_starting_model(settings, cache, checkpoint)
     data = load_data(settings, cache, start, state.identity)
     objective = choose_objective(settings, start, data)
-    model = Transformer(start.shape, start.weights(state.identity.seed))
-    planned = make_sampler(settings, data.train, state.identity).step(Position(), state.rows_per_step)
+    model = Transformer(start.shape, start.weights(state.identity.seed, state.recipe))
+    planned = make_sampler(settings, data, state.identity).step(Position(), state.rows_per_step)
     step = objective.prepare(planned, lambda: model)
     loss = torch.zeros(())
     for piece in each_piece(step.pieces):

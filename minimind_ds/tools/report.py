@@ -67,6 +67,7 @@ class RunView:
             return format(values[-1], style) if len(values) else "-"
 
         rates = series(self.metrics, "tokens_per_second")
+        best = self.best_step()
         return {
             "status": self.info.get("status", "starting"),
             "step": last("step", ",.0f"),
@@ -75,9 +76,17 @@ class RunView:
             "tokens/s": f"{np.median(rates) if len(rates) else 0:,.0f}",
             "loss": last("loss", ".4f"),
             "held-out loss": last("valid_loss", ".4f"),
+            "best held-out loss": f"{best[1]:.4f} at step {best[0]:,}" if best else last("valid_loss", ".4f"),
             "perplexity": last("valid_perplexity", ",.1f"),
             "bits a byte": last("valid_bits_per_byte", ".3f"),
         }
+
+    def best_step(self) -> tuple[int, float] | None:
+        """The step with the lowest held-out loss, and that loss, unless it is the last that was evaluated."""
+        losses = series(self.metrics, "valid_loss")
+        if not len(losses) or losses[-1] == losses.min():
+            return None
+        return int(self.metrics["step"][np.nanargmin(self.metrics["valid_loss"])]), float(losses.min())
 
     def samples(self) -> list[Record]:
         """The latest sample texts."""
@@ -88,11 +97,34 @@ class RunView:
         return [event for event in self.events if event["kind"] not in ("sample", "documents")][-SHOWN_EVENTS:]
 
 
+def comparison_warnings(runs: Sequence[RunView]) -> list[str]:
+    """Why these runs' losses cannot be read side by side, if they cannot."""
+
+    def differ(key: str) -> bool:
+        return len({run.info[key] for run in runs if run.info.get(key)}) > 1
+
+    if differ("tokenizer_fingerprint"):
+        return [
+            "These runs have different tokenizers, so their losses and perplexities do not compare. "
+            "Bits per byte do, on the same held-out text."
+        ]
+    warnings = []
+    if differ("data_fingerprint"):
+        warnings.append("These runs train on different data, so their training losses do not compare.")
+    if differ("valid_fingerprint"):
+        warnings.append(
+            "These runs hold out different data, so their held-out figures do not compare. "
+            "Give them one --valid, or use `minimind-ds eval` on one file."
+        )
+    return warnings
+
+
 def write_report(folders: Sequence[Path], out: Path) -> list[RunView]:
     """Write the page to `out`, and return the runs as read."""
     runs = [RunView.read(folder) for folder in folders]
     charts = {}
-    for key, title, factor in CHARTS:
+    of_sources = sorted({key for run in runs for key in run.metrics if key.startswith("valid_loss/")})
+    for key, title, factor in (*CHARTS, *((key, f"Held-out loss of {key.partition('/')[2]}", 1) for key in of_sources)):
         curves = [run.curve(key, factor) for run in runs]
         if any(len(xs) for xs, _ in curves):
             charts[title] = svg_chart(curves, "tokens")
@@ -101,7 +133,9 @@ def write_report(folders: Sequence[Path], out: Path) -> list[RunView]:
     source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True).from_string(source)
     with atomic_file(out) as partial:
-        page = template.render(runs=runs, charts=charts, settings=settings, colour=colour)
+        page = template.render(
+            runs=runs, charts=charts, settings=settings, colour=colour, warnings=comparison_warnings(runs)
+        )
         partial.write_text(page, encoding="utf-8", errors="replace")
     return runs
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, nullcontext
 
 import torch
 
@@ -51,7 +51,7 @@ class Assembly:
         self._console = console
         self._folder = folder
         self._cleanup = cleanup
-        self.memory = MemoryGuard(spec.job.size, spec.settings.gradient_checkpointing, self._limit(), console.warn)
+        self.memory = MemoryGuard(spec.job.size, spec.settings.gradient_checkpointing, spec.memory_limit, console.warn)
         self.journal = Journal(folder, console, spec.settings, spec.job.schedule, spec.start.shape, self._peak_flops())
 
     def build_loop(self, resumed: Checkpoint | None) -> Loop:
@@ -95,13 +95,6 @@ class Assembly:
             journal=journal,
         )
 
-    def _limit(self) -> int:
-        """--memory-limit in bytes, on the rank that has the least."""
-        limit = self._spec.settings.memory_limit
-        if limit <= 1:
-            limit *= devices.total_memory(self._cluster.device, self._cluster.local_size)
-        return min(self._cluster.gather(int(limit)))
-
     def _peak_flops(self) -> float | None:
         device = self._cluster.device
         card = find_card(devices.name(device)) if device.type == "cuda" else None
@@ -120,7 +113,8 @@ class Assembly:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
         paths = paths_to_try(self._cluster.device, job.precision, compiled, fixed_shape=job.batching == "packed")
-        return warm_up.ready_model(paths)
+        with self.memory.quietly() if job.fits_micro_batch else nullcontext():
+            return warm_up.ready_model(paths)
 
     def _saver(self, engine: Engine) -> Saver:
         spec = self._spec
@@ -138,7 +132,7 @@ class Assembly:
     def _evaluator(self, engine: Engine) -> Evaluator:
         spec = self._spec
         return Evaluator(
-            examples=spec.data.valid,
+            data=spec.data,
             objective=spec.objective,
             tokenizer=spec.start.tokenizer,
             model_copy=engine.model_copy,
@@ -154,7 +148,7 @@ class Assembly:
 
     def _show(self, overview: Overview, resumed: Checkpoint | None) -> None:
         for topic, line in overview.summary().items():
-            self._console.say(f"{topic:<7} {line}")
+            self._console.say(f"{topic:<7} " + line.replace("\n", "\n" + " " * 8))
         for remark in self._spec.data.remarks:
             self.journal.announce("note", f"note: {remark}")
         for warning in overview.warnings():

@@ -26,6 +26,7 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.data import Data
 from minimind_ds.train.guards.memory import MemoryGuard
 from minimind_ds.train.schedule import Schedule
 
@@ -109,7 +110,7 @@ class Evaluation:
 class Evaluator:
     """Evaluates a run from time to time, on a copy of its model."""
 
-    examples: Examples | None
+    data: Data
     objective: Objective
     tokenizer: Tokenizer
     model_copy: Policy
@@ -124,28 +125,52 @@ class Evaluator:
 
     def is_due(self, state: RunState) -> bool:
         """Whether `state` should be evaluated, and has not been."""
-        if self.examples is None or state.step in (0, state.evaluated_step):
+        if not self.data.valid_fingerprint or state.step in (0, state.evaluated_step):
             return False
         every = self.every or max(MIN_STEPS_BETWEEN, self.schedule.total_steps // 10)
         return state.step % every == 0 or self.schedule.is_over(state)
 
     def run(self, state: RunState) -> Evaluation | None:
         """None if a stop request cuts it short."""
-        assert self.examples is not None
         model = self.model_copy()
-        rows = self.memory.size.micro_batch_size
-        figures = evaluate(
-            model, self.objective, self.examples, self.cluster, rows, self.precision, lambda: self.stop.reason
-        )
+        figures = self._figures(model)
         if figures is None:
             return None
         sample = None
         if self.cluster.is_leader and math.isfinite(figures[LOSS]):
             try:
-                sample = sample_text(model, self.examples, self.tokenizer)
+                sample = sample_text(model, self._sets()[0], self.tokenizer)
             except Exception as error:  # a sample is only for show
                 self.warn(f"no sample at step {state.step} ({type(error).__name__}: {error})")
         del model
         devices.release_memory(self.cluster.device)
         target, perplexity = self.target_perplexity, figures.get("perplexity", math.inf)
         return Evaluation(figures, sample, reached_target=target is not None and perplexity <= target)
+
+    def _sets(self) -> list[Examples]:
+        """All that is evaluated on."""
+        return list(filter(None, [self.data.valid, *(source.held_out for source in self.data.mixed_sources)]))
+
+    def _figures(self, model: Transformer) -> dict[str, float] | None:
+        """Those of --valid, or else of the sources by their shares; and each source's own loss."""
+        rows, each_set = self.memory.size.micro_batch_size, []
+        for examples in self._sets():
+            own = evaluate(
+                model, self.objective, examples, self.cluster, rows, self.precision, lambda: self.stop.reason
+            )
+            if own is None:
+                return None
+            each_set.append(own)
+        sources = [source for source in self.data.mixed_sources if source.held_out]
+        figures = each_set.pop(0) if self.data.valid else _weighted(each_set, [source.share for source in sources])
+        return figures | {f"{LOSS}/{source.name}": own[LOSS] for source, own in zip(sources, each_set, strict=True)}
+
+
+def _weighted(each_set: list[dict[str, float]], shares: list[float]) -> dict[str, float]:
+    def mean(values: Iterable[float]) -> float:
+        return sum(value * share for value, share in zip(values, shares, strict=True)) / sum(shares)
+
+    figures = {name: mean(own[name] for own in each_set) for name in each_set[0]}
+    if "perplexity" in figures:
+        figures["perplexity"] = math.exp(mean(math.log(own["perplexity"]) for own in each_set))
+    return figures

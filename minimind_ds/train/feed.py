@@ -12,7 +12,7 @@ from minimind_ds.config.settings import Batching
 from minimind_ds.data.sample.collate import MicroBatch, collate
 from minimind_ds.data.sample.layout import Layout, fill, lay_out
 from minimind_ds.data.sample.prefetch import Prefetcher
-from minimind_ds.data.sample.sampler import Position, Range, Sampler, Step
+from minimind_ds.data.sample.sampler import Position, Range, RowOrder, Step
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class StepBatches:
 class Feed:
     """Lays steps out and reads their tokens, a little ahead of training."""
 
-    def __init__(self, sampler: Sampler, batching: Batching, rank: int, device: torch.device) -> None:
+    def __init__(self, sampler: RowOrder, batching: Batching, rank: int, device: torch.device) -> None:
         self._sampler = sampler
         self._batching = batching
         self._rank = rank

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from minimind_ds.config import batch, engine_config, precision, recipe
+from minimind_ds.config import batch, engine_config, precision, recipe, sizing
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
-from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import Batching, JobSettings
-from minimind_ds.data.sample.sampler import Sampler
+from minimind_ds.config.sizing import Epoch, Sizing
+from minimind_ds.config.stages import Stage
 from minimind_ds.model.presets import ModelShape
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.guards.memory import Footprint
 from minimind_ds.train.schedule import Schedule
+
+MIN_RANK_FILL = 0.8
 
 
 @dataclass(frozen=True)
@@ -24,21 +26,26 @@ class Hardware:
 
     ranks: int
     native_formats: Collection[str]  # the 16-bit formats that the device has
-    can_emulate: bool  # whether it will run the others, however slowly
+    device_type: str
+    memory_limit: int | None  # bytes a rank; None if a plan names no card
 
 
 @dataclass(frozen=True)
 class Job:
     """The choices, the same on all ranks."""
 
+    training_stage: Stage
     max_seq_len: int
     size: BatchSize
+    fits_micro_batch: bool  # whether the micro-batch is "auto"
     batching: Batching
     precision: Precision
     precision_notice: str | None
-    stage: int
+    stage: int  # ZeRO's
     schedule: Schedule
     footprint: Footprint
+    reasons: list[str]  # for the choices that nobody stated
+    warnings: list[str]
 
 
 def resolve_job(
@@ -46,36 +53,69 @@ def resolve_job(
     file: DeepSpeedFile,
     shape: ModelShape,
     hardware: Hardware,
-    sampler: Sampler | None,
+    stage: Stage,
+    epoch: Epoch,
     saved: RunState | None = None,
     stop_at_target: bool = False,
 ) -> Job:
-    """Flags beat the file. What neither states comes from the `saved` state, or from the defaults.
+    """Flags beat the file. What neither states comes from the `saved` state, or from the defaults."""
+    if saved:
+        sized = sizing.resumed(settings, file, hardware.ranks, epoch, saved.recipe, saved.rows_per_step)
+        chosen = recipe.restated(settings, file, saved.recipe)
+    else:
+        sized = sizing.new(settings, file, hardware.ranks, epoch, stage, shape.hidden_size)
+        chosen = recipe.new(settings, file, stage, sized.run, shape.hidden_size)
+    rows = sized.size.rows_per_step
+    schedule = Schedule(chosen, rows * epoch.max_seq_len, epoch.targets, epoch.steps(rows), epoch.ends, stop_at_target)
+    if saved:
+        schedule = schedule.warming_up_again(saved)
 
-    A plan may have no data, and so no `sampler`. Then an epoch is taken to be one step of text with full rows.
-    """
-    kind: Kind = sampler.examples.kind if sampler else "text"
-    length = sampler.examples.max_seq_len if sampler else settings.max_seq_len or KINDS[kind].max_seq_len
+    arithmetic, notice = precision.choose(
+        settings.precision, file, hardware.native_formats, can_emulate=hardware.device_type == "cpu"
+    )
+    zero_stage = engine_config.effective_stage(file, arithmetic)
+    footprint = Footprint(
+        shape, epoch.max_seq_len, arithmetic, zero_stage, hardware.ranks, chosen.optimizer, file.offloads_optimizer
+    )
 
-    rows_per_step = saved.rows_per_step if saved else None
-    if settings.tokens_per_step:
-        rows_per_step = max(1, round(settings.tokens_per_step / length))
-    size = batch.resolve(file, hardware.ranks, settings.micro_batch_size, settings.accumulation_steps, rows_per_step)
-
-    tokens_per_step = size.rows_per_step * length
-    tokens_per_epoch = sampler.examples.targets if sampler else tokens_per_step
-    steps_per_epoch = sampler.steps_per_epoch(size.rows_per_step) if sampler else 1
-    chosen = recipe.resolve(settings, file, kind, tokens_per_epoch, steps_per_epoch, saved.recipe if saved else None)
-
-    arithmetic, notice = precision.choose(settings.precision, file, hardware.native_formats, hardware.can_emulate)
-    stage = engine_config.effective_stage(file, arithmetic)
+    size, reasons = sized.size, list(sized.reasons)
+    # A run of the first recipe keeps its micro-batch too, and so its very bits.
+    fits_micro_batch = batch.micro_batch_is_auto(file, settings) and (
+        chosen.version > 1 or settings.micro_batch_size == "auto"
+    )
+    if fits_micro_batch:
+        cap = footprint.rows_that_fit(hardware.memory_limit, settings.gradient_checkpointing, hardware.device_type)
+        size = replace(size, micro_batch_cap=cap)
+        reasons.append("the micro-batch is as large as the device holds and gains from")
+    if not saved:
+        reasons += recipe.reasons(settings, file, stage)
+    warnings = [
+        None if saved else sizing.step_size_warning(sized.run, shape.hidden_size),
+        _idle_ranks_warning(sized, epoch.max_seq_len),
+    ]
     return Job(
-        max_seq_len=length,
+        training_stage=stage,
+        max_seq_len=epoch.max_seq_len,
         size=size,
+        fits_micro_batch=fits_micro_batch,
         batching=settings.batching,
         precision=arithmetic,
         precision_notice=notice,
-        stage=stage,
-        schedule=Schedule(chosen, tokens_per_step, tokens_per_epoch, steps_per_epoch, stop_at_target),
-        footprint=Footprint(shape, length, arithmetic, stage, size.ranks, chosen.optimizer, file.offloads_optimizer),
+        stage=zero_stage,
+        schedule=schedule,
+        footprint=footprint,
+        reasons=reasons,
+        warnings=list(filter(None, warnings)),
+    )
+
+
+def _idle_ranks_warning(sized: Sizing, max_seq_len: int) -> str | None:
+    size = sized.size
+    room = size.rows_per_rank * size.ranks
+    if size.rows_per_step >= size.ranks and (not sized.by_rule or size.rows_per_step / room >= MIN_RANK_FILL):
+        return None
+    return (
+        f"a step of {size.rows_per_step} rows is too small to fill {size.ranks} ranks: "
+        f"{1 - size.rows_per_step / room:.0%} of their work is filler. "
+        f"Use fewer ranks, or --tokens-per-step {room * max_seq_len}, which changes the update."
     )

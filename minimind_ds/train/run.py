@@ -13,6 +13,7 @@ from minimind_ds.config.lint import load_checked
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError, Paused, RankError
+from minimind_ds.model.folder import BEST
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.device import is_out_of_memory
 from minimind_ds.runtime.signals import StopRequest
@@ -165,6 +166,11 @@ class Run:
             message = f"saved and stopped at step {state.step}; run again without --stop-after to go on"
         else:
             message = f"finished at step {state.step}; the model is in {out / 'model'}"
+            if state.best_step not in (None, state.step):
+                message += (
+                    f". Step {state.best_step} had the best held-out loss, {state.best_valid_loss:.4f}: "
+                    f"that model is {out / BEST}"
+                )
         journal.close()
         journal.announce(ending, message)
         self._set_status(ending, message, state)

@@ -11,7 +11,8 @@ import torch
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import TrainSettings
-from minimind_ds.data.sample.sampler import Sampler
+from minimind_ds.config.stages import stage_of
+from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
@@ -25,8 +26,9 @@ from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.folders import Checkpoint
 from minimind_ds.train.checkpoint.identity import RunIdentity
 from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.train.data import Data, epoch_of, load_data, make_sampler
 from minimind_ds.train.guards.memory import require_host_memory
-from minimind_ds.train.inputs import Data, StartingModel, find_starting_model, load_data, make_sampler
+from minimind_ds.train.inputs import StartingModel, find_starting_model
 from minimind_ds.train.job import Hardware, Job, resolve_job
 
 # Settings that steer the loop, and so must agree between ranks for their collectives to match.
@@ -49,10 +51,11 @@ class RunSpec:
     file: DeepSpeedFile
     start: StartingModel
     data: Data
-    sampler: Sampler
+    sampler: RowOrder
     objective: Objective
     job: Job
     reader_version: int
+    memory_limit: int  # bytes, on the rank that has the least
 
     @property
     def first_state(self) -> RunState:
@@ -60,8 +63,8 @@ class RunSpec:
         recipe = self.job.schedule.recipe
         identity = RunIdentity(
             tokenizer=self.start.tokenizer.fingerprint,
-            data=self.data.train.fingerprint,
-            held_out=self.data.held_out,
+            data=self.data.fingerprint,
+            held_out=sum(source.held_out_count for source in self.data.sources),
             shape=self.start.shape,
             initial_weights=self.start.base_digest,
             seed=self.sampler.seed,
@@ -70,6 +73,7 @@ class RunSpec:
             objective=self.objective.name,
             reader_version=self.reader_version,
             data_order=self.sampler.order,
+            data_weights=[source.share for source in self.data.mixed_sources],
         )
         return RunState(
             identity=identity,
@@ -80,12 +84,12 @@ class RunSpec:
 
     def first_weights(self) -> Weights:
         """The weights before step 1."""
-        return self.start.weights(self.sampler.seed)
+        return self.start.weights(self.sampler.seed, self.job.schedule.recipe)
 
     def write_model(self, folder: Path, weights: Weights) -> None:
         """Save `weights` as a model of this run."""
-        trained = {"max_seq_len": self.job.max_seq_len, "kind": self.data.train.kind}
-        stop_ids = stop_ids_of(self.start.tokenizer, KINDS[self.data.train.kind].uses_chat_template)
+        trained = {"max_seq_len": self.job.max_seq_len, "kind": self.data.model_kind}
+        stop_ids = stop_ids_of(self.start.tokenizer, KINDS[self.data.model_kind].uses_chat_template)
         write_model_folder(folder, self.start.shape, weights, self.start.tokenizer, stop_ids, trained)
 
 
@@ -105,14 +109,18 @@ def specify_run(
     check_shape = partial(require_host_memory, available=host_memory)
     start = cluster.run_on_leader(lambda: find_starting_model(settings, cache, resumed, check_shape))
 
+    memory_limit = min(cluster.gather(_memory_limit(settings, cluster)))
+    hardware = Hardware(cluster.size, devices.native_formats(cluster.device), cluster.device.type, memory_limit)
+
     def on_this_rank() -> RunSpec:
         data = load_data(settings, cache, start, saved.identity if saved else None)
-        sampler = make_sampler(settings, data.train, saved.identity if saved else None)
-        hardware = Hardware(cluster.size, devices.native_formats(cluster.device), cluster.device.type == "cpu")
-        job = resolve_job(settings, file, start.shape, hardware, sampler, saved, settings.stop_at_target)
-        return RunSpec(
-            settings, file, start, data, sampler, choose_objective(settings, start, data), job, cache.reader_version
+        sampler = make_sampler(settings, data, saved.identity if saved else None)
+        stage = stage_of(data.main_kind, start.base_digest is not None, settings)
+        job = resolve_job(
+            settings, file, start.shape, hardware, stage, epoch_of(sampler), saved, settings.stop_at_target
         )
+        objective = choose_objective(settings, start, data)
+        return RunSpec(settings, file, start, data, sampler, objective, job, cache.reader_version, memory_limit)
 
     spec = cluster.run_on_all(on_this_rank)
     cluster.require_same(
@@ -129,6 +137,13 @@ def specify_run(
     if resumed:
         _require_same_run(spec, resumed)
     return spec
+
+
+def _memory_limit(settings: TrainSettings, cluster: Cluster) -> int:
+    """--memory-limit in bytes."""
+    if settings.memory_limit > 1:
+        return int(settings.memory_limit)
+    return int(settings.memory_limit * devices.total_memory(cluster.device, cluster.local_size))
 
 
 def _require_same_run(spec: RunSpec, resumed: Checkpoint) -> None:

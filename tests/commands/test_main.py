@@ -61,7 +61,7 @@ def test_bad_flags_are_named_together(flags, message):
 
 
 def test_a_rank_number_after_a_bare_deepspeed_flag_is_taken():
-    assert parsed("train --data a --out o --deepspeed --local_rank 0").deepspeed_config == "zero2.json"
+    assert parsed("train --data a --out o --deepspeed --local_rank 0").deepspeed_config == "zero2_auto.json"
 
 
 @pytest.mark.parametrize(("typed", "meant"), [("chat", "generate --chat"), ("trian", "train")])

@@ -5,11 +5,11 @@ from helpers import ROOT, ds_json, metrics, train
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minimind_ds.config import batch, deepspeed_file, precision, recipe
+from minimind_ds.config import auto, batch, deepspeed_file, engine_config, precision, recipe
 from minimind_ds.config.deepspeed_keys import SCHEMA, ZERO
-from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.lint import lint, lint_batch, load_checked
 from minimind_ds.config.settings import JobSettings
+from minimind_ds.config.stages import PRETRAINING
 from minimind_ds.errors import InputError
 
 SHIPPED = sorted((ROOT / "ds_configs").glob("*.json"))
@@ -33,8 +33,10 @@ def test_shipped_files_are_clean_and_plain_deepspeed(path):
     from deepspeed.runtime.config import DeepSpeedConfig
 
     file, findings = load_checked(path.name)
-    size, theirs = batch.resolve(file, 1), DeepSpeedConfig(str(path))
     assert not findings
+    size = batch.resolve(file, 1)
+    # DeepSpeed itself takes no "auto", and gets that file only with our numbers in it.
+    theirs = DeepSpeedConfig(engine_config.build(file, size, "fp32", 1.0, 1000) if batch.has_auto(file) else str(path))
     assert (size.micro_batch_size, size.rows_per_step) == (
         theirs.train_micro_batch_size_per_gpu,
         theirs.train_batch_size,
@@ -139,19 +141,25 @@ def test_precision(tmp_path, flag, content, native, expected, notice):
     assert (chosen, bool(message)) == (expected, notice)
 
 
+def new_recipe(file, **flags):
+    run = recipe.RunSize(recipe.Length(1, "epochs"), steps=10, tokens_per_step=100, positions=1000, max_seq_len=50)
+    return recipe.new(JobSettings(**flags), file, PRETRAINING, run, width=32)
+
+
 def test_flags_beat_the_json_and_the_json_beats_defaults(tmp_path):
     blocks = {
         "optimizer": {"type": "Adam", "params": {"lr": 2e-4, "betas": [0.8, 0.9]}},
         "scheduler": {"type": "WarmupCosineLR", "params": {"total_num_steps": 50, "warmup_num_steps": 5}},
     }
-    chosen = recipe.resolve(JobSettings(warmup_steps=7), loaded(tmp_path, blocks), "text", 1000, 10)
-    assert chosen == recipe.Recipe("adamw", 2e-4, 7, "cosine", beta1=0.8, beta2=0.9, length=50, length_unit="steps")
+    chosen = new_recipe(loaded(tmp_path, blocks), warmup_steps=7)
+    stated = {"beta1": 0.8, "beta2": 0.9, "length": 50, "length_unit": "steps"}
+    assert chosen == recipe.Recipe("adamw", 2e-4, 7, "cosine", **stated, version=2)
 
 
 def test_muons_rate_in_a_json_stays_muons(tmp_path):
     file = loaded(tmp_path, {"optimizer": {"type": "Muon", "params": {"lr": 0.02}}})
-    assert recipe.resolve(JobSettings(), file, "text", 1000, 10).muon_lr == 0.02
-    assert recipe.resolve(JobSettings(optimizer="adamw"), file, "text", 1000, 10).lr == KINDS["text"].rates["adamw"]
+    assert new_recipe(file).muon_lr == 0.02
+    assert new_recipe(file, optimizer="adamw").lr == auto.rate("adamw", 1000, 100, 32)
 
 
 @pytest.mark.parametrize(("scaling", "factor"), [("none", 1), ("sqrt", 2), ("linear", 4)])

@@ -22,7 +22,7 @@ class QuietStates:
     def prepare(self, step, policy):
         assert policy().shape.layers == 2
         rows = step.rows[::2]
-        return replace(step, rows=rows, targets=sum(map(step.examples.count_targets, rows)))
+        return replace(step, rows=rows, targets=sum(int(step.examples.targets_of(row).sum()) for row in rows))
 
     def denominator(self, step):
         return len(step.rows)

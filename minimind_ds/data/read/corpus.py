@@ -144,7 +144,8 @@ class Corpus:
             if self.kind not in (None, kind):
                 earlier = next(iter(self.tally.styles))
                 raise InputError(
-                    f"{place}: {reading.style} after {earlier}. Text and conversations train in separate runs."
+                    f"{place}: {reading.style} after {earlier}. Text and conversations train in separate runs, or as "
+                    "separate --data entries with --data-weights."
                 )
             self.kind = kind
         self.tally.add(reading, place)

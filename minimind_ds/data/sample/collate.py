@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from minimind_ds.config.batch import IGNORE
-from minimind_ds.data.sample.examples import Examples, Segment
+from minimind_ds.data.sample.examples import Readable, Segment
 from minimind_ds.data.sample.layout import Layout
 from minimind_ds.data.sample.packing import each_piece
 
@@ -72,7 +72,7 @@ def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int) -> Micr
     )
 
 
-def collate(layout: Layout, examples: Examples) -> MicroBatch:
+def collate(layout: Layout, examples: Readable) -> MicroBatch:
     """Read the pieces of `layout`, and pad them to its shape."""
     rows = [[segment for piece in each_piece(row) for segment in examples.read(piece)] for row in layout.rows]
     return batch_of(rows, layout.height, layout.width)

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from minimind_ds.config.batch import IGNORE, ceil_div
 from minimind_ds.config.kinds import Kind
 from minimind_ds.data.sample.conversation_cuts import cut_conversations
-from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, START, Piece, Pieces, cut, numbers_within
+from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Piece, Pieces, cut, numbers_within
 from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
@@ -37,13 +37,24 @@ class SamplePrompt(NamedTuple):
     stop_ids: list[int]
 
 
-class Examples(Protocol):
+class Readable(Protocol):
+    """What a step's pieces are read from."""
+
+    max_seq_len: int
+
+    def read(self, piece: Piece) -> list[Segment]:
+        """The piece's tokens. The segments' lengths add up to the piece's."""
+
+    def targets_of(self, pieces: Pieces) -> Ids:
+        """How many positions of each piece have a target."""
+
+
+class Examples(Readable, Protocol):
     """A set of things to train on. Lengths count positions: n tokens are n - 1 inputs, each with a target."""
 
     kind: Kind
     count: int
     targets: int  # in all examples together
-    max_seq_len: int
     fingerprint: str
     slots: int  # what the sampler shuffles; see `pieces_in`
 
@@ -55,12 +66,6 @@ class Examples(Protocol):
 
     def pieces_in(self, slots: Ids) -> Pieces:
         """Every piece is in exactly one slot, and a slot holds about one. Examples that are never cut are slots."""
-
-    def read(self, piece: Piece) -> list[Segment]:
-        """The piece's tokens. The segments' lengths add up to the piece's."""
-
-    def count_targets(self, pieces: Pieces) -> int:
-        """How many positions of `pieces` have a target."""
 
     def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
         """The start of `piece`, for the model to go on from."""
@@ -139,8 +144,8 @@ class Texts(_StoredExamples):
         tokens = self.store.tokens[self._span(piece)].astype(np.int64)
         return [Segment(tokens[:-1], tokens[1:])]
 
-    def count_targets(self, pieces: Pieces) -> int:
-        return int(pieces[:, LENGTH].sum())
+    def targets_of(self, pieces: Pieces) -> Ids:
+        return pieces[:, LENGTH]
 
     def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
         (segment,) = self.read(piece._replace(start=0))
@@ -158,11 +163,13 @@ class Conversations(_StoredExamples):
         self.slots = self.count
         self.targets = 0
         self._lengths = np.zeros(len(store), np.int32)
+        self._targets = np.zeros(len(store), np.int32)
         for first in range(0, len(store), CUT_AT_ONCE):
             offsets = store.offsets[first : first + CUT_AT_ONCE + 1]
             documents = np.arange(first, first + len(offsets) - 1)
             cuts = cut_conversations(store.masks[offsets[0] : offsets[-1]], offsets - offsets[0], max_seq_len)
             self._lengths[documents] = np.maximum(0, cuts.kept_tokens - 1)
+            self._targets[documents] = cuts.kept_targets
             included = self._includes(documents)
             self.targets += int(cuts.kept_targets[included].sum())
             self.lost_targets += int(cuts.lost_targets[included].sum())
@@ -180,10 +187,8 @@ class Conversations(_StoredExamples):
         tokens, is_target = self.store.tokens[span].astype(np.int64), self.store.masks[span]
         return [Segment(tokens[:-1], np.where(is_target[1:], tokens[1:], IGNORE))]
 
-    def count_targets(self, pieces: Pieces) -> int:
-        firsts = (self.store.offsets[pieces[:, EXAMPLE]] + pieces[:, START] + 1).tolist()
-        spans = zip(firsts, pieces[:, LENGTH].tolist(), strict=True)
-        return sum(int(np.count_nonzero(self.store.masks[first : first + length])) for first, length in spans)
+    def targets_of(self, pieces: Pieces) -> Ids:
+        return self._targets[pieces[:, EXAMPLE]].astype(np.int64)
 
     def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
         (segment,) = self.read(piece)

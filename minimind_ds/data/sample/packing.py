@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -43,6 +43,19 @@ class Rows:
 
     def __getitem__(self, row: int) -> Pieces:
         return self.pieces[self.bounds[row] : self.bounds[row + 1]]
+
+    @staticmethod
+    def joined(parts: Sequence[Rows]) -> Rows:
+        """The rows of all `parts`, one after another."""
+        pieces = np.concatenate([np.zeros((0, 3), np.int64), *(part.pieces for part in parts)])
+        counts = np.concatenate([np.zeros(1, np.int64), *(np.diff(part.bounds) for part in parts)])
+        return Rows(pieces, np.cumsum(counts))
+
+    def reordered(self, order: NDArray[np.int64]) -> Rows:
+        """With row `order[i]` in place i."""
+        counts = np.diff(self.bounds)[order]
+        pieces = self.pieces[self.bounds[order].repeat(counts) + numbers_within(counts)]
+        return Rows(pieces, np.append(0, np.cumsum(counts)))
 
     def digest(self) -> str:
         """A hash by which a checkpoint knows that the plan is still the same."""

@@ -6,6 +6,7 @@ corpus is quick to find. A step is the next few rows.
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minimind_ds.config.batch import ceil_div
-from minimind_ds.data.sample.examples import Examples
+from minimind_ds.data.sample.examples import Examples, Readable
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, cut, pack
 from minimind_ds.data.sample.shuffle import permuted
 
@@ -38,7 +39,7 @@ Range = tuple[Position, Position]  # from the first, up to but without the secon
 class Step:
     """The rows of one optimizer step, on all ranks together."""
 
-    examples: Examples  # what the rows' pieces are read from
+    examples: Readable  # what the rows' pieces are read from
     rows: list[Pieces]
     targets: int
     start: Position
@@ -69,37 +70,38 @@ def skip_past(position: Position, ranges: Sequence[Range]) -> Position:
     return position
 
 
-class Sampler:
-    """The order in which a run meets its examples. Every rank works out the same one, with no communication."""
+class RowOrder(ABC):
+    """The order in which a run meets its rows. Every rank works out the same one, with no communication."""
 
-    def __init__(self, examples: Examples, seed: int, window_size: int = WINDOW_SIZE, order: int = BY_EXAMPLE) -> None:
+    has_epochs = True  # whether a position's epoch ever moves on
+
+    def __init__(self, examples: Readable, targets_per_epoch: int, seed: int, order: int, windows: int) -> None:
         self.examples = examples
+        self.targets_per_epoch = targets_per_epoch
         self.seed = seed
         self.order = order
-        self._shuffled = examples.count if order == BY_EXAMPLE else examples.slots
-        self.windows = ceil_div(self._shuffled, window_size)
+        self.windows = windows  # in an epoch
         self._latest: tuple[tuple[int, int], Rows] | None = None
+
+    @abstractmethod
+    def _plan_window(self, epoch: int, window: int) -> Rows: ...
 
     def window(self, epoch: int, window: int) -> Rows:
         """The rows of one window."""
         latest = self._latest  # read once: the prefetch thread shares it
         if latest and latest[0] == (epoch, window):
             return latest[1]
-        count, width = self._shuffled, self.examples.max_seq_len
-        places = np.arange(count * window // self.windows, count * (window + 1) // self.windows)
-        drawn = permuted(places, count, self.seed, epoch)
-        if self.order == BY_EXAMPLE:
-            ids = self.examples.ids(drawn)
-            pieces = cut(ids, self.examples.lengths(ids), width)
-        else:
-            pieces = self.examples.pieces_in(drawn)
-        rows = pack(pieces, pieces[:, LENGTH], width, self.seed, epoch, window)
+        rows = self._plan_window(epoch, window)
         self._latest = ((epoch, window), rows)
         return rows
 
-    def steps_per_epoch(self, rows_per_step: int) -> int:
+    def rows_per_epoch(self) -> int:
         """Exact for one window; for more, an estimate from the first."""
-        return max(1, ceil_div(len(self.window(0, 0)) * self.windows, rows_per_step))
+        return max(1, len(self.window(0, 0)) * self.windows)
+
+    def steps_per_epoch(self, rows_per_step: int) -> int:
+        """As exact as `rows_per_epoch`."""
+        return ceil_div(self.rows_per_epoch(), rows_per_step)
 
     def digest(self, position: Position) -> str:
         """A hash of the window that `position` lies in."""
@@ -123,7 +125,8 @@ class Sampler:
                 position = Position(position.epoch + 1)
                 if rows:
                     break
-        return Step(self.examples, rows, self.examples.count_targets(np.concatenate(rows)), start, position)
+        targets = int(self.examples.targets_of(np.concatenate(rows)).sum())
+        return Step(self.examples, rows, targets, start, position)
 
     def steps(self, position: Position, rows_per_step: int, passed_over: Sequence[Range] = ()) -> Iterator[Step]:
         """Steps without end. They leave out the ranges of `passed_over`."""
@@ -140,3 +143,24 @@ class Sampler:
             if step.start.epoch:
                 return
             yield step
+
+
+class Sampler(RowOrder):
+    """One set of examples, shuffled anew for each epoch."""
+
+    examples: Examples
+
+    def __init__(self, examples: Examples, seed: int, window_size: int = WINDOW_SIZE, order: int = BY_EXAMPLE) -> None:
+        self._shuffled = examples.count if order == BY_EXAMPLE else examples.slots
+        super().__init__(examples, examples.targets, seed, order, windows=ceil_div(self._shuffled, window_size))
+
+    def _plan_window(self, epoch: int, window: int) -> Rows:
+        count, width = self._shuffled, self.examples.max_seq_len
+        places = np.arange(count * window // self.windows, count * (window + 1) // self.windows)
+        drawn = permuted(places, count, self.seed, epoch)
+        if self.order == BY_EXAMPLE:
+            ids = self.examples.ids(drawn)
+            pieces = cut(ids, self.examples.lengths(ids), width)
+        else:
+            pieces = self.examples.pieces_in(drawn)
+        return pack(pieces, pieces[:, LENGTH], width, self.seed, epoch, window)

@@ -35,7 +35,10 @@ def prepared_store_path(names: Sequence[str]) -> Path | None:
     """The store that `names` is, or None if they are raw files."""
     stores = [path for name in names if is_store(path := Path(name).expanduser())]
     if stores and len(names) > 1:
-        raise InputError(f"{stores[0]} is a prepared store, which must be the only path. Prepare the files together.")
+        raise InputError(
+            f"{stores[0]} is a prepared store, which must be the only path. Prepare the files together, or train "
+            "with --data-weights."
+        )
     return stores[0] if stores else None
 
 
@@ -55,16 +58,21 @@ class Cache:
 
     def tokenizer_for(self, names: Sequence[str], vocabulary_size: int) -> Tokenizer:
         """A prepared store's own tokenizer, or one trained on the files."""
-        if prepared := prepared_store_path(names):
+        return self.tokenizer_for_sources([names], vocabulary_size)
+
+    def tokenizer_for_sources(self, sources: Sequence[Sequence[str]], vocabulary_size: int) -> Tokenizer:
+        """One for all the sources of a mixture: that of the first prepared store, or one trained on all files."""
+        if prepared := next(filter(None, map(prepared_store_path, sources)), None):
             return TokenStore(prepared).tokenizer
         if vocabulary_size < MIN_VOCABULARY:
             raise InputError(f"a vocabulary of {vocabulary_size} is too small to train; the least is {MIN_VOCABULARY}")
-        corpus = self._corpus(names)
-        path = self.folder / "tokenizers" / f"{json_digest([corpus.identity(), vocabulary_size])[:24]}.model"
+        corpora = [self._corpus(names) for names in sources]
+        key = json_digest([*(corpus.identity() for corpus in corpora), vocabulary_size])[:24]
+        path = self.folder / "tokenizers" / f"{key}.model"
         model = _read_with_digest(path)
         if model is None:
             with self._building(path, "--cache-dir"):
-                model = _read_with_digest(path) or self._train_tokenizer(corpus, vocabulary_size, path)
+                model = _read_with_digest(path) or self._train_tokenizer(corpora, vocabulary_size, path)
         return from_sentencepiece(model, str(path))
 
     def store_for(self, names: Sequence[str], tokenizer: Tokenizer, out: Path | None = None) -> TokenStore:
@@ -87,9 +95,9 @@ class Cache:
     def _corpus(self, names: Sequence[str]) -> Corpus:
         return Corpus(names, self.settings, self.on_progress, self.reader_version)
 
-    def _train_tokenizer(self, corpus: Corpus, vocabulary_size: int, path: Path) -> bytes:
+    def _train_tokenizer(self, corpora: list[Corpus], vocabulary_size: int, path: Path) -> bytes:
         self.say(f"training a tokenizer of {vocabulary_size:,} tokens")
-        documents = (document for _, document in corpus.documents("sampling"))
+        documents = (document for corpus in corpora for _, document in corpus.documents("sampling"))
         model = train_tokenizer(documents, vocabulary_size).sentencepiece or b""
         for file, content in ((path, model), (path.with_suffix(".sha256"), hashlib.sha256(model).digest())):
             with atomic_file(file) as partial:

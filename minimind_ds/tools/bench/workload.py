@@ -14,12 +14,13 @@ import torch
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.sample.examples import Texts
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.sample.sampler import Position, Sampler, Step
+from minimind_ds.data.sample.sampler import Position, RowOrder, Sampler, Step
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import write_json
 from minimind_ds.model.presets import ModelShape
-from minimind_ds.train import inputs
+from minimind_ds.train.data import load_data, make_sampler
+from minimind_ds.train.inputs import find_starting_model
 
 CEILING_SECONDS = 0.25
 
@@ -30,7 +31,7 @@ class Workload:
 
     folder: Path
     shape: ModelShape
-    sampler: Sampler
+    sampler: RowOrder
     train_flags: list[str]
 
     @property
@@ -56,17 +57,18 @@ def _write_pieces(path: Path, steps: list[Step]) -> int:
 
 def prepare(settings: JobSettings, cache: Cache, folder: Path) -> Workload:
     """Tokenise the data, and write into `folder` what the peers read."""
-    start = inputs.find_starting_model(settings, cache, None)
-    data = inputs.load_data(settings, cache, start, None)
-    if not isinstance(data.train, Texts) or not isinstance(data.valid, Texts):
+    start = find_starting_model(settings, cache, None)
+    data = load_data(settings, cache, start, None)
+    train = data.sources[0].train
+    if not isinstance(train, Texts) or not isinstance(data.valid, Texts):
         raise InputError("bench needs text, and enough of it to hold some out")
     folder.mkdir(parents=True)
     write_json(folder / "config.json", start.shape.to_config())
     _write_pieces(folder / "valid.npz", list(Sampler(data.valid, 0).epoch_steps(64)))
-    flags = ["--data", str(data.train.store.path), "--model", str(folder / "config.json")]
-    flags += ["--max-seq-len", str(data.train.max_seq_len), "--report-to", "none"]
+    flags = ["--data", str(train.store.path), "--model", str(folder / "config.json")]
+    flags += ["--max-seq-len", str(train.max_seq_len), "--report-to", "none"]
     flags += ["--valid", str(data.valid.store.path)] if settings.valid else []
-    return Workload(folder, start.shape, inputs.make_sampler(settings, data.train, None), flags)
+    return Workload(folder, start.shape, make_sampler(settings, data, None), flags)
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:

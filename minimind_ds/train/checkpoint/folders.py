@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import shutil
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from safetensors.torch import load_file
 
 from minimind_ds import files
 from minimind_ds.errors import InputError, RunError
-from minimind_ds.model.folder import CHECKPOINT_STATE, OPTIMIZER, WEIGHTS, numbered_checkpoints, save_tensors
+from minimind_ds.model.folder import BEST, CHECKPOINT_STATE, OPTIMIZER, WEIGHTS, numbered_checkpoints, save_tensors
 from minimind_ds.model.layers import Weights
 from minimind_ds.train.checkpoint.state import RunState
 
@@ -120,7 +121,17 @@ class Checkpoints:
         except OSError:
             self.make_room()
             self._write(state, write_model, moments)
+        self._link_best(state.best_step)
         self.prune(state.best_step)
+
+    def _link_best(self, step: int | None) -> None:
+        """For other programs. We go by the newest state, so a disk without links loses nothing."""
+        link = self.run / BEST
+        with suppress(OSError):
+            if link.is_symlink():
+                link.unlink()
+            if step is not None:
+                link.symlink_to(self.path(step).relative_to(self.run))
 
     def _write(self, state: RunState, write_model: Callable[[Path], None], moments: Weights) -> None:
         with files.atomic_folder(self.path(state.step)) as folder:
@@ -132,6 +143,7 @@ class Checkpoints:
         """Replace the state of a saved step whose tensors have not changed."""
         folder = self.path(state.step)
         _write_state(folder, state, files.read_json(folder / CHECKPOINT_STATE)["files"])
+        self._link_best(state.best_step)
 
     def prune(self, best_step: int | None, keep: int = KEPT) -> None:
         """Keep the newest `keep`, the best, and the last healthy ones."""

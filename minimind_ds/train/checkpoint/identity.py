@@ -31,6 +31,7 @@ class RunIdentity(BaseModel):
     objective: str = "next token"
     reader_version: int = 1  # how its files were read
     data_order: int = 1
+    data_weights: list[float] = []  # a mixture's shares
 
     @model_validator(mode="before")
     @classmethod

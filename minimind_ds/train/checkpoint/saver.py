@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from minimind_ds.data.sample.sampler import Sampler
+from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import RunError
 from minimind_ds.files import atomic_folder
@@ -37,7 +37,7 @@ class Saver:
         engine: Engine,
         cluster: Cluster,
         journal: Journal,
-        sampler: Sampler,
+        sampler: RowOrder,
         first_weights: Callable[[], Weights],
         write_model: Callable[[Path, Weights], None],
     ) -> None:

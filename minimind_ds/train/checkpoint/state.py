@@ -88,6 +88,8 @@ class RunState(BaseModel):
         changes = self._recipe_changes(current)
         if self.guard.passed_over and self._recipe_or_batch_changed(current):
             changes.append("the data that rollbacks passed over is trained on after all")
+        if (again := current.recipe.second_warmup) and again != self.recipe.second_warmup:
+            changes.append(f"the rate had fallen, so it warms up again over {again.steps} steps")
         if current.valid_fingerprint != self.valid_fingerprint:
             changes.append("other held-out data, so the best loss starts anew")
         return changes
@@ -108,7 +110,7 @@ class RunState(BaseModel):
     def _recipe_or_batch_changed(self, current: RunState) -> bool:
         """Whether anything changes that could cure a divergence. A mere new length does not."""
         same_length = replace(current.recipe, length=self.recipe.length, length_unit=self.recipe.length_unit)
-        return same_length != self.recipe or current.rows_per_step != self.rows_per_step
+        return bool(same_length.changes_from(self.recipe)) or current.rows_per_step != self.rows_per_step
 
     def _recipe_changes(self, current: RunState) -> list[str]:
         changes = current.recipe.changes_from(self.recipe)

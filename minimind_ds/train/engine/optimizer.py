@@ -22,6 +22,7 @@ from minimind_ds.train.engine.muon import orthogonalise
 from minimind_ds.train.engine.zero_internals import ShardSlice
 
 ADAMW_UPDATE_RMS = 0.2
+QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 MAX_STACK_ELEMENTS = 1 << 24
 
 
@@ -84,9 +85,10 @@ class ShardOptimizer(torch.optim.Optimizer):
                 if "momentum" in self.state[shard]:
                     self._muon(shard, shard.grad, decay)
                 else:
-                    self._adamw(shard, shard.grad, decay)
+                    factor = self.recipe.embedding_rate_factor if group["role"] == "embeddings" else 1.0
+                    self._adamw(shard, shard.grad, self.rate * factor, decay / factor)
 
-    def _adamw(self, shard: Tensor, gradient: Tensor, decay: float) -> None:
+    def _adamw(self, shard: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
         state = self.state[shard]
         adamw(
             params=[shard],
@@ -101,7 +103,7 @@ class ShardOptimizer(torch.optim.Optimizer):
             beta1=self.recipe.beta1,
             beta2=self.recipe.beta2,
             eps=self.recipe.eps,
-            lr=self.rate,
+            lr=rate,
             weight_decay=decay,
         )
 
@@ -122,11 +124,16 @@ class ShardOptimizer(torch.optim.Optimizer):
         flat = torch.stack([assembled.get(part.name, place) for part, place in zip(stack, places, strict=True)])
         matrices = flat.view(len(stack), rows, columns)
         matrices.copy_(orthogonalise(matrices, self.muon_dtype))
-        if rows > columns:
-            matrices *= math.sqrt(rows / columns)  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
+        tallness = math.sqrt(max(1, rows / columns))  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
+        factors = [tallness * self._rate_factor(part) for part in stack]
+        if set(factors) != {1.0}:
+            torch._foreach_mul_(list(flat), factors)
         # Of a divided matrix, this rank takes only its own part.
         results = [part.in_whole(row) if part.name in assembled else row for part, row in zip(stack, flat, strict=True)]
         torch._foreach_copy_(places, results)
+
+    def _rate_factor(self, part: ShardSlice) -> float:
+        return self.recipe.query_key_rate_factor if part.name.endswith(QUERIES_AND_KEYS) else 1.0
 
     def _assemble(self, divided: list[ShardSlice], like_shard: Tensor) -> dict[str, Tensor]:
         """Whole, flat copies of the matrices that straddle shards. At stages 1 and 2 those are at most ranks - 1."""

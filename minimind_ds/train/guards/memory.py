@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from minimind_ds.config.batch import BatchSize, ceil_div
@@ -14,6 +16,9 @@ from minimind_ds.model.activations import activation_bytes, head_bytes
 from minimind_ds.model.presets import ModelShape
 
 NOTHING_LEFT = "Lower --max-seq-len, choose a smaller --model, or use zero2_offload.json."
+# Positions in a micro-batch above which a device is no faster.
+MAX_USEFUL_POSITIONS = {"cpu": 4096, "cuda": 131072}
+HEADROOM = 0.85  # of the limit, for what the arithmetic leaves out
 
 
 def require_host_memory(shape: ModelShape, available: int) -> None:
@@ -74,6 +79,14 @@ class Footprint:
         kept = activation_bytes(self.shape, rows, self.max_seq_len, value_bytes, checkpointing)
         return kept + head_bytes(self.shape, rows * self.max_seq_len, value_bytes, device_type)
 
+    def rows_that_fit(self, limit: int | None, checkpointing: bool, device_type: str) -> int:
+        """The largest micro-batch that is worth having within `limit` bytes, and one row at least."""
+        rows = max(1, MAX_USEFUL_POSITIONS[device_type] // self.max_seq_len)
+        room = math.inf if limit is None else limit * HEADROOM - sum(self.state_bytes().values())
+        while rows > 1 and self.activation_bytes(rows, checkpointing, device_type) > room:
+            rows -= 1
+        return rows
+
 
 @dataclass
 class MemoryGuard:
@@ -84,6 +97,16 @@ class MemoryGuard:
     limit: int  # bytes
     warn: Callable[[str], None]
     _exhausted: bool = False
+
+    @contextmanager
+    def quietly(self) -> Iterator[None]:
+        """While an "auto" micro-batch is being fitted, shrinking it is no news."""
+        warn = self.warn
+        self.warn = lambda message: warn(message) if self._exhausted else None
+        try:
+            yield
+        finally:
+            self.warn = warn
 
     def shrink(self, cause: str) -> bool:
         """Take the next measure. False if none is left."""

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from minimind_ds.config.precision import Precision
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.sample.sampler import Position, Sampler, Step
+from minimind_ds.data.sample.sampler import Position, RowOrder, Step
 from minimind_ds.objectives.objective import LOSS, Objective, Policy
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
@@ -21,7 +21,7 @@ MAX_ROWS = 64
 class Probe:
     """Every rank calls it, and gets the same answer."""
 
-    sampler: Sampler
+    sampler: RowOrder
     objective: Objective
     model_copy: Policy
     precision: Precision

@@ -172,7 +172,8 @@ class Journal:
         line = f"step {state.step}: held-out loss {figures['loss']:.4f}"
         if "perplexity" in figures:
             line += f", perplexity {figures['perplexity']:,.1f}, {figures['bits_per_byte']:.3f} bits a byte"
-        self._console.say(line)
+        by_source = [f"{name.partition('/')[2]} {loss:.4f}" for name, loss in figures.items() if "/" in name]
+        self._console.say(f"{line} ({', '.join(by_source)})" if by_source else line)
         if state.target_step == state.step:
             target = self._settings.target_perplexity
             self.announce("target", f"perplexity {target:g} reached at step {state.step}, {state.tokens:,} tokens")

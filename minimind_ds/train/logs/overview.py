@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from minimind_ds import __version__
@@ -11,7 +12,10 @@ from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import low_precision_sum_warning
 from minimind_ds.model.transformer import ComputePath
+from minimind_ds.train.data import Source
 from minimind_ds.train.run_spec import RunSpec
+
+MANY_PASSES = 10
 
 
 @dataclass(frozen=True)
@@ -26,7 +30,7 @@ class Overview:
 
     def summary(self) -> dict[str, str]:
         """The first screen, by topic."""
-        shape, data, job = self.spec.start.shape, self.spec.data, self.spec.job
+        shape, job = self.spec.start.shape, self.spec.job
         schedule, recipe = job.schedule, job.schedule.recipe
         model = f"{shape.parameters:,} parameters, {shape.layers} layers, vocabulary {shape.vocab_size:,}"
         if self.spec.settings.init_from:
@@ -37,30 +41,51 @@ class Overview:
             engine += ", gradient checkpointing"
         if self.spec.file.offloads_optimizer:
             engine += ", offload"
-        return {
+        lines = {
+            "run": job.training_stage.name,
             "model": model,
-            "data": f"{data.train.count:,} {KINDS[data.train.kind].examples_name}, "
-            f"{data.train.targets:,} target tokens; {data.valid.targets if data.valid else 0:,} held out",
+            "data": self._data_lines(),
             "batch": f"{self.size.describe()}; {job.batching}, {schedule.tokens_per_step:,} positions",
             "recipe": f"{recipe.optimizer}, rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
             f"{recipe.warmup_steps} warm-up steps of {about}{schedule.total_steps:,}",
+            "why": "\n".join(job.reasons),
             "engine": engine,
         }
+        return {topic: line for topic, line in lines.items() if line}
+
+    def _data_lines(self) -> str:
+        """One for each source."""
+        data, lines = self.spec.data, []
+        for source in data.sources:
+            held_out = source.held_out if data.mixed_sources else data.valid
+            line = f"{source.train.count:,} {KINDS[source.train.kind].examples_name}, "
+            line += f"{source.train.targets:,} target tokens; {held_out.targets if held_out else 0:,} held out"
+            if data.mixed_sources:
+                line = f"{source.name}: {source.share * 100:.3g}%, seen {self._passes(source):.3g} times; {line}"
+            lines.append(line)
+        return "\n".join(lines)
+
+    def _passes(self, source: Source) -> float:
+        """How often the whole run goes through a source of a mixture."""
+        return self.spec.job.schedule.total_targets * source.share / source.train.targets
 
     def warnings(self) -> list[str]:
         """Of the data and the settings."""
         job = self.spec.job
-        of_settings = [
-            job.schedule.recipe.step_size_warning(job.schedule.tokens_per_step),
-            low_precision_sum_warning(self.spec.file, job.precision, self.size.accumulation_steps),
+        repeats = [
+            f"{source.name} is seen {self._passes(source):.0f} times, so the model may learn it by heart"
+            for source in self.spec.data.mixed_sources
+            if self._passes(source) > MANY_PASSES
         ]
-        return [*self.spec.data.notes, *filter(None, of_settings)]
+        low_precision = low_precision_sum_warning(self.spec.file, job.precision, self.size.accumulation_steps)
+        return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, [low_precision])]
 
     def for_run_json(self, engine_config: dict[str, Any]) -> dict[str, Any]:
         """With the config that DeepSpeed was given."""
         spec, job = self.spec, self.spec.job
         settled = {
             **asdict(job.schedule.recipe),
+            "recipe_version": job.schedule.recipe.version,
             "seed": spec.sampler.seed,
             "data_order": spec.sampler.order,
             "max_seq_len": job.max_seq_len,
@@ -74,12 +99,15 @@ class Overview:
         return {
             "summary": self.summary(),
             "settings": spec.settings.model_dump(mode="json") | settled,
+            "flags": spec.settings.model_dump(mode="json", exclude_unset=True),
+            "directory": str(Path.cwd()),
             "deepspeed_config": engine_config,
             "model": spec.start.shape.to_dict(),
             "ranks": self.size.ranks,
             "device": self.device_name,
             "not_trained": spec.data.not_trained,
-            "data_fingerprint": spec.data.train.fingerprint,
+            "data_fingerprint": spec.data.fingerprint,
+            "valid_fingerprint": spec.data.valid_fingerprint,
             "tokenizer_fingerprint": spec.start.tokenizer.fingerprint,
             "versions": {"minimind-ds": __version__, **{name: version(name) for name in ("torch", "deepspeed")}},
         }

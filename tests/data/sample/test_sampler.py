@@ -130,7 +130,7 @@ def test_a_step_deep_in_100_million_documents_reads_one_window():
     class Vast:
         count, max_seq_len, asked = 100_000_000, 512, 0
         ids = staticmethod(lambda places: places)
-        count_targets = staticmethod(len)
+        targets_of = staticmethod(lambda pieces: pieces[:, 2])
 
         def lengths(self, documents):
             self.asked += len(documents)

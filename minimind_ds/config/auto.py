@@ -1,0 +1,52 @@
+"""What "auto" means for the step size and the rate. docs/performance.md has the runs that the rule was fitted on."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from minimind_ds.config.settings import OptimizerName
+
+# The step is STEP_TOKENS for a run of RUN_TOKENS, and grows as a power of the run's length.
+RUN_TOKENS = 1_000_000
+STEP_TOKENS = 1500
+STEP_EXPONENT = 0.57
+MAX_STEP_TOKENS = 1 << 20
+
+# The rate is RATES for a model of WIDTH in that run, with that step.
+WIDTH = 128
+RATES: dict[OptimizerName, float] = {"muon": 5e-3, "adamw": 2e-3}
+WIDTH_EXPONENT = -0.5
+MAX_RATE = 1e-2
+
+SHORT_RUN_STEPS, LONG_RUN_STEPS = 500, 10_000
+SHORT_AND_LONG = {
+    "momentum": (0.85, 0.95),
+    "beta1": (0.7, 0.9),
+    "beta2": (0.99, 0.95),
+    "query_key_rate_factor": (2.5, 1.0),
+}
+EMBEDDING = {"embedding_std": 0.08, "embedding_rate_factor": 4.0}
+
+
+def rows_per_step(run_tokens: float, max_seq_len: int, width: int) -> int:
+    """For a run of that many positions. A power of two, which the usual numbers of ranks divide."""
+    tokens = min(MAX_STEP_TOKENS, STEP_TOKENS * (run_tokens / RUN_TOKENS) ** STEP_EXPONENT)
+    return 1 << max(0, round(math.log2(tokens / max_seq_len)))
+
+
+def rate(optimizer: OptimizerName, run_tokens: float, step_tokens: int, width: int) -> float:
+    """The peak rate for pretraining, to two digits."""
+    exact = RATES[optimizer] * (width / WIDTH) ** WIDTH_EXPONENT
+    return float(f"{min(MAX_RATE, exact):.2g}")
+
+
+def muon_settings(steps: int) -> dict[str, Any]:
+    """The rest of the recipe for pretraining with Muon, in a run of that many steps.
+
+    A short run gains from shorter averages, and from attention that sharpens early. In a long run the latter could
+    let attention's logits grow without bound, so it gets the usual values.
+    """
+    longness = min(1.0, max(0.0, math.log(steps / SHORT_RUN_STEPS, LONG_RUN_STEPS / SHORT_RUN_STEPS)))
+    blended = {name: round(short + (long - short) * longness, 3) for name, (short, long) in SHORT_AND_LONG.items()}
+    return blended | EMBEDDING

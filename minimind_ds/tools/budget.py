@@ -1,0 +1,95 @@
+"""The model and length that suit some hours on a card. It needs no tokenizer, and reads almost none of the data."""
+
+from __future__ import annotations
+
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minimind_ds.config.settings import JobSettings, flag_name
+from minimind_ds.config.units import parse_count, show_count
+from minimind_ds.data.read import sources
+from minimind_ds.data.store.cache import prepared_store_path
+from minimind_ds.files import read_json
+from minimind_ds.model.presets import PRESETS
+
+CANDIDATES = ("26m", "64m", "104m")  # smallest first
+TOKENS_A_PARAMETER = 20  # below this, a smaller model reaches a lower loss in the same time (Hoffmann et al., 2022)
+MAX_EPOCHS = 4  # later passes over the same text add little (Muennighoff et al., 2023)
+START_UP_SECONDS = 180  # assumed, for compiling, evaluations and saves
+# Both measured on the benchmark corpus, with a trained tokenizer of 6,400 (docs/performance.md).
+BYTES_A_TOKEN = 3.3
+TOKENISED_A_SECOND = 775_000
+SAMPLED_BYTES = 1 << 22
+
+
+@dataclass(frozen=True)
+class CorpusSize:
+    """How much data there is."""
+
+    tokens: float
+    needs_tokenising: bool = True
+
+    @classmethod
+    def from_bytes(cls, size: float) -> CorpusSize:
+        return cls(size / BYTES_A_TOKEN)
+
+    @classmethod
+    def of_files(cls, names: Sequence[str]) -> CorpusSize:
+        """A store says how many tokens it has. Other files are judged by their size once unpacked."""
+        tokens, needs_tokenising = 0.0, False
+        for name in names:
+            if store := prepared_store_path([name]):
+                tokens += read_json(store / "store.json").get("tokens", 0)
+                continue
+            needs_tokenising = True
+            for file in sources.expand([name], False).files:
+                with sources.open_bytes(file) as (stream, bytes_read):
+                    unpacked = len(stream.read(SAMPLED_BYTES))
+                    tokens += file.stat().st_size * unpacked / max(1, bytes_read()) / BYTES_A_TOKEN
+        return cls(tokens, needs_tokenising)
+
+    @property
+    def tokenising_seconds(self) -> float:
+        return self.tokens / TOKENISED_A_SECOND if self.needs_tokenising else 0.0
+
+
+# Gives the plan for a model (None is the settings' own) and a length in tokens.
+Planner = Callable[[str | None, int], dict[str, Any]]
+
+
+def recommend(
+    settings: JobSettings, planner: Planner, seconds: float, corpus: CorpusSize | None
+) -> tuple[str | None, int]:
+    """The largest preset that gets enough tokens, or else the smallest; and its length. A stated model is kept."""
+    candidates: Sequence[str | None] = [settings.model] if settings.model or settings.init_from else CANDIDATES
+    lengths = {model: _longest_run(model, planner, seconds, corpus) for model in candidates}
+    enough = [name for name in CANDIDATES if lengths.get(name, 0) >= TOKENS_A_PARAMETER * PRESETS[name].parameters]
+    model = enough[-1] if enough else candidates[0]
+    return model, lengths[model]
+
+
+def _longest_run(model: str | None, planner: Planner, seconds: float, corpus: CorpusSize | None) -> int:
+    tokens = 1e9
+    for _ in range(4):  # the step, and so the speed, depends a little on the length
+        tokens *= seconds / planner(model, max(1, round(tokens)))["estimated_seconds"]
+    if corpus:
+        tokens = min(tokens, MAX_EPOCHS * corpus.tokens)
+    return max(1, int(parse_count(show_count(tokens * 0.995))))  # rounded, and not upwards
+
+
+def train_command(settings: JobSettings, model: str | None, tokens: int, ranks: int) -> str:
+    """With the flags that the plan was given."""
+    given = settings.model_dump(
+        mode="json", exclude_defaults=True, include=set(JobSettings.model_fields) - {"settings"}
+    )
+    flags = {"data": ["corpus.jsonl"], "out": "runs/first", **given, "model": model, "tokens": show_count(tokens)}
+    words = ["deepspeed", "--num_gpus", str(ranks), "--module", "minimind_ds"] if ranks > 1 else ["minimind-ds"]
+    words.append("train")
+    for name, value in flags.items():
+        if isinstance(value, bool):
+            words.append(flag_name(name if value else f"no_{name}"))
+        elif value is not None:
+            words += [flag_name(name), *map(str, value if isinstance(value, list) else [value])]
+    return shlex.join(words)

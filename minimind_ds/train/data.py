@@ -1,0 +1,165 @@
+"""A run's examples: its sources, what is held out of them, and the order in which it meets them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from minimind_ds.config.kinds import KINDS, Kind
+from minimind_ds.config.settings import JobSettings
+from minimind_ds.config.sizing import Epoch
+from minimind_ds.data.sample.examples import Examples, require_targets, stored_examples
+from minimind_ds.data.sample.held_out import held_out_documents
+from minimind_ds.data.sample.mixture import MixtureSampler
+from minimind_ds.data.sample.sampler import BY_PIECE, RowOrder, Sampler
+from minimind_ds.data.store.cache import Cache
+from minimind_ds.data.store.token_store import TokenStore
+from minimind_ds.errors import InputError
+from minimind_ds.files import json_digest
+from minimind_ds.train.checkpoint.identity import RunIdentity
+from minimind_ds.train.inputs import StartingModel, source_files
+
+# Other people's models state the most positions that they take, which may be far more than they were trained on.
+MAX_ASSUMED_ROW_LENGTH = 2048
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of --data under --data-weights, or else all of --data."""
+
+    name: str
+    share: float  # of the targets
+    train: Examples
+    held_out: Examples | None
+    held_out_count: int
+
+
+@dataclass(frozen=True)
+class Data:
+    """All that a run trains and evaluates on."""
+
+    sources: list[Source]
+    valid: Examples | None  # None for a mixture without --valid, whose sources' held-out parts stand for it
+    notes: list[str]  # warnings
+    remarks: list[str]  # what else is not trained on
+    not_trained: dict[str, Any]  # the whole account of --data; for a mixture, by source
+
+    @property
+    def mixed_sources(self) -> list[Source]:
+        """Empty unless the run has several."""
+        return self.sources if len(self.sources) > 1 else []
+
+    @property
+    def main_kind(self) -> Kind:
+        """The kind with the largest share, which decides the defaults."""
+        kinds = [source.train.kind for source in self.sources]
+        return max(kinds, key=lambda kind: sum(source.share for source in self.sources if source.train.kind == kind))
+
+    @property
+    def model_kind(self) -> Kind:
+        """What the trained model is for: it can chat if any source teaches that."""
+        return "chat" if any(KINDS[source.train.kind].uses_chat_template for source in self.sources) else "text"
+
+    @property
+    def fingerprint(self) -> str:
+        if not self.mixed_sources:
+            return self.sources[0].train.fingerprint
+        return json_digest([source.train.fingerprint for source in self.sources])[:16]
+
+    @property
+    def valid_fingerprint(self) -> str:
+        """Empty if nothing is held out."""
+        if self.valid:
+            return self.valid.fingerprint
+        shares = [(source.held_out.fingerprint, source.share) for source in self.mixed_sources if source.held_out]
+        return json_digest(shares)[:16] if shares else ""
+
+
+def _row_length(
+    settings: JobSettings, stores: list[TokenStore], start: StartingModel, saved: RunIdentity | None
+) -> int:
+    length = max(KINDS[store.kind].max_seq_len for store in stores)
+    if start.base and start.base.path.is_dir() and settings.recipe_version != 1:
+        # Training on shorter rows than before would wear away what the model can do with long ones.
+        trained = start.base.trained.get("max_seq_len")
+        if all(store.kind == "text" for store in stores):
+            length = trained or MAX_ASSUMED_ROW_LENGTH
+        else:
+            length = max(length, trained or 0)
+    length = settings.max_seq_len or (saved.max_seq_len if saved else min(length, start.shape.max_positions))
+    if length > start.shape.max_positions:
+        raise InputError(f"--max-seq-len {length} is over the model's {start.shape.max_positions} positions")
+    return length
+
+
+def _source(name: str, share: float, store: TokenStore, length: int, holds_out: bool) -> Source:
+    documents = held_out_documents(store) if holds_out else np.zeros(0, np.int64)
+    train = stored_examples(store, length, without=documents)
+    require_targets(train, name)
+    held_out = stored_examples(store, length, only=documents) if len(documents) else None
+    # Held-out data is checked for damage now, since an evaluation could not stop in good order.
+    store.check_documents(documents)
+    return Source(name, share, train, held_out if held_out and held_out.targets else None, len(documents))
+
+
+def _given_valid(
+    settings: JobSettings, cache: Cache, start: StartingModel, sources: list[Source]
+) -> tuple[Examples, list[str]]:
+    """The examples of --valid, and the warnings about them."""
+    store = cache.store_for(settings.valid, start.tokenizer)
+    store.check_all()
+    valid = stored_examples(store, sources[0].train.max_seq_len)
+    require_targets(valid, "--valid")
+    if any(valid.fingerprint == source.train.fingerprint for source in sources):
+        return valid, ["--valid is the training data, so its figures are not held-out ones"]
+    return valid, store.notes
+
+
+def load_data(settings: JobSettings, cache: Cache, start: StartingModel, saved: RunIdentity | None) -> Data:
+    """Tokenise --data and --valid, unless the cache has them. Without --valid, hold a little of --data out."""
+    stores = [cache.store_for(files, start.tokenizer) for files in source_files(settings, cache)]
+    length = _row_length(settings, stores, start, saved)
+    if len(stores) > 1:
+        return _mixture(settings, cache, start, stores, length)
+    source = _source("--data", 1.0, stores[0], length, holds_out=not settings.valid)
+    valid, notes = _given_valid(settings, cache, start, [source]) if settings.valid else (source.held_out, [])
+    if valid is None:
+        notes = ["too little data to hold any out; pass --valid for held-out figures"]
+    return Data([source], valid, source.train.notes() + notes, stores[0].remarks, stores[0].not_trained)
+
+
+def _mixture(settings: JobSettings, cache: Cache, start: StartingModel, stores: list[TokenStore], length: int) -> Data:
+    """Each source has a part held out, also beside --valid, so that each has a loss of its own."""
+    sources: list[Source] = []
+    notes, remarks = [], []
+    for name, weight, store in zip(settings.data, settings.data_weights, stores, strict=True):
+        if twin := next((source for source in sources if source.train.fingerprint == store.fingerprint), None):
+            raise InputError(f"{twin.name} and {name} hold the same data. Name it once, with the sum of their weights.")
+        share = float(f"{weight / sum(settings.data_weights):.9g}")  # so that 8 2 is the same as 0.8 0.2
+        sources.append(_source(name, share, store, length, holds_out=True))
+        notes += [f"{name}: {note}" for note in sources[-1].train.notes()]
+        remarks += [f"{name}: {remark}" for remark in store.remarks]
+        if sources[-1].held_out is None:
+            notes.append(f"{name}: too little data to hold any out, so it has no held-out loss")
+    valid, valid_notes = _given_valid(settings, cache, start, sources) if settings.valid else (None, [])
+    accounts = {name: store.not_trained for name, store in zip(settings.data, stores, strict=True)}
+    return Data(sources, valid, notes + valid_notes, remarks, {"sources": accounts})
+
+
+def make_sampler(settings: JobSettings, data: Data, saved: RunIdentity | None) -> RowOrder:
+    """The seed and the order are the flags', or else the checkpoint's, or else the defaults."""
+    seed, order = (saved.seed, saved.data_order) if saved else (0, BY_PIECE)
+    if settings.seed is not None:
+        seed = settings.seed
+    if data.mixed_sources:
+        return MixtureSampler(
+            [source.train for source in data.sources], [source.share for source in data.sources], seed
+        )
+    return Sampler(data.sources[0].train, seed, order=settings.data_order or order)
+
+
+def epoch_of(sampler: RowOrder) -> Epoch:
+    """The size of one pass over the sampler's data."""
+    return Epoch(sampler.rows_per_epoch(), sampler.targets_per_epoch, sampler.examples.max_seq_len, sampler.has_epochs)

@@ -1,0 +1,82 @@
+import pytest
+from helpers import flags, metrics, same_weights, train
+
+from minimind_ds import TrainSettings
+from minimind_ds.commands.parsing import parse
+from minimind_ds.errors import InputError
+
+FILES = {
+    "a.toml": '# mine\ndata = ["语料.jsonl"]\nout = "run"\ntokens = "20M"\nlr = 1e-3\ncompile = false\n',
+    "a.yaml": "data: 语料.jsonl\nout: run\ntokens: 20M  # mine\nlr: 1e-3\ncompile: no\nseed:\n",
+    "a.JSON": '{"--data": "语料.jsonl", "out": "run", "tokens": 20000000, "lr": 0.001, "compile": false,}',
+}
+
+
+def parsed(*words):
+    return parse(TrainSettings, "train", list(map(str, words)))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("name", FILES)
+def test_every_format_as_people_save_it(tmp_path, name, encoding):
+    (tmp_path / name).write_text(FILES[name], encoding, newline="\r\n")
+    wanted = TrainSettings(data="语料.jsonl", out="run", tokens="20M", lr=1e-3, compile=False).model_dump()
+    for settings in (parsed("--settings", tmp_path / name), TrainSettings(settings=tmp_path / name)):
+        assert settings.model_dump() | {"settings": None} == wanted
+
+
+def test_flags_beat_the_file_also_when_they_repeat_a_default_or_are_its_rivals(tmp_path):
+    file = tmp_path / "a.yaml"
+    file.write_text(FILES["a.yaml"] + "batching: padded\ntokens-per-step: 4k\ndata_weights: [1]\n")
+    words = ["--compile", "--batching=packed", "--steps", 5, "--accumulation_steps", 2, "--data", "a", "b"]
+    settings = parsed("--settings", file, *words)
+    assert (settings.compile, settings.batching, settings.lr, settings.data_weights) == (True, "packed", 1e-3, [])
+    assert (settings.steps, settings.tokens, settings.accumulation_steps, settings.tokens_per_step) == (
+        5,
+        None,
+        2,
+        None,
+    )
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.toml", "epoch = 3", "no setting epoch; did you mean epochs"),
+        ("a.toml", "lr = ", "not valid TOML"),
+        ("a.yaml", "lr: 1\nlr: 2", "lr is given twice"),
+        ("a.json", '{"max-seq-len": 8, "max_seq_len": 9}', "max_seq_len is given twice"),
+        ("a.yaml", "lr: !!python/object/apply:os.getpid []", "not valid YAML"),
+        ("a.yaml", "data: {a: 1}", "one value, or a list"),
+        ("a.yaml", "- lr", "names of flags"),
+        ("a.yaml", "", "names of flags"),
+        ("a.yaml", "data: x\nout: y\nlr: -1", "--lr -1"),
+        ("a.yaml", "data: x\nout: y\nlr: yes", "not true or false"),
+        ("a.ini", "lr = 1", "end in one of"),
+        pytest.param("a.yaml", "#" * 1_000_001, "too large", id="large"),
+    ],
+)
+def test_a_bad_file_is_refused_with_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_text(content)
+    with pytest.raises(InputError, match=message):
+        parsed("--settings", tmp_path / name)
+
+
+def test_out_alone_resumes_from_any_directory_and_a_run_folder_repeats_its_run(corpus, tmp_path, monkeypatch, cli):
+    options = {"epochs": 0.3, "seed": 4, "eval_every": 3, "batching": "bucketed", "tokens_per_step": 512}
+    train(corpus, tmp_path / "whole", **options)
+    monkeypatch.chdir(corpus.parent)
+    cli("train", *flags(corpus.name, tmp_path / "parts", **options, stop_after=2))
+    monkeypatch.chdir(tmp_path)
+    cli("train", "--out", "parts", "--stop-after", 3)
+    assert "changed since" not in cli("train", "--out", "parts")
+    cli("train", "--settings", "parts", "--out", "again")
+    assert same_weights("parts", "whole") and same_weights("again", "whole")
+    assert metrics("again")[2]["valid_loss"] == metrics("whole")[2]["valid_loss"]
+    assert TrainSettings(out="parts").micro_batch_size is None  # the next machine chooses its own
+    assert cli("plan", "--settings", "parts", "--json")["tokens_per_step"] == 512
+
+
+def test_out_alone_needs_a_run(tmp_path):
+    with pytest.raises(InputError, match="--data is required"):
+        parsed("--out", tmp_path)

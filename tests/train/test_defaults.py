@@ -1,0 +1,177 @@
+"""What a run chooses when nobody says: the step, the micro-batch, the rate, the length."""
+
+import json
+from dataclasses import replace
+
+import pytest
+from helpers import ds_json, metrics, sentences, train, write_jsonl
+from hypothesis import given
+from hypothesis import strategies as st
+
+from minimind_ds.config import auto, deepspeed_file
+from minimind_ds.config.settings import JobSettings
+from minimind_ds.config.sizing import Epoch
+from minimind_ds.config.stages import CONTINUED_PRETRAINING, FINE_TUNING, PRETRAINING
+from minimind_ds.errors import InputError
+from minimind_ds.model.folder import open_model
+from minimind_ds.model.presets import PRESETS
+from minimind_ds.train.job import Hardware, resolve_job
+
+CARD = Hardware(1, ["bf16"], "cuda", memory_limit=20 * 10**9)
+EPOCH = Epoch(rows=2_000_000, targets=10**9, max_seq_len=512)
+
+
+def job(file="zero2_auto.json", hardware=CARD, stage=PRETRAINING, epoch=EPOCH, **flags):
+    return resolve_job(JobSettings(**flags), deepspeed_file.load(file), PRESETS["26m"], hardware, stage, epoch)
+
+
+def settled(out):
+    return json.loads((out / "run.json").read_text())["settings"]
+
+
+@given(ranks=st.integers(1, 64), gigabytes=st.integers(1, 140), tokens=st.integers(1, 10**12), cpu=st.booleans())
+def test_the_step_and_the_recipe_never_depend_on_the_hardware(ranks, gigabytes, tokens, cpu):
+    hardware = Hardware(ranks, [] if cpu else ["fp16"], "cpu" if cpu else "cuda", gigabytes * 10**9)
+    there, here = job(hardware=hardware, tokens=tokens), job(tokens=tokens)
+    assert there.schedule == here.schedule
+    rows = there.size.micro_batch_size
+    memory = sum(there.footprint.state_bytes().values()) + there.footprint.activation_bytes(rows, False, "cuda")
+    assert rows == 1 or cpu or memory <= hardware.memory_limit
+    assert not [warning for warning in there.warnings if "far from" in warning]
+    assert there.size.rows_per_step >= ranks or "too small to fill" in there.warnings[0]
+
+
+def test_longer_runs_get_larger_steps_and_wider_models_lower_rates():
+    steps = [job(tokens=10**power).schedule.tokens_per_step for power in range(5, 12)]
+    assert steps == sorted(set(steps))
+    rates = [auto.rate("muon", 1e9, 65536, width) for width in (128, 512, 768)]
+    assert rates == sorted(set(rates), reverse=True)
+
+
+def test_the_micro_batch_fills_the_card_and_accumulation_follows():
+    small, large = (job(hardware=replace(CARD, memory_limit=size * 10**9)).size for size in (3, 20))
+    assert small.rows_per_step == large.rows_per_step == large.micro_batch_size
+    assert 16 <= small.micro_batch_size <= 32 and small.accumulation_steps > 1
+
+
+AUTO = {"train_batch_size": "auto", "train_micro_batch_size_per_gpu": "auto", "gradient_accumulation_steps": "auto"}
+
+
+@pytest.mark.parametrize(
+    ("keys", "flags", "rows", "micro_batch"),  # on two ranks; a step of None is the rule's
+    [
+        (AUTO, {}, None, 64),
+        (AUTO | {"train_micro_batch_size_per_gpu": 4}, {}, None, 4),
+        (AUTO | {"gradient_accumulation_steps": 3}, {}, 48, 8),
+        (AUTO | {"train_batch_size": 40}, {}, 40, 20),
+        (AUTO, {"steps": 100}, 32, 16),
+        (AUTO, {"steps": 100, "micro_batch_size": 3}, 12, 3),
+        (AUTO, {"accumulation_steps": 5}, 80, 8),
+        (AUTO, {"tokens_per_step": 5120}, 10, 5),
+        ({}, {}, 32, 8),
+        ({"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 3}, {}, 24, 4),
+        ({"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 3}, {"tokens_per_step": "auto"}, None, 4),
+        ({"train_micro_batch_size_per_gpu": 4, "gradient_accumulation_steps": 3}, {"micro_batch_size": "auto"}, 24, 12),
+    ],
+)
+def test_numbers_stay_in_force(tmp_path, keys, flags, rows, micro_batch):
+    size = job(ds_json(tmp_path / "ds.json", **keys), replace(CARD, ranks=2), **flags).size
+    assert (size.rows_per_step, size.micro_batch_size) == (rows or job().size.rows_per_step, micro_batch)
+
+
+def test_the_step_size_warning_names_the_step_that_auto_takes():
+    (warning,) = job("zero2.json", tokens="10B").warnings
+    assert f"far from the {job(tokens='10B').schedule.tokens_per_step:,} " in warning
+    assert not job(steps=5).warnings
+
+
+def test_the_same_step_has_the_same_recipe_under_any_file():
+    assert job("zero3.json", tokens_per_step=4096).schedule == job(tokens_per_step=4096).schedule
+    assert job("zero3.json", steps=7).schedule == job(steps=7).schedule
+
+
+def test_a_small_fine_tune_gets_enough_steps_and_a_large_one_an_epoch():
+    small = Epoch(rows=7, targets=2500, max_seq_len=1024)
+    assert job(stage=FINE_TUNING, epoch=small).schedule.total_steps >= FINE_TUNING.min_steps
+    assert job(stage=FINE_TUNING, epoch=small, epochs=1).schedule.total_steps == 7
+    assert job(stage=FINE_TUNING).schedule.recipe.length == 1
+
+
+def test_the_first_recipe_is_the_first_releases():
+    recipe = job("zero2.json", recipe_version=1).schedule.recipe
+    assert (recipe.lr, recipe.momentum, recipe.beta1, recipe.beta2) == (3e-3, 0.95, 0.9, 0.95)
+    assert (recipe.embedding_std, recipe.embedding_rate_factor, recipe.query_key_rate_factor) == (0.02, 1, 1)
+
+
+def test_the_first_screen_says_why_and_a_resume_keeps_the_step(corpus, tmp_path, capsys):
+    train(corpus, tmp_path, stop_after=1, memory_limit="100GB")
+    screen = capsys.readouterr()
+    assert "run     pretraining" in screen.out and "the step suits a run of" in screen.out and not screen.err
+    first = settled(tmp_path)
+    train(corpus, tmp_path, stop_after=2, epochs=500, tokens_per_step="auto")
+    assert all(settled(tmp_path)[key] == first[key] for key in ("tokens_per_step", "lr", "warmup_steps"))
+    with pytest.raises(InputError, match="began with --recipe-version 2"):
+        train(corpus, tmp_path, recipe_version=1)
+
+
+def test_continued_pretraining_is_gentle_and_keeps_the_row_length(corpus, trained_run, tmp_path, capsys):
+    train(corpus, tmp_path, init_from=trained_run, max_seq_len=None, stop_after=1)
+    assert "run     continued pretraining" in capsys.readouterr().out
+    chosen = settled(tmp_path)
+    assert (chosen["max_seq_len"], chosen["lr"]) == (32, CONTINUED_PRETRAINING.rates["muon"])
+
+
+@pytest.mark.parametrize("epochs", [0.25, 1.5])
+def test_a_fraction_of_an_epoch(corpus, tmp_path, epochs):
+    train(corpus, tmp_path / "whole", tokens_per_step="100k")
+    train(corpus, tmp_path / "run", epochs=epochs, tokens_per_step=512)
+    assert 0 <= sum(metrics(tmp_path / "run", "tokens")) - epochs * metrics(tmp_path / "whole")[0]["tokens"] < 512
+    rates = metrics(tmp_path / "run", "lr")
+    assert rates[-1] < max(rates) / 2
+
+
+def test_an_extended_run_warms_up_again_and_resumes_in_the_middle_of_that(corpus, tmp_path, capsys):
+    options = {"lr": 0.01, "tokens_per_step": 32}
+    for name, stops in (("whole", [None]), ("parts", [11, 12, None])):
+        train(corpus, tmp_path / name, steps=10, **options)
+        for stop in stops:
+            train(corpus, tmp_path / name, steps=50, stop_after=stop or 16, **options)
+        assert capsys.readouterr().out.count("warms up again over 4 steps") == 1
+        assert metrics(tmp_path / name, "lr")[10:] == pytest.approx([0.0025, 0.005, 0.0075, 0.01, 0.01, 0.01])
+
+
+def test_a_run_that_is_extended_before_its_rate_fell_is_the_longer_run(corpus, tmp_path):
+    train(corpus, tmp_path, steps=10, stop_after=3, lr=0.01, tokens_per_step=32)
+    train(corpus, tmp_path, steps=50, stop_after=5)
+    assert metrics(tmp_path, "lr") == [0.01] * 5
+
+
+def test_best_is_the_best_checkpoint_wherever_a_model_is_taken(corpus, tmp_path, capsys, cli):
+    out = tmp_path / "run"
+    unlike = write_jsonl(tmp_path / "valid.jsonl", ["QZ JV KW" * 3] * 5)  # it grows worse as the corpus is learnt
+    train(corpus, out, steps=12, eval_every=2, valid=[unlike], lr=0.02)
+    losses = {record["step"]: record["valid_loss"] for record in metrics(out) if "valid_loss" in record}
+    best = min(losses, key=losses.get)
+    assert f"Step {best} had the best held-out loss" in capsys.readouterr().out.splitlines()[-1]
+    assert (out / "best").resolve() == out / f"checkpoints/step-{best}"
+    (out / "best").unlink()  # as in a copy that dropped the link
+    assert open_model(out / "best").path == out / f"checkpoints/step-{best}"
+    assert cli("eval", out / "best", "--data", unlike, "--json")["loss"] == pytest.approx(losses[best], rel=1e-5)
+    assert f"step {best} had the best" in cli("report", out)
+    assert f"at step {best}<" in (out / "report.html").read_text()
+
+
+def test_best_before_any_evaluation_is_refused(corpus, tmp_path):
+    train(corpus, tmp_path, steps=5, stop_after=1)
+    with pytest.raises(InputError, match="no held-out loss yet"):
+        open_model(tmp_path / "best")
+
+
+def test_the_report_warns_of_losses_that_do_not_compare(corpus, trained_run, tmp_path, cli):
+    other = write_jsonl(tmp_path / "other.jsonl", [text.upper() for text in sentences(80, seed=5)])
+    train(corpus, tmp_path / "same", steps=1)
+    train(other, tmp_path / "data", steps=1, tokenizer=trained_run)
+    train(other, tmp_path / "tokenizer", steps=1)
+    for name, words in (("same", None), ("data", "different data"), ("tokenizer", "different tokenizers")):
+        warnings = cli("report", trained_run, tmp_path / name, "--out", tmp_path / "r.html", "--json")["warnings"]
+        assert (words in warnings[0] and words in (tmp_path / "r.html").read_text()) if words else not warnings
