@@ -21,7 +21,7 @@ def _check_first_record(settings: TrainSettings) -> None:
     is_raw = not any(Path(name).expanduser().joinpath("store.json").exists() for name in settings.data)
     # A resumed run may read by an earlier reader's rules.
     if is_alone and is_raw and not any(settings.out.glob("checkpoints/step-*")):
-        Corpus(settings.data, settings).check_first_record()
+        Corpus(settings.data, settings, as_prompts=bool(settings.reward)).check_first_record()
 
 
 def run_training(settings: TrainSettings) -> RunResult:

@@ -10,6 +10,7 @@ from minimind_ds.interrupts import ended_by_signals
 
 TOKENIZER_FILES = ["tokenizer*", "special_tokens_map.json", "chat_template.jinja"]
 MODEL_FILES = [*TOKENIZER_FILES, "config.json", "model*.safetensors", "model.safetensors.index.json"]
+MODEL_FILES += ["adapter_config.json", "adapter_model.safetensors"]
 
 
 def locate(name: str | Path, patterns: list[str]) -> Path:

@@ -11,7 +11,8 @@ from minimind_ds.data.store.cache import Cache
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.transformer import Transformer, initial_weights
-from minimind_ds.train.inputs import find_starting_model, load_data, make_sampler
+from minimind_ds.train.data import load_data, make_sampler
+from minimind_ds.train.inputs import find_starting_model
 
 RATE, DECAY, CLIPPING, ROWS = 1e-2, 0.5, 0.1, 8
 # The relative errors allowed in a step's gradient norm, and in how far each tensor has moved after the last step.
@@ -31,10 +32,20 @@ def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=
     """`changes` must name a DeepSpeed file that clips at CLIPPING."""
     chosen = settings(corpus, out, **changes)
     recipe = {"lr": RATE, "schedule": "constant", "warmup_steps": 0, "weight_decay": DECAY, "optimizer": optimizer}
-    train(corpus, out, steps=steps, tokens_per_step=ROWS * chosen.max_seq_len, micro_batch_size=2, **recipe, **changes)
+    train(
+        corpus,
+        out,
+        steps=steps,
+        tokens_per_step=ROWS * chosen.max_seq_len,
+        micro_batch_size=2,
+        recipe_version=1,
+        **recipe,
+        **changes,
+    )
     cache = Cache(chosen)
     beginning = find_starting_model(chosen, cache, None)
-    documents = load_data(chosen, cache, beginning, None).train
+    data = load_data(chosen, cache, beginning, None)
+    documents = data.sources[0].train
     start = initial_weights(beginning.shape, 0)
     model = Transformer(beginning.shape, start)
     # Each saved matrix is optimized apart, though the model fuses some of them.
@@ -42,10 +53,10 @@ def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=
     momenta = {name: torch.zeros_like(w) for name, w in weights.items() if optimizer == "muon" and "proj" in name}
     groups = [{"params": [w], "weight_decay": DECAY * (w.ndim > 1)} for n, w in weights.items() if n not in momenta]
     adamw = torch.optim.AdamW(groups, lr=RATE, betas=(0.9, 0.95))
-    planned = make_sampler(chosen, documents, None).steps(Position(), ROWS)
+    planned = make_sampler(chosen, data, None).steps(Position(), ROWS)
     for logged_norm, step in zip(metrics(out, "grad_norm"), planned, strict=False):
         for piece in each_piece(step.pieces):
-            inputs, targets = map(torch.from_numpy, documents.read(piece)[0])
+            inputs, targets = map(torch.from_numpy, documents.read(piece)[0][:2])
             logits = model.lm_head(model(inputs[None], DocumentBounds(torch.arange(len(inputs))[None])))[0]
             (F.cross_entropy(logits, targets, reduction="sum") / step.targets).backward()
         norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING))

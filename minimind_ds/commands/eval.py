@@ -10,7 +10,7 @@ from minimind_ds.config.settings import CacheSettings
 
 
 class Flags(CacheSettings):
-    """Loss, perplexity and bits per byte of a model on some data."""
+    """Loss, perplexity and bits per byte of a model on some data. On preference pairs, DPO's loss and accuracy."""
 
     model: Positional[str]
     """A run folder, checkpoint, model folder, hub name or upstream .pth."""
@@ -20,6 +20,8 @@ class Flags(CacheSettings):
     """For a .pth, which comes with none."""
     max_seq_len: PositiveInt | None = None
     """Positions in a row. Default: what the model was trained with."""
+    reference: str | None = None
+    """For pairs: the model that rewards are relative to. Default: the one that DPO or LoRA started from."""
     as_json: JsonFlag = False
 
 
@@ -30,7 +32,7 @@ def run(flags: Flags) -> int:
     from minimind_ds.tools.evaluate import evaluate_saved
 
     figures = evaluate_saved(
-        LoadedModel(flags.model, flags.tokenizer), flags.data, Cache(flags, note), flags.max_seq_len
+        LoadedModel(flags.model, flags.tokenizer), flags.data, Cache(flags, note), flags.max_seq_len, flags.reference
     )
     if flags.as_json:
         print_json(figures)

@@ -34,7 +34,7 @@ class Flags(CacheSettings):
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
-    from minimind_ds.data.sample.summary import summarise, with_mask
+    from minimind_ds.data.sample.summary import shown_example, summarise
     from minimind_ds.data.store.cache import Cache, prepared_store_path
     from minimind_ds.data.store.token_store import may_become_store
     from minimind_ds.data.tokenize.tokenizer import load_tokenizer
@@ -53,7 +53,7 @@ def run(flags: Flags) -> int:
     store = cache.store_for(flags.paths, tokenizer, out)
     store.check_all()
     facts = summarise(store, flags.max_seq_len or KINDS[store.kind].max_seq_len)
-    samples = [with_mask(store, document) for document in range(min(flags.show, len(store)))]
+    samples = [shown_example(store, number) for number in range(min(flags.show, store.examples))]
     for message in facts["notes"]:
         note(f"warning: {message}")
     for message in facts["remarks"]:

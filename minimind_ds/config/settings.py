@@ -21,6 +21,7 @@ from pydantic import (
 )
 
 from minimind_ds.config.field_template import field_names
+from minimind_ds.config.lora import Projection
 from minimind_ds.config.settings_file import flags_of_run, read_flags
 from minimind_ds.config.units import Count, CountOrAuto, Memory, Seconds
 from minimind_ds.run_files import RUN
@@ -33,6 +34,12 @@ PrecisionFlag = Literal["auto", "bf16", "fp16", "fp32"]
 # Each group sets one thing.
 RIVALS = (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step"))
 WAYS_TO_READ = ("text_field", "text_template", "prompt_template")
+# The flag that chooses a way of training, and those that mean nothing without it.
+DEPENDENTS = {
+    "lora_rank": ("lora_alpha", "lora_targets"),
+    "teacher": ("distill_weight", "distill_temperature"),
+    "reward": ("group_size", "max_new_tokens", "temperature", "kl_weight"),
+}
 
 
 def _text(value: Any) -> Any:
@@ -100,7 +107,8 @@ class ReadSettings(Settings):
 
     @model_validator(mode="after")
     def _one_way_to_read(self) -> ReadSettings:
-        if (self.prompt_template is None) != (self.reply_template is None):
+        needs_no_reply = self.prompt_template and getattr(self, "reward", None)
+        if (self.prompt_template is None) != (self.reply_template is None) and not needs_no_reply:
             raise ValueError("--prompt-template and --reply-template go together")
         ways = [flag_name(name) for name in WAYS_TO_READ if getattr(self, name)]
         if len(ways) > 1:
@@ -115,7 +123,7 @@ class ReadSettings(Settings):
 
     def reading(self) -> ReadSettings:
         """Only these settings, without a subclass's."""
-        return ReadSettings(**{name: getattr(self, name) for name in ReadSettings.model_fields})
+        return ReadSettings.model_construct(**{name: getattr(self, name) for name in ReadSettings.model_fields})
 
 
 class CacheSettings(ReadSettings):
@@ -125,7 +133,48 @@ class CacheSettings(ReadSettings):
     """Where token stores are kept. Default: ~/.cache/minimind-ds."""
 
 
-class JobSettings(CacheSettings):
+class MethodSettings(Settings):
+    """LoRA, and the objectives other than next-token prediction. config/method.py has the defaults."""
+
+    lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """Train only LoRA adapters of this rank, such as 16, on the model of --init-from."""
+    lora_alpha: PositiveFloat | None = None
+    """The adapters are scaled by alpha / rank. Default: twice the rank."""
+    lora_targets: Annotated[list[Projection], BeforeValidator(_several)] = Field(default_factory=list)
+    """The projections that get adapters. Default: all seven."""
+    dpo_beta: PositiveFloat | None = None
+    """For preference pairs: higher keeps the model nearer to --init-from. Default: 0.1."""
+    dpo_loss: Literal["sum", "mean"] | None = None
+    """Whether a reply's log-probabilities are summed (default) or averaged."""
+    teacher: Name | None = None
+    """Distil from this model, which must have the same tokenizer."""
+    distill_weight: Annotated[float, Field(ge=0, le=1)] | None = None
+    """The teacher's share of the loss. Default: 0.5."""
+    distill_temperature: PositiveFloat | None = None
+    """Softens both models' distributions. Default: 1.5."""
+    reward: Names = Field(default_factory=list)
+    """Train by GRPO for the sum of these: answer, think, no-repetition, length:MIN-MAX, FILE.py:FUNCTION."""
+    group_size: Annotated[int, Field(ge=2, le=256)] | None = None
+    """Replies sampled for each prompt. Default: 8."""
+    max_new_tokens: Annotated[int, Field(ge=1, le=65536)] | None = None
+    """The longest reply that is sampled. Default: 256."""
+    temperature: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    """At which replies are sampled. Default: 1."""
+    kl_weight: NonNegativeFloat | None = None
+    """How strongly GRPO is held to --init-from. Default: 0."""
+
+    @model_validator(mode="after")
+    def _one_method(self) -> MethodSettings:
+        for chooser, dependents in DEPENDENTS.items():
+            for name in dependents:
+                if getattr(self, name) not in (None, []) and not getattr(self, chooser):
+                    raise ValueError(f"{flag_name(name)} has no effect without {flag_name(chooser)}")
+        if self.teacher and self.reward:
+            raise ValueError("--teacher and --reward choose different objectives; train them in separate runs")
+        return self
+
+
+class JobSettings(MethodSettings, CacheSettings):
     """What `train` and `plan` share. None leaves the choice to the JSON, the checkpoint or the recipe."""
 
     settings: Path | None = None
@@ -157,7 +206,7 @@ class JobSettings(CacheSettings):
     tokens_per_step: CountOrAuto | None = None
     """Step size over all ranks; accumulation is derived from it. auto goes by the model and the run's length."""
     max_seq_len: Annotated[int, Field(ge=8, le=131072)] | None = None
-    """Positions in a row. Default: 512 for text, 1024 for conversations, or that of --init-from."""
+    """Positions in a row. Default: 512 for text, 1024 for conversations, 2048 for pairs, or that of --init-from."""
     batching: Batching = "packed"
     """How a step's documents are laid out. The update is the same."""
     precision: PrecisionFlag | None = None
@@ -165,7 +214,7 @@ class JobSettings(CacheSettings):
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     optimizer: OptimizerName | None = None
-    """Default: muon for text, adamw for conversations."""
+    """Default: muon for text, else adamw."""
     lr: PositiveFloat | None = None
     """Peak learning rate, on AdamW's scale for both optimizers. Default: by the model, the stage and the step."""
     weight_decay: NonNegativeFloat | None = None
@@ -220,6 +269,14 @@ class JobSettings(CacheSettings):
         return self
 
     @model_validator(mode="after")
+    def _prompts_have_no_tokens(self) -> JobSettings:
+        if self.reward and self.tokens:
+            raise ValueError("with --reward the replies' lengths are not known beforehand; give --steps or --epochs")
+        if self.reward and self.data_weights:
+            raise ValueError("--data-weights shares out target tokens, which prompts do not have; leave it out")
+        return self
+
+    @model_validator(mode="after")
     def _no_rivals(self) -> JobSettings:
         problems = []
         for rivals in RIVALS:
@@ -237,7 +294,7 @@ class JobSettings(CacheSettings):
 
 
 class TrainSettings(JobSettings):
-    """Pretrain on text or fine-tune on conversations. The same command again resumes."""
+    """Train on text, conversations, preference pairs or prompts. The same command again resumes."""
 
     data: Names = Field(min_length=1)
     """Training data: files, folders, globs, or one prepared store."""

@@ -23,7 +23,17 @@ Flags = dict[str, Any]
 OF_ONE_CALL = ("settings", "out", "resume", "stop_after", "time_limit")
 # run.json has the values that a machine made of these. Another machine should choose again, unless they were given.
 OF_ONE_MACHINE = ("micro_batch_size", "precision", "compile", "gradient_checkpointing")
-MAY_BE_PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir")
+MAY_BE_PATHS = (
+    "data",
+    "valid",
+    "deepspeed_config",
+    "model",
+    "init_from",
+    "tokenizer",
+    "cache_dir",
+    "teacher",
+    "reward",
+)
 
 
 def read_flags(path: Path, known: Mapping[str, FieldInfo]) -> Flags:
@@ -107,5 +117,6 @@ def _seen_from(directory: Path, name: Any) -> Any:
     """A relative path means what it meant where the run was started, if it is still there."""
     if isinstance(name, list):
         return [_seen_from(directory, one) for one in name]
-    is_there = (directory / name).exists() or glob.glob(name, root_dir=directory, recursive=True)
+    file = name.rpartition(":")[0] if ".py:" in name else name  # a reward is FILE.py:FUNCTION
+    is_there = (directory / file).exists() or glob.glob(name, root_dir=directory, recursive=True)
     return str(directory / name) if is_there and directory != Path.cwd() else name

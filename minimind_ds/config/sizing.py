@@ -24,6 +24,7 @@ class Epoch:
     targets: int
     max_seq_len: int
     ends: bool = True  # a mixture's rows go on without a break
+    examples: int = 0
 
     def steps(self, rows_per_step: int) -> int:
         return ceil_div(self.rows, rows_per_step)
@@ -74,14 +75,18 @@ def new(settings: JobSettings, file: DeepSpeedFile, ranks: int, epoch: Epoch, st
     stated = recipe.stated_length(settings, file)
     length = stated or Length(1, "epochs")
     is_auto = batch.step_is_auto(file, settings)
-    if not is_auto or length.unit == "steps":
+    if not is_auto or (length.unit == "steps" and not stage.examples_per_step):
         size = _stated_size(settings, file, ranks, epoch, None)
         reasons = ["the step is not chosen by the run's length, which is given in steps"] if is_auto else []
         return Sizing(size, _run_size(length, size.rows_per_step, epoch), by_rule=False, reasons=reasons)
 
-    positions = epoch.positions_in(length)
-    rows = auto.rows_per_step(positions, epoch.max_seq_len, width)
-    reasons = [f"the step suits a run of {show_count(positions)} positions"]
+    if stage.examples_per_step:
+        rows = max(1, round(stage.examples_per_step * epoch.rows / epoch.examples))
+        reasons = [f"a step of about {rows * epoch.examples / epoch.rows:.0f} examples suits {stage.name}"]
+    else:
+        positions = epoch.positions_in(length)
+        rows = auto.rows_per_step(positions, epoch.max_seq_len, width)
+        reasons = [f"the step suits a run of {show_count(positions)} positions"]
     epochs = min(stage.max_epochs, math.ceil(stage.min_steps / epoch.steps(rows)))
     if not stated and epochs > 1:
         length = Length(epochs, "epochs")

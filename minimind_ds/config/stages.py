@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import JobSettings, OptimizerName
@@ -19,6 +19,8 @@ class Stage:
     # A default length is repeated until it has this many steps, or `max_epochs`.
     min_steps: int = 1
     max_epochs: int = 1
+    # Where a loss is a mean over pairs or prompts, "auto" is this many of them, whatever the run's length.
+    examples_per_step: int | None = None
 
 
 PRETRAINING = Stage(
@@ -41,10 +43,33 @@ FINE_TUNING = Stage(
     min_steps=40,
     max_epochs=8,
 )
+PREFERENCE_TUNING = Stage(
+    name="preference tuning",
+    optimizer="adamw",
+    rates={"muon": 1e-5, "adamw": 1e-5},
+    warmup_shares={"muon": 0.1, "adamw": 0.1},
+    min_steps=40,
+    max_epochs=3,
+    examples_per_step=16,
+)
+REINFORCEMENT = Stage(
+    name="reinforcement learning",
+    optimizer="adamw",
+    rates={"muon": 3e-5, "adamw": 3e-5},
+    warmup_shares={"muon": 0.05, "adamw": 0.05},
+    min_steps=40,
+    max_epochs=8,
+    examples_per_step=16,
+)
+BY_KIND: dict[Kind, Stage] = {"chat": FINE_TUNING, "pairs": PREFERENCE_TUNING, "prompts": REINFORCEMENT}
+LORA_RATE_FACTOR = 10
 
 
-def stage_of(kind: Kind, from_model: bool, settings: JobSettings) -> Stage:
+def stage_of(kind: Kind, from_model: bool, settings: JobSettings, lora: bool = False) -> Stage:
     """`from_model` is whether the run starts from trained weights."""
-    if kind == "chat":
-        return FINE_TUNING
-    return CONTINUED_PRETRAINING if from_model and settings.recipe_version != 1 else PRETRAINING
+    for_text = CONTINUED_PRETRAINING if from_model and (lora or settings.recipe_version != 1) else PRETRAINING
+    stage = BY_KIND.get(kind, for_text)
+    if not lora:
+        return stage
+    rate = float(f"{stage.rates['adamw'] * LORA_RATE_FACTOR:.2g}")
+    return replace(stage, name=f"{stage.name} with LoRA", optimizer="adamw", rates={"muon": rate, "adamw": rate})

@@ -14,6 +14,8 @@ from torch.nn.utils.rnn import pad_sequence
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.transformer import Transformer
 
+MAX_IDLE_SHARE = 0.125
+
 
 @dataclass(frozen=True)
 class Sampling:
@@ -71,16 +73,30 @@ class KeyValueCache:
         return self._cache[0, :, :, : self._longest], self._cache[1, :, :, : self._longest]
 
     def keep(self, rows: Tensor) -> None:
-        """Forget all other rows."""
+        """Forget all other rows. One that is named twice is copied."""
         assert self._cache is not None
         self._cache = self._cache[:, rows]
+
+
+def _draw_from_all(logits: Tensor, temperature: float, generators: Sequence[torch.Generator]) -> list[int]:
+    """Where a uniform number falls among the summed chances. It needs no sort, and leaves the logits on the device."""
+    uniform = torch.cat([torch.rand(1, generator=own) for own in generators]).to(logits.device)
+    summed = (logits / temperature).softmax(-1).cumsum(-1)  # [rows, vocabulary]
+    return (
+        torch.searchsorted(summed, (1 - uniform[:, None]) * summed[:, -1:])
+        .clamp(max=logits.shape[1] - 1)
+        .flatten()
+        .tolist()
+    )
 
 
 def choose(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Generator]) -> list[int]:
     """A token for each row of `logits` [rows, vocabulary], drawn with that row's generator."""
     if sampling.temperature == 0:
         return logits.argmax(-1).tolist()
-    vocabulary = logits.shape[1]
+    if not sampling.top_k and sampling.top_p == 1:
+        return _draw_from_all(logits, sampling.temperature, generators)
+    logits, vocabulary = logits.cpu(), logits.shape[1]
     top, tokens = logits.topk(min(sampling.top_k or vocabulary, vocabulary))  # [rows, top_k], likeliest first
     chances = ((top - top[:, :1]) / sampling.temperature).softmax(-1)
     # Nucleus sampling (Holtzman et al., 2020): a token is dropped if the likelier ones already add up to top_p.
@@ -103,30 +119,46 @@ def generate(
     Only ids below `known_tokens` have a text, so only those are chosen.
     """
     device = model.device
-    inputs = pad_sequence([torch.tensor(prompt.tokens) for prompt in prompts], batch_first=True).to(device)
-    lengths = torch.tensor([len(prompt.tokens) for prompt in prompts], device=device)
-    caches = [KeyValueCache(inputs.shape[1] + sampling.max_new_tokens) for _ in range(model.shape.layers)]
+    hidden, lengths, caches = _prefill(model, prompts, sampling.max_new_tokens)
     generators = [_seeded(prompt.seed) for prompt in prompts]
-    running = list(range(len(prompts)))  # which prompt each row of the batch belongs to
-
-    positions = torch.arange(inputs.shape[1], device=device).expand_as(inputs)
-    hidden = model.with_kernels(inputs, positions, caches)[torch.arange(len(prompts)), lengths - 1]
+    in_batch = list(range(len(prompts)))  # which prompt each row of the batch belongs to
+    finished: set[int] = set()
     for count in range(1, sampling.max_new_tokens + 1):
-        logits = model.lm_head(hidden)[:, :known_tokens].cpu()  # [rows, known tokens]
-        tokens = choose(logits, sampling, [generators[prompt] for prompt in running])
-        yield from map(NewToken, running, tokens)
-        unfinished = [row for row, token in enumerate(tokens) if token not in stop_ids]
-        if not unfinished or count == sampling.max_new_tokens:
+        logits = model.lm_head(hidden)[:, :known_tokens]  # [rows, known tokens]
+        tokens = choose(logits, sampling, [generators[prompt] for prompt in in_batch])
+        for prompt, token in zip(in_batch, tokens, strict=True):
+            if prompt not in finished:
+                yield NewToken(prompt, token)
+            if token in stop_ids:
+                finished.add(prompt)
+        rows = [row for row, prompt in enumerate(in_batch) if prompt not in finished]
+        if not rows or count == sampling.max_new_tokens:
             return
-        if len(unfinished) < len(running):
-            rows = torch.tensor(unfinished, device=device)
+        # Dropping rows copies the caches, so finished ones idle until there are enough of them.
+        if len(rows) <= (1 - MAX_IDLE_SHARE) * len(in_batch):
+            kept = torch.tensor(rows, device=device)
             for cache in caches:
-                cache.keep(rows)
-            lengths = lengths[rows]
-            running = [running[row] for row in unfinished]
-        inputs = torch.tensor([[tokens[row]] for row in unfinished], device=device)
-        hidden = model.with_kernels(inputs, lengths[:, None], caches)[:, 0]
+                cache.keep(kept)
+            lengths, in_batch, tokens = lengths[kept], [in_batch[row] for row in rows], [tokens[row] for row in rows]
+        hidden = model.with_kernels(torch.tensor(tokens, device=device)[:, None], lengths[:, None], caches)[:, 0]
         lengths = lengths + 1
+
+
+def _prefill(
+    model: Transformer, prompts: Sequence[Prompt], new_tokens: int
+) -> tuple[Tensor, Tensor, list[KeyValueCache]]:
+    """Each prompt's last hidden state and length, and the caches. Equal prompts, as in a group, are computed once."""
+    rows: dict[tuple[int, ...], int] = {}
+    row_of_prompt = [rows.setdefault(tuple(prompt.tokens), len(rows)) for prompt in prompts]
+    inputs = pad_sequence([torch.tensor(tokens) for tokens in rows], batch_first=True).to(model.device)
+    caches = [KeyValueCache(inputs.shape[1] + new_tokens) for _ in range(model.shape.layers)]
+    hidden = model.with_kernels(inputs, torch.arange(inputs.shape[1], device=model.device).expand_as(inputs), caches)
+    copies = torch.tensor(row_of_prompt, device=model.device)
+    if len(rows) < len(prompts):
+        for cache in caches:
+            cache.keep(copies)
+    lengths = torch.tensor([len(prompt.tokens) for prompt in prompts], device=model.device)
+    return hidden[copies, lengths - 1], lengths, caches
 
 
 def continuation(

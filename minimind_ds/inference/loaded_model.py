@@ -17,11 +17,11 @@ from minimind_ds.runtime import device as devices
 
 def tokenizer_of(model: SavedModel, given: str | None) -> Tokenizer:
     """The model's own tokenizer, or `given` if it has none. A mismatch is refused."""
-    has_own = model.path.is_dir() and any(model.path.glob("tokenizer.*"))
-    if not has_own and not given:
+    folder = model.tokenizer_folder
+    if not folder and not given:
         raise InputError(f"{model.path} comes with no tokenizer. Pass the one it was trained with as --tokenizer.")
-    tokenizer = load_tokenizer(given or model.path)
-    if has_own and given and (own := load_tokenizer(model.path).fingerprint) != tokenizer.fingerprint:
+    tokenizer = load_tokenizer(given or str(folder))
+    if folder and given and (own := load_tokenizer(folder).fingerprint) != tokenizer.fingerprint:
         raise InputError(f"{model.path} was trained with tokenizer {own}, but {given} is {tokenizer.fingerprint}")
     if tokenizer.size > model.shape.vocab_size:
         raise InputError(f"the tokenizer has {tokenizer.size} tokens, but {model.path} has {model.shape.vocab_size}")

@@ -1,4 +1,4 @@
-"""Models on disk: Hugging Face folders (ours included), run folders, checkpoints and upstream .pth files."""
+"""Models on disk: Hugging Face and PEFT folders (ours included), run folders, checkpoints and upstream .pth files."""
 
 from __future__ import annotations
 
@@ -15,8 +15,18 @@ from torch import Tensor
 
 from minimind_ds import hub
 from minimind_ds.config.kinds import KINDS, DataKind
+from minimind_ds.config.lora import Lora
 from minimind_ds.errors import InputError
-from minimind_ds.files import file_digest, read_json, require_format, write_json
+from minimind_ds.files import file_digest, json_digest, read_json, require_format, write_json
+from minimind_ds.model.adapter_folder import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    PREFIX,
+    peft_config,
+    read_scale,
+    with_adapters_of,
+)
+from minimind_ds.model.adapters import only_adapters
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import ModelShape, read_shape
 from minimind_ds.model.transformer import tensor_shapes
@@ -24,7 +34,8 @@ from minimind_ds.model.transformer import tensor_shapes
 FORMAT_VERSION = 1
 WEIGHTS, CHECKSUMS = "model.safetensors", "checksums.json"
 CHECKPOINT_STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
-BEST = "best"  # in a run folder
+BEST, BASE = "best", "base"  # in a run folder
+ADAPTER_NOTES = "minimind_ds.json"  # what config.json has under OUR_KEY; PEFT warns of keys that it does not know
 OUR_KEY = "minimind_ds"
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UPSTREAM_HEADS = 8  # a .pth does not record it, and every upstream dense model has eight
@@ -38,6 +49,23 @@ class SavedModel:
     shape: ModelShape
     # For our own models: the row length and the kind of data that they were last trained on.
     trained: dict[str, Any]
+    base: SavedModel | None = None  # if `path` is a PEFT folder
+
+    @property
+    def tokenizer_folder(self) -> Path | None:
+        """None if it comes with no tokenizer."""
+        if self.path.is_dir() and any(self.path.glob("tokenizer.*")):
+            return self.path
+        return self.base.tokenizer_folder if self.base else None
+
+    def digest(self) -> str:
+        """Of the files that hold its weights."""
+        if self.base:
+            return json_digest([self.base.digest(), file_digest(self.path / ADAPTER_WEIGHTS), read_scale(self.path)])[
+                :16
+            ]
+        files = [self.path] if self.path.is_file() else sorted(self.path.glob("model*.safetensors"))
+        return json_digest([file_digest(file) for file in files])[:16]
 
     @property
     def trained_on(self) -> DataKind | None:
@@ -50,7 +78,9 @@ class SavedModel:
         return self.trained_on is None or self.trained_on.uses_chat_template
 
     def weights(self) -> Weights:
-        """In fp32, checked against the shape."""
+        """In fp32, checked against the shape. Adapters are merged in."""
+        if self.base:
+            return with_adapters_of(self.path, self.base.weights())
         weights = _read_pth(self.path) if self.path.is_file() else _read_safetensors(self.path)
         if self.shape.tied_embeddings and HEAD in weights and EMBEDDING in weights:
             if not torch.equal(weights[HEAD], weights[EMBEDDING]):
@@ -85,7 +115,7 @@ def resolve_best(name: str | Path) -> str | Path:
     return run / "checkpoints" / f"step-{step}"
 
 
-def open_model(name: str | Path) -> SavedModel:
+def open_model(name: str | Path, as_base: bool = False) -> SavedModel:
     """A run folder stands for its final model or, while it is unfinished, for its newest checkpoint."""
     path = hub.locate(resolve_best(name), hub.MODEL_FILES)
     if path.is_file() and path.suffix in (".pth", ".pt"):
@@ -100,6 +130,8 @@ def open_model(name: str | Path) -> SavedModel:
         if not candidates:
             raise InputError(f"the run in {path} has saved no model or checkpoint yet")
         path = candidates[0]
+    if (path / ADAPTER_CONFIG).is_file() and not (path / WEIGHTS).is_file() and not as_base:
+        return _open_adapter(path)
     if not (path / "config.json").is_file():
         raise InputError(f"{path} is not a model: expected a run folder, a folder with config.json, or a .pth file")
     _require_whole(path)
@@ -107,6 +139,31 @@ def open_model(name: str | Path) -> SavedModel:
     if trained:
         require_format(trained, FORMAT_VERSION, path / "config.json")
     return SavedModel(path, read_shape(path / "config.json"), trained)
+
+
+def kept_base(path: Path) -> Path | None:
+    """The `base` folder of the run that a model or a checkpoint lies in, if there is one."""
+    run = path.resolve().parent
+    run = run.parent if run.name == "checkpoints" else run
+    return run / BASE if (run / BASE / CHECKSUMS).is_file() else None
+
+
+def _open_adapter(folder: Path) -> SavedModel:
+    """Its base is its run's own copy, or else the one that it names."""
+    _require_whole(folder)
+    read_scale(folder)
+    trained = read_json(folder / ADAPTER_NOTES) if (folder / ADAPTER_NOTES).is_file() else {}
+    if trained:
+        require_format(trained, FORMAT_VERSION, folder / ADAPTER_NOTES)
+    name = (trained and kept_base(folder)) or read_json(folder / ADAPTER_CONFIG).get("base_model_name_or_path")
+    remedy = f"Set base_model_name_or_path in {folder / ADAPTER_CONFIG}."
+    try:
+        base = open_model(str(name or "its base"), as_base=True)
+    except InputError as error:
+        raise InputError(f"cannot open the base model of {folder}: {error} {remedy}") from None
+    if trained and trained.get("base_digest") != (base.trained.get("copy_of") or base.digest()):
+        raise InputError(f"{base.path} is not the model that {folder} was trained on. {remedy}")
+    return SavedModel(folder, base.shape, trained or base.trained, base)
 
 
 def _require_whole(folder: Path) -> None:
@@ -119,14 +176,15 @@ def _require_whole(folder: Path) -> None:
         remedy = f"Restore it, or name a checkpoint. If you changed it on purpose, delete {folder / CHECKSUMS}."
     else:
         return
-    for name in (WEIGHTS, "config.json", "tokenizer.json"):
+    for name in (WEIGHTS, ADAPTER_WEIGHTS, "config.json", "tokenizer.json"):
         if name in digests and (not (folder / name).is_file() or file_digest(folder / name) != digests[name]):
             raise InputError(f"{folder / name} is damaged: it is missing or fails its checksum. {remedy}")
 
 
 def write_checksums(folder: Path) -> None:
     """For a model folder that is no checkpoint. Only the weights: people edit the other files."""
-    write_json(folder / CHECKSUMS, {"sha256": {WEIGHTS: file_digest(folder / WEIGHTS)}})
+    names = [name for name in (WEIGHTS, ADAPTER_WEIGHTS) if (folder / name).is_file()]
+    write_json(folder / CHECKSUMS, {"sha256": {name: file_digest(folder / name) for name in names}})
 
 
 def save_tensors(tensors: Weights, path: Path) -> None:
@@ -161,6 +219,16 @@ def write_model_folder(
     write_json(folder / "config.json", {**shape.to_config(), **tokens, "torch_dtype": dtype, OUR_KEY: ours})
     write_json(folder / "generation_config.json", tokens)
     save_tensors(weights, folder / WEIGHTS)
+    tokenizer.save(folder)
+
+
+def write_adapter_folder(
+    folder: Path, lora: Lora, weights: Weights, tokenizer: FolderTokenizer, base: str, trained: dict[str, Any]
+) -> None:
+    """Write all that PEFT needs, for the adapters among `weights`. `base` is the name that it will look for."""
+    write_json(folder / ADAPTER_CONFIG, peft_config(lora, base))
+    write_json(folder / ADAPTER_NOTES, {**trained, "format_version": FORMAT_VERSION})
+    save_tensors({PREFIX + name: tensor for name, tensor in only_adapters(weights).items()}, folder / ADAPTER_WEIGHTS)
     tokenizer.save(folder)
 
 

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
 from minimind_ds.config.batch import IGNORE, ceil_div
 from minimind_ds.model.layers import Layer
@@ -18,7 +20,7 @@ MIN_CHUNK_TOKENS = 128
 # A chunk's weight gradient is a sum over thousands of tokens. Divided by this, it stays inside fp16's range.
 FP16_HEADROOM = 64
 
-ChunkFunction = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor, Tensor]]
+ChunkFunction = Callable[[Tensor, Tensor, Tensor, bool], tuple[Tensor, Tensor, Tensor]]
 
 
 def chunk_tokens(vocabulary: int, hidden_size: int, device_type: str) -> int:
@@ -26,7 +28,9 @@ def chunk_tokens(vocabulary: int, hidden_size: int, device_type: str) -> int:
     return max(MIN_CHUNK_TOKENS, hidden_size, CHUNK_LOGITS[device_type] // vocabulary)
 
 
-def chunk_losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def chunk_losses_and_gradients(
+    hidden: Tensor, weight: Tensor, targets: Tensor, frozen: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     """Each token's cross-entropy, and the gradients of their sum for `hidden` and (over FP16_HEADROOM) `weight`."""
     counts = (targets != IGNORE)[:, None]  # [tokens, 1]
     targets = targets.clamp(min=0)[:, None]
@@ -35,7 +39,8 @@ def chunk_losses_and_gradients(hidden: Tensor, weight: Tensor, targets: Tensor) 
     # The gradient of cross-entropy for the logits: the probabilities, less one at the target.
     is_target = torch.arange(len(weight), device=weight.device) == targets
     logit_gradient = log_probabilities.exp_().add_(is_target, alpha=-1).to(hidden.dtype)
-    return losses, (logit_gradient @ weight) * counts, logit_gradient.T @ (hidden * counts / FP16_HEADROOM)
+    weight_gradient = losses.new_zeros(()) if frozen else logit_gradient.T @ (hidden * counts / FP16_HEADROOM)
+    return losses, (logit_gradient @ weight) * counts, weight_gradient
 
 
 def _chunks(hidden: Tensor, vocabulary: int) -> list[slice]:
@@ -56,10 +61,12 @@ class ChunkedCrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, hidden: Tensor, weight: Tensor, targets: Tensor, run_chunk: ChunkFunction) -> Tensor:
+        frozen = not context.needs_input_grad[1]
         weight = weight.detach().to(hidden.dtype)
 
         def run(chunk: slice) -> tuple[Tensor, Tensor, Tensor]:
-            return run_chunk(_of_any_length(hidden[chunk].detach()), weight, _of_any_length(targets[chunk].detach()))
+            states, wanted = _of_any_length(hidden[chunk].detach()), _of_any_length(targets[chunk].detach())
+            return run_chunk(states, weight, wanted, frozen)
 
         chunks = _chunks(hidden, len(weight))
         if len(chunks) == 1:
@@ -67,7 +74,7 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         else:
             losses = hidden.new_empty(len(hidden), 1, dtype=torch.float32)
             hidden_gradient = torch.empty_like(hidden)
-            weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
+            weight_gradient = losses.new_zeros(() if frozen else weight.shape)
             for chunk in chunks:
                 losses[chunk], hidden_gradient[chunk], term = run(chunk)
                 weight_gradient += term
@@ -75,26 +82,38 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         return losses.sum()
 
     @staticmethod
-    def backward(context: Any, scale: Tensor) -> tuple[Tensor, Tensor, None, None]:  # type: ignore[override]
+    def backward(context: Any, scale: Tensor) -> tuple[Tensor, Tensor | None, None, None]:  # type: ignore[override]
         hidden_gradient, weight_gradient = context.saved_tensors
         # In fp32, or the scale would be rounded to 16 bits. Autograd casts each result to its input's type.
-        return hidden_gradient.float() * scale, weight_gradient.float() * (scale * FP16_HEADROOM), None, None
+        for_weight = weight_gradient.float() * (scale * FP16_HEADROOM) if context.needs_input_grad[1] else None
+        return hidden_gradient.float() * scale, for_weight, None, None
 
 
 class Head(Layer):
-    """Hidden states to logits or, given targets, to their summed cross-entropy.
+    """Hidden states to logits or, given targets, to their summed cross-entropy or another function of each.
 
-    Both go through `forward`, because that is where ZeRO-3 gathers the weight.
+    All go through `forward`, because that is where ZeRO-3 gathers the weight.
     """
 
     role = "embeddings"
     # None computes all logits at once with autograd: the plain path, which the chunked one is checked against.
     run_chunk: ChunkFunction | None = None
 
-    def forward(self, hidden: Tensor, targets: Tensor | None = None) -> Tensor:
-        """`hidden` is [..., hidden size]; with `targets` [tokens] it is [tokens, hidden size]."""
+    def forward(
+        self,
+        hidden: Tensor,
+        targets: Tensor | None = None,
+        per_token: Callable[..., Tensor] | None = None,
+        *extras: Tensor,
+    ) -> Tensor:
+        """`hidden` is [..., hidden size]; with `targets` [tokens] it is [tokens, hidden size].
+
+        `per_token` takes a chunk's fp32 logits, its targets and its part of `extras`, and returns [chunk, ...].
+        """
         if targets is None:
-            return F.linear(hidden, self.weight).float()
+            return self._logits(hidden)
+        if per_token:
+            return self._by_chunks(per_token, hidden, targets, *extras)
         if self.run_chunk is None:
             return self._cross_entropy(hidden, targets)
         if not torch.is_grad_enabled():
@@ -103,6 +122,31 @@ class Head(Layer):
                 total += self._cross_entropy(hidden[chunk], targets[chunk])
             return total
         return ChunkedCrossEntropy.apply(hidden, self.weight, targets, self.run_chunk)
+
+    def log_probabilities(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
+        """[tokens]: of each target, and 0 where there is none."""
+
+        def of_chunk(logits: Tensor, wanted: Tensor) -> Tensor:
+            scaled = logits if temperature == 1 else logits / temperature
+            return -F.cross_entropy(scaled, wanted, ignore_index=IGNORE, reduction="none")
+
+        return self(hidden, targets, of_chunk)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled(hidden.device.type):
+            hidden = hidden.to(self.weight.dtype)  # a frozen fp32 model may get 16-bit states
+        return F.linear(hidden, self.weight).float()
+
+    def _by_chunks(self, per_token: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
+        """A token's gradient may depend on later ones, so each chunk's logits are computed again for it."""
+
+        def run(states: Tensor, *parts: Tensor) -> Tensor:
+            return per_token(self._logits(states), *parts)
+
+        chunks = _chunks(hidden, self.weight_shape[0])
+        if len(chunks) > 1 and torch.is_grad_enabled():
+            run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
+        return torch.cat([run(hidden[chunk], *(tensor[chunk] for tensor in others)) for chunk in chunks])
 
     def _cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(F.linear(hidden, self.weight).float(), targets, ignore_index=IGNORE, reduction="sum")

@@ -69,9 +69,11 @@ class Linear(Layer):
 
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(outputs, inputs)
+        self.adapter: nn.Module | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight)
+        output = F.linear(x, self.weight)
+        return output if self.adapter is None else self.adapter(x, output)
 
 
 class FusedLinear(Linear):

@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from minimind_ds.config.lora import Lora
 from minimind_ds.errors import InputError
 from minimind_ds.files import read_json
 
@@ -62,6 +63,19 @@ class ModelShape:
             block += 2 * self.head_dim
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
         return self.layers * block + embeddings + self.hidden_size
+
+    def adapter_parameters(self, lora: Lora) -> int:
+        """In all of the model's adapters."""
+        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
+        # Each projection has the hidden size on one side, and this on the other.
+        widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
+        sides = sum(self.hidden_size + widths.get(name, self.intermediate_size) for name in lora.targets)
+        return self.layers * lora.rank * sides
+
+    @property
+    def cache_bytes_per_token(self) -> int:
+        """Of keys and values while generating, in fp32."""
+        return 2 * self.layers * self.kv_heads * self.head_dim * 4
 
     def flops_per_token(self, context: float) -> float:
         """Forward and backward matmuls, for a token that attends to `context` positions."""

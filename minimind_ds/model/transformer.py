@@ -11,7 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from minimind_ds.config.lora import Lora
 from minimind_ds.model import attention
+from minimind_ds.model.adapters import add_adapters
 from minimind_ds.model.attention import DocumentBounds, Kernel
 from minimind_ds.model.head import Head, chunk_losses_and_gradients
 from minimind_ds.model.layers import INIT_STD, Embedding, FusedLinear, Linear, RMSNorm, Weights, saved_tensors
@@ -122,14 +124,19 @@ class Decoder(nn.Module):
 class Transformer(nn.Module):
     """Tokens to hidden states. `lm_head` turns those into logits; the losses are in `objectives`."""
 
-    def __init__(self, shape: ModelShape, weights: Weights | None, device: torch.device | str = "cpu") -> None:
+    def __init__(
+        self, shape: ModelShape, weights: Weights | None, device: torch.device | str = "cpu", lora: Lora | None = None
+    ) -> None:
         """With no `weights` the parameters are allocated and left unset."""
         super().__init__()
         self.shape = shape
+        self.lora = lora
         self.gradient_checkpointing = False
         with torch.device(device):
             self.model = Decoder(shape)
             self.lm_head = Head(shape.vocab_size, shape.hidden_size)
+            if lora:
+                add_adapters(self, lora)
         if shape.tied_embeddings:
             self.lm_head.weight = self.model.embed_tokens.weight
         if weights is not None:
@@ -231,3 +238,10 @@ def initial_weights(shape: ModelShape, seed: int, embedding_std: float = INIT_ST
         if isinstance(saved.layer, Embedding):
             weights[saved.name] *= embedding_std / INIT_STD
     return weights
+
+
+def initial_adapters(shape: ModelShape, lora: Lora, seed: int) -> Weights:
+    """Adapters that change nothing yet, the same on every machine."""
+    generator = torch.Generator().manual_seed(seed)
+    tensors = saved_tensors(Transformer(shape, None, "meta", lora))
+    return {saved.name: saved.layer.initial_value(saved.shape, generator) for saved in tensors if saved.trainable}

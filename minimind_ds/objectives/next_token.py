@@ -12,14 +12,13 @@ from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Sampler, Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
-from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.objective import LOSS, Policy
+from minimind_ds.objectives.objective import LOSS, Objective, states_at_targets
 
 MAX_LOG_PERPLEXITY = 700  # exp overflows above it
 
 
-class NextToken:
+class NextToken(Objective):
     """The mean cross-entropy over a step's targets."""
 
     name = "next token"
@@ -27,17 +26,11 @@ class NextToken:
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._tokenizer = tokenizer
 
-    def prepare(self, step: Step, policy: Policy) -> Step:
-        return step
-
     def denominator(self, step: Step) -> int:
         return step.targets
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
-        hidden = model(batch.inputs, DocumentBounds(batch.positions, batch.offsets))  # [rows, length, hidden size]
-        # Prompts and padding never reach the head.
-        at_targets = hidden.flatten(0, 1).index_select(0, batch.target_indices)  # [targets, hidden size]
-        return {LOSS: model.lm_head(at_targets, batch.targets)}
+        return {LOSS: model.lm_head(states_at_targets(model, batch), batch.targets)}
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         bits = means[LOSS] * examples.targets / math.log(2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Protocol
 
@@ -10,32 +11,56 @@ from torch import Tensor
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.sampler import Step
+from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.transformer import Transformer
 
 LOSS = "loss"
-# Makes a whole copy of the model as it is now. That is a collective: all ranks call it, or none.
+# Gives the whole model as it is now, for a rank to run by itself. All ranks call it, or none: it may be a collective.
 Policy = Callable[[], Transformer]
 
 
-class Objective(Protocol):
+class FrozenModel(Protocol):
+    """It computes the way that the `policy` in training does, so that two equal models give equal numbers."""
+
+    def at_targets(self, policy: Transformer, batch: MicroBatch) -> tuple[Transformer, Tensor]:
+        """The model whose head to use, and its last hidden states [targets, hidden size]."""
+
+
+class Objective(ABC):
     """A loss that is a sum over examples, divided by a count that is known for the whole step.
 
     That form is why any split into ranks and micro-batches gives the same update.
     """
 
     name: str
+    watched = LOSS  # the sum whose mean rises when the model is wrecked; the divergence guard follows it
+    frozen: FrozenModel | None = None  # a reference or a teacher
 
     def prepare(self, step: Step, policy: Policy) -> Step:
-        """The step to train on. An objective with rollouts generates them here; the others return `step` itself."""
+        """The step to train on. An objective with rollouts generates them here."""
+        return step
 
+    @abstractmethod
     def denominator(self, step: Step) -> int:
         """What the step's sums are divided by, such as its number of targets."""
 
+    @abstractmethod
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         """LOSS and any metrics, as 0-d tensors that add up over examples. Padding adds nothing.
 
         Return statistics, and keep none: a micro-batch may be computed twice.
         """
 
+    def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
+        """For the checks before step 1: a sum over random tokens, through the kernels that `sums` uses."""
+        return self.sums(model, batch)[LOSS]
+
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """What an evaluation reports, from the sums over all `examples` divided by their denominators."""
+        return means
+
+
+def states_at_targets(model: Transformer, batch: MicroBatch) -> Tensor:
+    """[targets, hidden size]: the last hidden states where there is a target. Prompts and padding go no further."""
+    hidden = model(batch.inputs, DocumentBounds(batch.positions, batch.offsets))  # [rows, length, hidden size]
+    return hidden.flatten(0, 1).index_select(0, batch.target_indices)

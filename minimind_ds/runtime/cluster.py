@@ -108,6 +108,11 @@ class Cluster:
         result: Any = self.run_on_all(lambda: work() if self.is_leader else None)
         return self.gather(result)[0]
 
+    def broadcast(self, tensor: torch.Tensor) -> None:
+        """Overwrite a tensor on the host with rank 0's."""
+        if self.size > 1:
+            dist.broadcast(tensor, 0, group=self.host_group)
+
     def require_same(self, facts: dict[str, Any]) -> None:
         """Refuse to go on unless all ranks have the same `facts`."""
         first, *others = self.gather(facts)

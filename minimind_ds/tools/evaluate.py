@@ -5,26 +5,55 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minimind_ds.config.kinds import KINDS
-from minimind_ds.data.sample.examples import require_targets, stored_examples
+from minimind_ds.config.method import Method
+from minimind_ds.data.sample.examples import require_targets
+from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store.cache import Cache
-from minimind_ds.inference.loaded_model import LoadedModel
+from minimind_ds.errors import InputError
+from minimind_ds.inference.loaded_model import LoadedModel, tokenizer_of
+from minimind_ds.model.folder import kept_base, open_model
+from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.frozen import SeparateModel
 from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.objectives.objective import Objective
+from minimind_ds.objectives.preference import Preference
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.evaluation import evaluate
 
 MICRO_BATCH_POSITIONS = 2048
 
 
-def evaluate_saved(loaded: LoadedModel, data: Sequence[str], cache: Cache, max_seq_len: int | None) -> dict[str, float]:
-    """In fp32, so that the figures are the model's and not the device's."""
+def evaluate_saved(
+    loaded: LoadedModel, data: Sequence[str], cache: Cache, max_seq_len: int | None, reference: str | None = None
+) -> dict[str, float]:
+    """In fp32, so that the figures are the model's and not the device's. Pairs are judged against `reference`."""
     store = cache.store_for(data, loaded.tokenizer)
     length = max_seq_len or loaded.saved.trained.get("max_seq_len", KINDS[store.kind].max_seq_len)
     examples = stored_examples(store, length)
     require_targets(examples, "--data")
     for message in examples.notes():
         cache.say(f"warning: {message}")
+    if reference and store.kind != "pairs":
+        raise InputError("--reference is for preference pairs, and --data holds none")
+    objective = _preference(loaded, reference, cache) if store.kind == "pairs" else NextToken(loaded.tokenizer)
     rows = max(1, MICRO_BATCH_POSITIONS // length)
-    one_rank = Cluster(device=loaded.model.device)
-    figures = evaluate(loaded.model, NextToken(loaded.tokenizer), examples, one_rank, rows, "fp32")
+    figures = evaluate(loaded.model, objective, examples, Cluster(device=loaded.model.device), rows, "fp32")
     assert figures is not None  # nothing can ask it to stop
     return figures | {"tokens": examples.targets}
+
+
+def _preference(loaded: LoadedModel, reference: str | None, cache: Cache) -> Objective:
+    """By default the reference is what the model was trained from, if its run has kept that."""
+    saved = loaded.saved
+    name = reference or kept_base(saved.path)
+    base = open_model(name) if name else saved.base
+    frozen = None
+    if base:
+        if base.tokenizer_folder and tokenizer_of(base, None).vocabulary != loaded.tokenizer.vocabulary:
+            raise InputError(f"--reference {name} has another tokenizer than {saved.path}")
+        cache.say(f"rewards are relative to {base.path}")
+        frozen = SeparateModel(Transformer(base.shape, base.weights()))
+    else:
+        cache.say("there is no --reference, so a reply's reward is its own log-probability, times beta")
+    beta, loss = (saved.trained.get(key, getattr(Method, key)) for key in ("dpo_beta", "dpo_loss"))
+    return Preference(frozen, beta, per_token=loss == "mean")

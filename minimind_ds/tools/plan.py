@@ -6,13 +6,14 @@ import itertools
 import math
 import statistics
 from dataclasses import asdict
-from typing import Any, get_args
+from typing import Any, NamedTuple, get_args
 
 from minimind_ds.config import batch
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.cards import CARDS, Card, find_card
 from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.config.lint import load_checked
+from minimind_ds.config.method import Method
 from minimind_ds.config.precision import has_fp32_weights
 from minimind_ds.config.settings import Batching, JobSettings
 from minimind_ds.config.sizing import Epoch
@@ -49,14 +50,25 @@ def _named_card(name: str | None) -> Card | None:
     return card
 
 
-def _inputs(settings: JobSettings, cache: Cache) -> tuple[ModelShape, Kind, RowOrder | None]:
+class _Inputs(NamedTuple):
+    shape: ModelShape
+    kind: Kind
+    epoch: Epoch
+    sampler: RowOrder | None  # None without data
+
+
+def _inputs(settings: JobSettings, cache: Cache) -> _Inputs:
     if settings.data:
         start = find_starting_model(settings, cache, None)
         data = load_data(settings, cache, start, None)
-        return start.shape, data.main_kind, make_sampler(settings, data, None)
-    if settings.init_from:
-        return open_model(settings.init_from).shape, "text", None
-    return named_shape(settings.model or DEFAULT_PRESET), "text", None
+        sampler = make_sampler(settings, data, None)
+        return _Inputs(start.shape, data.main_kind, epoch_of(sampler, data), sampler)
+    if settings.reward or settings.dpo_beta or settings.dpo_loss:
+        raise InputError("a plan for DPO or GRPO needs --data, since its steps go by pairs or prompts")
+    shape = (
+        open_model(settings.init_from).shape if settings.init_from else named_shape(settings.model or DEFAULT_PRESET)
+    )
+    return _Inputs(shape, "text", _assumed_epoch(settings), None)
 
 
 def _assumed_epoch(settings: JobSettings) -> Epoch:
@@ -67,7 +79,7 @@ def _assumed_epoch(settings: JobSettings) -> Epoch:
 
 def _context_and_fills(job: Job, sampler: RowOrder | None) -> tuple[float, dict[str, float]]:
     """From the first steps. Without data, every row is taken to be one document."""
-    if sampler is None:
+    if sampler is None or job.method.objective == "GRPO":
         return job.max_seq_len / 2, {}
     steps = list(itertools.islice(sampler.epoch_steps(job.size.rows_per_step), SAMPLED_STEPS))
     fills = {}
@@ -100,11 +112,12 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
     native_formats = ["fp16"] if card and not card.has_bf16 else ["bf16", "fp16"]
     memory_limit = int(USABLE_MEMORY_SHARE * card.memory_gib * 2**30) if card else None
     hardware = Hardware(ranks or batch.implied_ranks(file) or 1, native_formats, "cuda", memory_limit)
-    shape, kind, sampler = _inputs(settings, cache)
-    stage = stage_of(kind, settings.init_from is not None, settings)
-    job = resolve_job(
-        settings, file, shape, hardware, stage, epoch_of(sampler) if sampler else _assumed_epoch(settings)
-    )
+    shape, kind, epoch, sampler = _inputs(settings, cache)
+    from_model = settings.init_from is not None
+    method = Method.from_flags(settings, {}).for_data(kind, settings, from_model)
+    stage = stage_of(kind, from_model, settings, lora=method.lora is not None)
+    teacher = open_model(settings.teacher).shape if settings.teacher else None
+    job = resolve_job(settings, file, shape, hardware, stage, epoch, method=method, teacher=teacher)
     size, schedule, checkpointing = job.size, job.schedule, settings.gradient_checkpointing
     context, fills = _context_and_fills(job, sampler)
     steps = schedule.total_steps if sampler or schedule.recipe.length_unit != "epochs" else None
@@ -117,6 +130,8 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
     timing: StepTime | None = None
     if card and job.precision == "fp32":
         notes.append(f"there is no rate for the {card_name} in fp32, and so no time")
+    elif card and method.objective == "GRPO":
+        notes.append("there is no time for GRPO: it depends on how long the replies turn out")
     elif card:
         notes.append(f"there is no measured rate for the {card_name}: assuming {ASSUMED_PEAK_SHARE:.0%} of its peak")
         over_packed = fills.get("packed", 1) / fills.get(job.batching, 1)
@@ -128,6 +143,8 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
             micro_batches=math.ceil(size.accumulation_steps * over_packed),
             compiled=job.stage < 3,
             checkpointing=checkpointing,
+            frozen=shape if method.has_reference else teacher,
+            adapters_only=method.lora is not None,
         )
         if timing.host_seconds > timing.device_seconds:
             flags = "--micro-batch-size" if size.accumulation_steps > 1 else "--tokens-per-step"
@@ -136,6 +153,8 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
     ways = splits(size.rows_per_step, size.ranks)
     return {
         "parameters": shape.parameters,
+        "trainable_parameters": job.footprint.trainable,
+        "objective": method.objective,
         "ranks": size.ranks,
         "rows_per_step": size.rows_per_step,
         "tokens_per_step": schedule.tokens_per_step,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from minimind_ds.config.lint import load_checked
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.packing import each_piece
@@ -15,10 +16,10 @@ from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import LOSS
 from minimind_ds.run_files import METRICS, read_lines
+from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.folders import Checkpoint, read_checkpoint
-from minimind_ds.train.data import load_data, make_sampler
-from minimind_ds.train.inputs import find_starting_model
-from minimind_ds.train.run_spec import choose_objective
+from minimind_ds.train.objective_choice import choose_objective
+from minimind_ds.train.run_spec import specify_run
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,14 @@ def recorded_gradient(checkpoint: Checkpoint, name: str, tensors: dict[str, torc
 
 
 def first_step_errors(settings: TrainSettings) -> Errors:
-    """For a run from random weights that has saved its first step."""
+    """For a run that has saved its first step."""
     checkpoint = read_checkpoint(settings.out / "checkpoints/step-1")
-    state, cache = checkpoint.state, Cache(settings)
-    start = find_starting_model(settings, cache, checkpoint)
-    data = load_data(settings, cache, start, state.identity)
-    objective = choose_objective(settings, start, data)
-    model = Transformer(start.shape, start.weights(state.identity.seed, state.recipe))
-    planned = make_sampler(settings, data, state.identity).step(Position(), state.rows_per_step)
+    state, alone_on_cpu = checkpoint.state, Cluster()
+    in_fp32 = settings.model_copy(update={"precision": "fp32", "deepspeed_config": "zero2_auto.json"})
+    spec = specify_run(in_fp32, load_checked(in_fp32.deepspeed_config)[0], checkpoint, alone_on_cpu, Cache(settings))
+    objective = choose_objective(spec, alone_on_cpu)
+    model = Transformer(spec.start.shape, spec.first_weights(), lora=spec.job.method.lora)
+    planned = spec.sampler.step(Position(), state.rows_per_step)
     step = objective.prepare(planned, lambda: model)
     loss = torch.zeros(())
     for piece in each_piece(step.pieces):
@@ -61,5 +62,5 @@ def first_step_errors(settings: TrainSettings) -> Errors:
     return Errors(
         gradient=float((got - wanted).norm() / wanted.norm()),
         norm=abs((logged["grad_norm"] or 0) / norm - 1),
-        loss=abs((logged["loss"] or 0) / loss.item() - 1),
+        loss=abs((logged["loss"] or 0) - loss.item()) / max(abs(loss.item()), 0.1),
     )

@@ -36,10 +36,19 @@ def step_time(
     micro_batches: int,
     compiled: bool,
     checkpointing: bool,
+    frozen: ModelShape | None = None,
+    adapters_only: bool = False,
 ) -> StepTime:
-    """For a rank that computes `positions` in 16 bits, each attending to `context` others."""
-    passes = 4 / 3 if checkpointing else 1  # a second forward pass is a third more work
-    flops = positions * shape.flops_per_token(context) * passes
+    """For a rank that computes `positions` in 16 bits, each attending to `context` others.
+
+    `frozen` is a teacher or a reference.
+    """
+    # The forward pass, the activations' gradient and the weights' gradient are each a third of the work.
+    passes = 4 / 3 if checkpointing else 1.0
+    flops = positions * shape.flops_per_token(context) * (passes - 1 / 3 if adapters_only else passes)
+    if frozen:
+        flops += positions * frozen.flops_per_token(context) / 3
+        passes += frozen.layers / shape.layers / 3
     pass_seconds = COMPILED_PASS_SECONDS if compiled else UNCOMPILED_PASS_SECONDS
     return StepTime(
         device_seconds=flops / (card.peak_tflops * 1e12 * ASSUMED_PEAK_SHARE),

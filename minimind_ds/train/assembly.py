@@ -10,11 +10,14 @@ import torch
 
 from minimind_ds.config import engine_config
 from minimind_ds.config.cards import find_card
+from minimind_ds.config.method import Method
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.objective import Objective
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.checkpoint.folders import Checkpoint
+from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.engine.engine import Engine
@@ -29,6 +32,7 @@ from minimind_ds.train.logs.journal import Journal
 from minimind_ds.train.logs.overview import Overview
 from minimind_ds.train.logs.run_folder import RunFolder
 from minimind_ds.train.loop import Loop
+from minimind_ds.train.objective_choice import choose_objective
 from minimind_ds.train.run_spec import RunSpec
 from minimind_ds.train.step import Stepper
 
@@ -61,19 +65,21 @@ class Assembly:
         self._open_logs(state)
         torch.manual_seed(spec.sampler.seed)
 
+        objective = choose_objective(spec, cluster, lambda: self._stop.reason)
         began = time.monotonic()
-        warm_up = WarmUp(job.footprint, spec.objective, self.memory, cluster, self._console, self._stop)
+        warm_up = WarmUp(job.footprint, objective, self.memory, cluster, self._console, self._stop)
         model = self._ready_model(warm_up)
         warm_up_seconds = round(time.monotonic() - began, 1)
 
         recipe = job.schedule.recipe
         config = engine_config.build(
-            spec.file, self.memory.size, job.precision, recipe.gradient_clipping, spec.start.shape.parameters
+            spec.file, self.memory.size, job.precision, recipe.gradient_clipping, job.footprint.trainable
         )
-        engine = Engine(model, spec.objective, config, recipe, job.precision, cluster, warm_up.muon_dtype())
+        engine = Engine(model, objective, config, recipe, job.precision, cluster, warm_up.muon_dtype())
         self._cleanup.callback(engine.close)
         saver = self._saver(engine)
         saver.load(resumed)
+        saver.save_base()
 
         overview = Overview(spec, self.memory.size, self.memory.checkpointing, model.path, devices.name(cluster.device))
         self._show(overview, resumed)
@@ -83,13 +89,13 @@ class Assembly:
         journal.continue_from(state.step)
 
         feed = self._cleanup.enter_context(closing(Feed(spec.sampler, job.batching, cluster.rank, cluster.device)))
-        probe = Probe(spec.sampler, spec.objective, engine.model_copy, job.precision, self.memory, cluster)
+        probe = Probe(spec.sampler, objective, engine.model_copy, job.precision, self.memory, cluster)
         return Loop(
             state=state,
             stop_after=spec.settings.stop_after or math.inf,
             schedule=job.schedule,
-            stepper=Stepper(engine, spec.objective, feed, self.memory, cluster, self._stop),
-            evaluator=self._evaluator(engine),
+            stepper=Stepper(engine, objective, feed, self.memory, cluster, self._stop),
+            evaluator=self._evaluator(engine, objective),
             rollback=Rollback(saver, journal, probe, spec.first_state, spec.settings.divergence_guard),
             saver=saver,
             journal=journal,
@@ -98,6 +104,8 @@ class Assembly:
     def _peak_flops(self) -> float | None:
         device = self._cluster.device
         card = find_card(devices.name(device)) if device.type == "cuda" else None
+        if self._spec.job.method != Method():  # a token's FLOPs are known only for plain training
+            return None
         return card.peak_tflops * 1e12 * self._cluster.size if card else None
 
     def _open_logs(self, state: RunState) -> None:
@@ -112,7 +120,8 @@ class Assembly:
         if compiled and job.stage == 3:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
-        paths = paths_to_try(self._cluster.device, job.precision, compiled, fixed_shape=job.batching == "packed")
+        fixed_shape = job.batching == "packed" and job.method.objective != "GRPO"  # replies fill any number of rows
+        paths = paths_to_try(self._cluster.device, job.precision, compiled, fixed_shape)
         with self.memory.quietly() if job.fits_micro_batch else nullcontext():
             return warm_up.ready_model(paths)
 
@@ -126,14 +135,14 @@ class Assembly:
             journal=self.journal,
             sampler=spec.sampler,
             first_weights=spec.first_weights,
-            write_model=spec.write_model,
+            model_files=ModelFiles(spec),
         )
 
-    def _evaluator(self, engine: Engine) -> Evaluator:
+    def _evaluator(self, engine: Engine, objective: Objective) -> Evaluator:
         spec = self._spec
         return Evaluator(
             data=spec.data,
-            objective=spec.objective,
+            objective=objective,
             tokenizer=spec.start.tokenizer,
             model_copy=engine.model_copy,
             precision=spec.job.precision,

@@ -8,21 +8,25 @@ from typing import Any
 import numpy as np
 
 from minimind_ds.config.kinds import KINDS, Kind
+from minimind_ds.config.method import Method
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.config.sizing import Epoch
-from minimind_ds.data.sample.examples import Examples, require_targets, stored_examples
+from minimind_ds.data.sample.examples import Examples, require_targets
 from minimind_ds.data.sample.held_out import held_out_documents
 from minimind_ds.data.sample.mixture import MixtureSampler
 from minimind_ds.data.sample.sampler import BY_PIECE, RowOrder, Sampler
+from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
 from minimind_ds.train.checkpoint.identity import RunIdentity
 from minimind_ds.train.inputs import StartingModel, source_files
+from minimind_ds.train.prompt_data import as_examples, hold_out, read_prompt_files
 
 # Other people's models state the most positions that they take, which may be far more than they were trained on.
 MAX_ASSUMED_ROW_LENGTH = 2048
+NOTHING_HELD_OUT = "too little data to hold any out; pass --valid for held-out figures"
 
 
 @dataclass(frozen=True)
@@ -78,16 +82,16 @@ class Data:
 
 
 def _row_length(
-    settings: JobSettings, stores: list[TokenStore], start: StartingModel, saved: RunIdentity | None
+    settings: JobSettings, kinds: list[Kind], start: StartingModel, saved: RunIdentity | None, at_least: int = 0
 ) -> int:
-    length = max(KINDS[store.kind].max_seq_len for store in stores)
+    length = max(at_least, *(KINDS[kind].max_seq_len for kind in kinds))
     if start.base and start.base.path.is_dir() and settings.recipe_version != 1:
         # Training on shorter rows than before would wear away what the model can do with long ones.
         trained = start.base.trained.get("max_seq_len")
-        if all(store.kind == "text" for store in stores):
+        if set(kinds) == {"text"}:
             length = trained or MAX_ASSUMED_ROW_LENGTH
-        else:
-            length = max(length, trained or 0)
+        elif trained:
+            length = max(length, trained)
     length = settings.max_seq_len or (saved.max_seq_len if saved else min(length, start.shape.max_positions))
     if length > start.shape.max_positions:
         raise InputError(f"--max-seq-len {length} is over the model's {start.shape.max_positions} positions")
@@ -100,8 +104,13 @@ def _source(name: str, share: float, store: TokenStore, length: int, holds_out: 
     require_targets(train, name)
     held_out = stored_examples(store, length, only=documents) if len(documents) else None
     # Held-out data is checked for damage now, since an evaluation could not stop in good order.
-    store.check_documents(documents)
+    store.check_examples(documents)
     return Source(name, share, train, held_out if held_out and held_out.targets else None, len(documents))
+
+
+def _require_alike(kinds: list[Kind], names: str) -> None:
+    if "pairs" in kinds and len(set(kinds)) > 1:
+        raise InputError(f"{names} must all hold preference pairs, or none of them: pairs have a loss of their own")
 
 
 def _given_valid(
@@ -109,6 +118,7 @@ def _given_valid(
 ) -> tuple[Examples, list[str]]:
     """The examples of --valid, and the warnings about them."""
     store = cache.store_for(settings.valid, start.tokenizer)
+    _require_alike([store.kind, sources[0].train.kind], "--data and --valid")
     store.check_all()
     valid = stored_examples(store, sources[0].train.max_seq_len)
     require_targets(valid, "--valid")
@@ -119,15 +129,35 @@ def _given_valid(
 
 def load_data(settings: JobSettings, cache: Cache, start: StartingModel, saved: RunIdentity | None) -> Data:
     """Tokenise --data and --valid, unless the cache has them. Without --valid, hold a little of --data out."""
+    if settings.reward:
+        return _prompts(settings, cache, start, saved)
     stores = [cache.store_for(files, start.tokenizer) for files in source_files(settings, cache)]
-    length = _row_length(settings, stores, start, saved)
+    kinds = [store.kind for store in stores]
+    _require_alike(kinds, "the entries of --data")
+    length = _row_length(settings, kinds, start, saved)
     if len(stores) > 1:
         return _mixture(settings, cache, start, stores, length)
     source = _source("--data", 1.0, stores[0], length, holds_out=not settings.valid)
     valid, notes = _given_valid(settings, cache, start, [source]) if settings.valid else (source.held_out, [])
     if valid is None:
-        notes = ["too little data to hold any out; pass --valid for held-out figures"]
+        notes = [NOTHING_HELD_OUT]
     return Data([source], valid, source.train.notes() + notes, stores[0].remarks, stores[0].not_trained)
+
+
+def _prompts(settings: JobSettings, cache: Cache, start: StartingModel, saved: RunIdentity | None) -> Data:
+    method = Method.from_flags(settings, saved.method if saved else {})
+    length = _row_length(settings, ["prompts"], start, saved, at_least=2 * method.max_new_tokens)
+    longest = max(0, length - method.max_new_tokens + 1)  # a reply's last token is a target, and no input
+    read = read_prompt_files(source_files(settings, cache)[0], settings, cache, start.tokenizer, longest)
+    if settings.valid:
+        given = read_prompt_files(settings.valid, settings, cache, start.tokenizer, longest)
+        train, held_out, notes = read.prompts, given.prompts, given.notes
+    else:
+        train, held_out = hold_out(read.prompts)
+        notes = [] if held_out else [NOTHING_HELD_OUT]
+    valid = as_examples(held_out, length, method) if held_out else None
+    source = Source("--data", 1.0, as_examples(train, length, method), None, len(read.prompts) - len(train))
+    return Data([source], valid, read.notes + notes, read.remarks, read.not_trained)
 
 
 def _mixture(settings: JobSettings, cache: Cache, start: StartingModel, stores: list[TokenStore], length: int) -> Data:
@@ -160,6 +190,8 @@ def make_sampler(settings: JobSettings, data: Data, saved: RunIdentity | None) -
     return Sampler(data.sources[0].train, seed, order=settings.data_order or order)
 
 
-def epoch_of(sampler: RowOrder) -> Epoch:
+def epoch_of(sampler: RowOrder, data: Data) -> Epoch:
     """The size of one pass over the sampler's data."""
-    return Epoch(sampler.rows_per_epoch(), sampler.targets_per_epoch, sampler.examples.max_seq_len, sampler.has_epochs)
+    targets = sampler.targets_per_epoch
+    examples = round(sum(targets * one.share * one.train.count / one.train.targets for one in data.sources))
+    return Epoch(sampler.rows_per_epoch(), targets, sampler.examples.max_seq_len, sampler.has_epochs, examples)

@@ -31,6 +31,7 @@ from minimind_ds.train.guards.memory import MemoryGuard
 from minimind_ds.train.schedule import Schedule
 
 MIN_STEPS_BETWEEN = 200
+MIN_PROMPTS_AT_ONCE = 16  # generating is slow in small batches
 SAMPLE = Sampling(max_new_tokens=48, temperature=0.7)
 
 
@@ -50,28 +51,31 @@ def mean_sums(
 ) -> dict[str, float] | None:
     """The objective's sums over `steps`, divided by their denominators. None if any rank was told to stop.
 
-    `model` is a whole copy, so the ranks meet only at the end.
+    What `prepare` measures is averaged over the planned rows.
     """
     own_sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=cluster.device))
-    denominator = 0
-    stopped = False
+    figures: dict[str, float] = defaultdict(float)
+    denominator = rows = 0
     for planned in steps:
         step = objective.prepare(planned, lambda: model)
         denominator += objective.denominator(step)
+        rows += len(planned.rows)
+        for name, figure in step.figures.items():
+            figures[name] += figure * len(planned.rows)
         size = BatchSize(len(step.rows), micro_batch_size, cluster.size)
         for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
             with devices.autocast(cluster.device, precision):
                 sums = objective.sums(model, collate(layout, step.examples).to(cluster.device))
             for name, value in sums.items():
                 own_sums[name] += value
-        stopped = bool(should_stop())
-        if stopped:
-            break
+        # The ranks leave together, since `prepare` may need them all.
+        reports, _ = cluster.exchange(_RankReport(bool(should_stop())), {})
+        if any(report.stopped for report in reports):
+            return None
     values = dict(zip(own_sums, devices.read_sums(list(own_sums.values())), strict=True))
-    reports, totals = cluster.exchange(_RankReport(stopped), values)
-    if any(report.stopped for report in reports):
-        return None
-    return {name: total / denominator for name, total in totals.items()}
+    _, totals = cluster.exchange(_RankReport(False), values)
+    means = {name: total / denominator for name, total in totals.items()}
+    return means | {name: total / rows for name, total in figures.items()}
 
 
 def evaluate(
@@ -84,7 +88,9 @@ def evaluate(
     should_stop: Callable[[], object] = lambda: None,
 ) -> dict[str, float] | None:
     """The objective's figures on all of `examples`. None if any rank was told to stop."""
-    steps = Sampler(examples, seed=0).epoch_steps(micro_batch_size * cluster.size)
+    steps = Sampler(examples, seed=0).epoch_steps(
+        max(MIN_PROMPTS_AT_ONCE if examples.kind == "prompts" else 1, micro_batch_size * cluster.size)
+    )
     means = mean_sums(model, objective, steps, cluster, micro_batch_size, precision, should_stop)
     return None if means is None else objective.held_out_figures(means, examples)
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minimind_ds.config.recipe import Recipe
@@ -12,11 +12,10 @@ from minimind_ds.data.read.sources import expand
 from minimind_ds.data.store.cache import Cache, prepared_store_path
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from minimind_ds.errors import InputError, RunError
-from minimind_ds.files import file_digest, json_digest
 from minimind_ds.inference.loaded_model import tokenizer_of
-from minimind_ds.model.folder import BEST, SavedModel, open_model
+from minimind_ds.model.folder import BEST, SavedModel, kept_base, open_model
 from minimind_ds.model.layers import Weights
-from minimind_ds.model.presets import DEFAULT_PRESET, ModelShape, named_shape, read_shape
+from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, ModelShape, named_shape
 from minimind_ds.model.transformer import initial_weights
 from minimind_ds.train.checkpoint.folders import Checkpoint
 
@@ -27,11 +26,13 @@ class StartingModel:
 
     shape: ModelShape
     tokenizer: Tokenizer
-    base: SavedModel | None  # the model of --init-from
+    base: SavedModel | None  # the model of --init-from, or the run's own copy of it
     base_digest: str | None
+    teacher: SavedModel | None = None
+    teacher_digest: str | None = None
 
     def weights(self, seed: int, recipe: Recipe) -> Weights:
-        """The weights before step 1."""
+        """The weights before step 1, without adapters."""
         if self.base:
             return self.base.weights()
         if self.base_digest:
@@ -45,38 +46,87 @@ def _is_still_there(name: str) -> bool:
     return path.exists() and path.name != BEST
 
 
+def lasting_name(name: str) -> str:
+    """A model's name, whatever the working directory."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.parent.exists() else name
+
+
 def find_starting_model(
     settings: JobSettings,
     cache: Cache,
     resumed: Checkpoint | None,
     check_shape: Callable[[ModelShape], None] = lambda shape: None,
 ) -> StartingModel:
-    """From --init-from, or from --model and a tokenizer that is given, saved or trained.
+    """From --init-from, or from --model and a tokenizer that is given, saved, the teacher's or trained.
 
     `check_shape` is called before any slow work.
     """
-    # A resumed run has its own weights, so it may have moved to a machine without the first ones.
-    if settings.init_from and (not resumed or _is_still_there(settings.init_from)):
-        base = open_model(settings.init_from)
+    if (settings.lora_rank or settings.reward) and not settings.init_from and not resumed:
+        flag = "--lora-rank" if settings.lora_rank else "--reward"
+        raise InputError(f"{flag} improves a trained model: name it as --init-from")
+    teacher = open_model(settings.teacher) if settings.teacher else None
+    if base := _base(settings, resumed):
         check_shape(base.shape)
         if settings.model and named_shape(settings.model).with_vocabulary(base.shape.vocab_size) != base.shape:
             raise InputError(f"--model {settings.model} is not the shape of {settings.init_from}. Leave --model out.")
-        weights = [base.path] if base.path.is_file() else sorted(base.path.glob("model*.safetensors"))
-        digest = json_digest([file_digest(file) for file in weights])[:16]
-        return StartingModel(base.shape, tokenizer_of(base, settings.tokenizer), base, digest)
-    if resumed and not settings.model:
-        shape = read_shape(resumed.path / "config.json")
+        digest = base.trained.get("copy_of") or base.digest()
+        start = StartingModel(base.shape, tokenizer_of(base, settings.tokenizer), base, digest)
     else:
-        shape = named_shape(settings.model or DEFAULT_PRESET)
-    check_shape(shape)
+        shape = resumed.state.identity.shape if resumed else PRESETS[DEFAULT_PRESET]
+        if settings.model:
+            shape = named_shape(settings.model)
+        check_shape(shape)
+        tokenizer = _tokenizer(settings, cache, resumed, teacher, shape.vocab_size)
+        saved_digest = resumed.state.identity.initial_weights if resumed else None
+        start = StartingModel(shape.with_vocabulary(tokenizer.size), tokenizer, None, saved_digest)
+    if teacher is None:
+        return start
+    _require_same_tokens(teacher, start.tokenizer, settings)
+    return replace(start, teacher=teacher, teacher_digest=teacher.digest())
+
+
+def _base(settings: JobSettings, resumed: Checkpoint | None) -> SavedModel | None:
+    name = settings.init_from
+    if not resumed:
+        return open_model(name) if name else None
+    # A resumed run has its own weights, so it may have moved to a machine without the first ones.
+    is_there = name is not None and _is_still_there(name)
+    if copy := kept_base(resumed.path):
+        try:
+            kept = open_model(copy)
+        except InputError:  # a damaged copy is made anew, if the original is still what it was
+            if not name:
+                raise
+            return open_model(name)
+        # The original may have been trained on since. Another name is opened, and must be the same model.
+        if not is_there or lasting_name(str(name)) == kept.trained.get("copied_from"):
+            return kept
+    return open_model(str(name)) if is_there else None
+
+
+def _tokenizer(
+    settings: JobSettings, cache: Cache, resumed: Checkpoint | None, teacher: SavedModel | None, size: int
+) -> Tokenizer:
     if settings.tokenizer:
-        tokenizer = load_tokenizer(settings.tokenizer)
-    elif resumed and (settings.data_weights or not prepared_store_path(settings.data)):
-        tokenizer = load_tokenizer(resumed.path)
-    else:
-        tokenizer = cache.tokenizer_for_sources(source_files(settings, cache), shape.vocab_size)
-    saved_digest = resumed.state.identity.initial_weights if resumed else None
-    return StartingModel(shape.with_vocabulary(tokenizer.size), tokenizer, None, saved_digest)
+        return load_tokenizer(settings.tokenizer)
+    if resumed and (settings.data_weights or not prepared_store_path(settings.data)):
+        return load_tokenizer(resumed.path)
+    if teacher:
+        return tokenizer_of(teacher, None)
+    return cache.tokenizer_for_sources(source_files(settings, cache), size)
+
+
+def _require_same_tokens(teacher: SavedModel, tokenizer: Tokenizer, settings: JobSettings) -> None:
+    """A base model and its chat version differ in their end token, which does not matter here."""
+    folder = teacher.tokenizer_folder
+    differs = folder is not None and load_tokenizer(folder).vocabulary != tokenizer.vocabulary
+    if differs or teacher.shape.vocab_size < tokenizer.size:
+        student = settings.init_from or settings.tokenizer or "the student"
+        raise InputError(
+            f"--teacher {settings.teacher} has another tokenizer than {student}, so their predictions do not compare. "
+            "Start the student with the teacher's tokenizer: leave out --init-from and --tokenizer."
+        )
 
 
 def source_files(settings: JobSettings, cache: Cache) -> list[list[str]]:

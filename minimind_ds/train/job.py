@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from minimind_ds.config import batch, engine_config, precision, recipe, sizing
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.config.method import Method
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import Batching, JobSettings
 from minimind_ds.config.sizing import Epoch, Sizing
@@ -35,6 +36,7 @@ class Job:
     """The choices, the same on all ranks."""
 
     training_stage: Stage
+    method: Method
     max_seq_len: int
     size: BatchSize
     fits_micro_batch: bool  # whether the micro-batch is "auto"
@@ -57,8 +59,11 @@ def resolve_job(
     epoch: Epoch,
     saved: RunState | None = None,
     stop_at_target: bool = False,
+    method: Method | None = None,
+    teacher: ModelShape | None = None,
 ) -> Job:
     """Flags beat the file. What neither states comes from the `saved` state, or from the defaults."""
+    method = method or Method()
     if saved:
         sized = sizing.resumed(settings, file, hardware.ranks, epoch, saved.recipe, saved.rows_per_step)
         chosen = recipe.restated(settings, file, saved.recipe)
@@ -75,7 +80,16 @@ def resolve_job(
     )
     zero_stage = engine_config.effective_stage(file, arithmetic)
     footprint = Footprint(
-        shape, epoch.max_seq_len, arithmetic, zero_stage, hardware.ranks, chosen.optimizer, file.offloads_optimizer
+        shape,
+        epoch.max_seq_len,
+        arithmetic,
+        zero_stage,
+        hardware.ranks,
+        chosen.optimizer,
+        file.offloads_optimizer,
+        lora=method.lora,
+        frozen=shape if method.has_reference and not method.lora else teacher,
+        loss_by_token=method.objective != "next token",
     )
 
     size, reasons = sized.size, list(sized.reasons)
@@ -90,11 +104,12 @@ def resolve_job(
     if not saved:
         reasons += recipe.reasons(settings, file, stage)
     warnings = [
-        None if saved else sizing.step_size_warning(sized.run, shape.hidden_size),
+        None if saved or stage.examples_per_step else sizing.step_size_warning(sized.run, shape.hidden_size),
         _idle_ranks_warning(sized, epoch.max_seq_len),
     ]
     return Job(
         training_stage=stage,
+        method=method,
         max_seq_len=epoch.max_seq_len,
         size=size,
         fits_micro_batch=fits_micro_batch,

@@ -7,6 +7,7 @@ from typing import Literal
 
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.objectives.objective import LOSS
+from minimind_ds.objectives.rewards import RewardError
 from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.evaluation import Evaluation, Evaluator
@@ -39,8 +40,8 @@ class Loop:
         try:
             while not must_pause and not self.schedule.is_over(self.state) and self.state.step < self.stop_after:
                 must_pause = self._advance()
-        except StoreDamaged:
-            self._save()  # the damage was found before it was trained on
+        except (StoreDamaged, RewardError):
+            self._save()  # the trouble was found before it changed any weight
             raise
         self._save()
         if not self.schedule.is_over(self.state):
@@ -58,15 +59,18 @@ class Loop:
         if result is None:
             self.journal.set_step(self.state.step)
             return True
-        self.state = self.state.after_step(result.step, result.means[LOSS], result.skipped)
+        self.state = self.state.after_step(result.step, result.watched, result.skipped)
         self.journal.warn_of_bad_step(self.state, result)
         if self.rollback.is_only_harder_data(self.state):
-            self.state = self.state.after_harder_data(result.means[LOSS])
+            self.state = self.state.after_harder_data(result.watched)
         if self.rollback.is_due(self.state):
             self.state = self.rollback.apply(self.state)
             return result.stop_requested
-        evaluation = self._evaluate_if_due()
-        self.journal.record(self.state, result, evaluation)
+        evaluation = None
+        try:
+            evaluation = self._evaluate_if_due()
+        finally:  # the step counts even if a reward function fails on the held-out prompts
+            self.journal.record(self.state, result, evaluation)
         if result.save_requested or self.state.best_step == self.state.step:
             self.saver.save(self.state, must=False)
         return result.stop_requested or self.evaluator.is_due(self.state)

@@ -167,10 +167,9 @@ class Run:
         else:
             message = f"finished at step {state.step}; the model is in {out / 'model'}"
             if state.best_step not in (None, state.step):
-                message += (
-                    f". Step {state.best_step} had the best held-out loss, {state.best_valid_loss:.4f}: "
-                    f"that model is {out / BEST}"
-                )
+                loss = state.best_valid_loss or 0.0
+                figure = f"reward, {-loss:.3f}" if self._settings.reward else f"loss, {loss:.4f}"
+                message += f". Step {state.best_step} had the best held-out {figure}: that model is {out / BEST}"
         journal.close()
         journal.announce(ending, message)
         self._set_status(ending, message, state)

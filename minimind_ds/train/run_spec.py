@@ -4,23 +4,21 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import torch
 
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
-from minimind_ds.config.kinds import KINDS
+from minimind_ds.config.method import Method, reward_names
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.config.stages import stage_of
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
-from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
-from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.layers import Weights
-from minimind_ds.objectives.next_token import NextToken
-from minimind_ds.objectives.objective import Objective
+from minimind_ds.model.transformer import initial_adapters
+from minimind_ds.objectives.rewards import Reward, load_reward
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.folders import Checkpoint
@@ -52,7 +50,7 @@ class RunSpec:
     start: StartingModel
     data: Data
     sampler: RowOrder
-    objective: Objective
+    rewards: list[Reward]
     job: Job
     reader_version: int
     memory_limit: int  # bytes, on the rank that has the least
@@ -70,7 +68,8 @@ class RunSpec:
             seed=self.sampler.seed,
             max_seq_len=self.job.max_seq_len,
             optimizer=recipe.optimizer,
-            objective=self.objective.name,
+            objective=self.job.method.objective,
+            method=self._method_identity(),
             reader_version=self.reader_version,
             data_order=self.sampler.order,
             data_weights=[source.share for source in self.data.mixed_sources],
@@ -84,18 +83,12 @@ class RunSpec:
 
     def first_weights(self) -> Weights:
         """The weights before step 1."""
-        return self.start.weights(self.sampler.seed, self.job.schedule.recipe)
+        weights, lora = self.start.weights(self.sampler.seed, self.job.schedule.recipe), self.job.method.lora
+        return weights | initial_adapters(self.start.shape, lora, self.sampler.seed) if lora else weights
 
-    def write_model(self, folder: Path, weights: Weights) -> None:
-        """Save `weights` as a model of this run."""
-        trained = {"max_seq_len": self.job.max_seq_len, "kind": self.data.model_kind}
-        stop_ids = stop_ids_of(self.start.tokenizer, KINDS[self.data.model_kind].uses_chat_template)
-        write_model_folder(folder, self.start.shape, weights, self.start.tokenizer, stop_ids, trained)
-
-
-def choose_objective(settings: TrainSettings, start: StartingModel, data: Data) -> Objective:
-    """The data and the flags choose it. Text and conversations are both trained by next-token prediction."""
-    return NextToken(start.tokenizer)
+    def _method_identity(self) -> dict[str, Any]:
+        inputs = {"teacher": self.start.teacher_digest, "reward": reward_names(self.settings)}
+        return self.job.method.options() | {name: value for name, value in inputs.items() if value}
 
 
 def specify_run(
@@ -113,14 +106,27 @@ def specify_run(
     hardware = Hardware(cluster.size, devices.native_formats(cluster.device), cluster.device.type, memory_limit)
 
     def on_this_rank() -> RunSpec:
+        rewards = list(map(load_reward, settings.reward))
         data = load_data(settings, cache, start, saved.identity if saved else None)
         sampler = make_sampler(settings, data, saved.identity if saved else None)
-        stage = stage_of(data.main_kind, start.base_digest is not None, settings)
+        from_model = start.base_digest is not None
+        method = Method.from_flags(settings, saved.identity.method if saved else {})
+        method = method.for_data(data.main_kind, settings, from_model)
+        if settings.target_perplexity and method.objective in ("DPO", "GRPO"):
+            raise InputError(f"{method.objective} measures no perplexity; leave out --target-perplexity")
         job = resolve_job(
-            settings, file, start.shape, hardware, stage, epoch_of(sampler), saved, settings.stop_at_target
+            settings,
+            file,
+            start.shape,
+            hardware,
+            stage_of(data.main_kind, from_model, settings, lora=method.lora is not None),
+            epoch_of(sampler, data),
+            saved,
+            settings.stop_at_target,
+            method,
+            start.teacher.shape if start.teacher else None,
         )
-        objective = choose_objective(settings, start, data)
-        return RunSpec(settings, file, start, data, sampler, objective, job, cache.reader_version, memory_limit)
+        return RunSpec(settings, file, start, data, sampler, rewards, job, cache.reader_version, memory_limit)
 
     spec = cluster.run_on_all(on_this_rank)
     cluster.require_same(

@@ -32,6 +32,7 @@ class StepResult:
 
     step: Step
     means: dict[str, float]  # the objective's loss and metrics
+    watched: float  # the one of them that the divergence guard follows
     rate: float
     grad_norm: float | None  # before clipping; None if the step was skipped
     skipped: SkipReason | None  # why no weight changed
@@ -74,8 +75,9 @@ class Stepper:
     def run(self, state: RunState, rate: float, wants_save: bool) -> StepResult | None:
         """The step after `state`. None if a stop request cut it short: then the engine is unchanged, but must stop."""
         began = time.perf_counter()
-        share = self._next_batches(state)
+        share = self._planned_batches(state)
         data_wait = time.perf_counter() - began
+        share = self._prepared(share)
         denominator = self._objective.denominator(share.step)
 
         with self._engine.accumulating():
@@ -101,7 +103,8 @@ class Stepper:
         peak_memory = self._follow_memory(reports)
         return StepResult(
             step=share.step,
-            means={name: total / denominator for name, total in sums.items()},
+            means={name: total / denominator for name, total in sums.items()} | share.step.figures,
+            watched=sums[self._objective.watched] / denominator,
             rate=rate,
             grad_norm=grad_norm,
             skipped=skipped,
@@ -115,10 +118,12 @@ class Stepper:
             save_requested=any(report.wants_save for report in reports),
         )
 
-    def _next_batches(self, state: RunState) -> StepBatches:
+    def _planned_batches(self, state: RunState) -> StepBatches:
         # Only the rank that reads a damaged part of the store finds it, but all must stop and save together.
         with self._cluster.failing_together():
-            planned = self._feed.take(state.position, self._memory.size, state.guard.ranges_to_skip)
+            return self._feed.take(state.position, self._memory.size, state.guard.ranges_to_skip)
+
+    def _prepared(self, planned: StepBatches) -> StepBatches:
         step = self._objective.prepare(planned.step, self._engine.model_copy)
         if step is planned.step:
             return planned

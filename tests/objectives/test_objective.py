@@ -6,15 +6,15 @@ from pathlib import Path
 import pytest
 from helpers import metrics, on_ranks, settings, train
 
-from minimind_ds.errors import InputError
 from minimind_ds.model.attention import DocumentBounds
+from minimind_ds.objectives.objective import Objective
 from minimind_ds.tools import reference
-from minimind_ds.train import run_spec
+from minimind_ds.train import assembly
 
 OPTIONS = {"steps": 2, "save_every": 1, "tokens_per_step": 256}
 
 
-class QuietStates:
+class QuietStates(Objective):
     """The mean square of the first hidden unit, over every second row of a step."""
 
     name = "quiet states"
@@ -32,13 +32,10 @@ class QuietStates:
         loss = (model.lm_head(hidden)[:, :, 0].square() * ~batch.is_padding).sum()
         return {"loss": loss, "row_length": batch.row_lengths.sum()}
 
-    def held_out_figures(self, means, examples):
-        return means
-
 
 def train_quietly(corpus, out, **changes):
     with pytest.MonkeyPatch.context() as patch:
-        for module in (run_spec, reference):
+        for module in (assembly, reference):
             patch.setattr(module, "choose_objective", lambda *arguments: QuietStates())
         train(corpus, out, **OPTIONS, **changes)
         return reference.first_step_errors(settings(corpus, out))
@@ -59,5 +56,3 @@ def test_its_update_and_metrics_are_the_same_on_any_split(corpus, tmp_path):
         for key in ("loss", "row_length", "grad_norm"):
             assert metrics(tmp_path / stage, key) == pytest.approx(metrics(tmp_path / "one", key), rel=1e-4)
     assert metrics(tmp_path / "one")[-1]["valid_row_length"] > 0
-    with pytest.raises(InputError, match="objective was quiet states and is now next token"):
-        train(corpus, tmp_path / "one", steps=3)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -13,9 +14,9 @@ from tqdm import tqdm
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
 from minimind_ds.data.read import formats, plain_text, records, records_v1, sources
-from minimind_ds.data.read.documents import Document
+from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord
 from minimind_ds.data.read.formats import BadRecord, WrapperField
-from minimind_ds.data.read.records import Reading, Untrainable, WrongFields
+from minimind_ds.data.read.records import Reading, WrongFields
 from minimind_ds.data.read.tally import Tally, name_some
 from minimind_ds.errors import InputError
 
@@ -35,7 +36,9 @@ class Corpus:
         settings: ReadSettings,
         on_progress: Callable[[], None] = lambda: None,
         reader_version: int = READER_VERSION,
+        as_prompts: bool = False,
     ) -> None:
+        self._as_prompts = as_prompts
         self.is_first_reader = reader_version == 1
         self.reader_version = reader_version
         self._listing = sources.expand(names, self.is_first_reader)
@@ -119,12 +122,12 @@ class Corpus:
         try:
             if isinstance(value, BadRecord):
                 raise value
-            if self.is_first_reader:
+            if self._as_prompts:
+                reading = records.interpret_as_prompt(value, self.settings)
+            elif self.is_first_reader:
                 reading = Reading(*records_v1.interpret(value, self.settings.text_field))
             else:
                 reading = records.interpret(value, self.settings)
-        except Untrainable as problem:
-            raise InputError(f"{place}: {problem}") from None
         except BadRecord as problem:
             wrapped = formats.wrapped_list(value) if isinstance(problem, WrongFields) else None
             if wrapped is None:
@@ -140,7 +143,7 @@ class Corpus:
         """Count the record, and return its documents."""
         document = reading.document
         if document is not None:
-            kind: Kind = "text" if isinstance(document, str) else "chat"
+            kind = KIND_OF[type(document)]
             if self.kind not in (None, kind):
                 earlier = next(iter(self.tally.styles))
                 raise InputError(
@@ -151,6 +154,8 @@ class Corpus:
         self.tally.add(reading, place)
         if document is None:
             return []
+        if isinstance(document, PromptRecord):
+            return [replace(document, place=place)]
         if isinstance(document, str) and self.settings.split_markers:
             parts = plain_text.split_at_markers(document, also_end_of_text=not self.is_first_reader)
             if parts is not None:
@@ -203,5 +208,5 @@ def _refuse_prompts(file: Path, prompts: int, records_seen: int) -> None:
     if prompts > records_seen / 2:
         raise InputError(
             f"{file}: {prompts:,} of {records_seen:,} records end with no reply, or with a placeholder. These are "
-            "prompts for reinforcement learning, which minimind-ds cannot train on."
+            "prompts for reinforcement learning: give them to `train` as they are, with --init-from and --reward."
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Any
 
@@ -75,20 +76,34 @@ class ConversationBuilder:
             else:
                 raise BadRecord(f"a message has no 'role' or 'from'; it has {', '.join(map(repr, turn.names[:10]))}")
 
-    def finish(self, record: Fields) -> Conversation | None:
-        """With the record's system prompt and tools. None if no reply is left to train on."""
+    def conversation(self, record: Fields) -> Conversation:
+        """With the record's system prompt and tools."""
         messages, untrained = self.messages, self._untrained
         if messages and messages[0]["role"] != "system" and (system := record.take_text(*SYSTEM_FIELDS)):
             messages = [{"role": "system", "content": system}, *messages]
             untrained = {place + 1 for place in untrained}
         tools = as_json(as_list(record.take(*TOOL_FIELDS), "tools") or self._tools, "tools")
-        conversation = Conversation(messages, tools or None, frozenset(untrained))
+        return Conversation(messages, tools or None, frozenset(untrained))
+
+    def finish(self, record: Fields) -> Conversation | None:
+        """The conversation, or None if no reply is left to train on."""
+        conversation = self.conversation(record)
         replies = conversation.replies
-        if untrained.issuperset(replies):
+        if conversation.untrained.issuperset(replies):
             return None
-        if trailing := len(messages) - 1 - replies[-1]:
+        if trailing := len(conversation.messages) - 1 - replies[-1]:
             self.left_out["after the last reply"] += trailing
         return conversation
+
+
+def holds_turns(value: Any) -> bool:
+    """Whether a field is one message or a list of them, perhaps as JSON inside a table's cell."""
+    if isinstance(value, str) and re.match(r'\s*(\[\s*)?\{\s*"(role|from|content|value)"', value):
+        value = parse_json(value)
+        return not isinstance(value, BadRecord) and all(
+            Fields(turn, "").has(*ROLE_FIELDS) for turn in as_list(value, "")
+        )
+    return bool(value) and any(isinstance(turn, dict) for turn in (value if isinstance(value, list) else [value]))
 
 
 def _message(turn: Fields) -> Message:

@@ -11,24 +11,15 @@ from typing import Any, NamedTuple
 
 from minimind_ds.config import field_template
 from minimind_ds.config.settings import ReadSettings
-from minimind_ds.data.read.documents import Document
-from minimind_ds.data.read.fields import Fields, as_lines, as_list, as_text, as_words
+from minimind_ds.data.read.documents import Conversation, Document, PromptRecord
+from minimind_ds.data.read.fields import Fields, as_lines, as_text, as_words
 from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.read.messages import REASONING_FIELDS, ConversationBuilder
+from minimind_ds.data.read.messages import REASONING_FIELDS, ConversationBuilder, holds_turns
+from minimind_ds.data.read.preferences import read_pair, side_fields
+from minimind_ds.data.read.questions import CHAT_FIELDS, QUESTION_FIELDS, add_context, add_history, question_of
 
 TEXT_FIELDS = ("text", "content")
-CHAT_FIELDS = ("conversations", "messages", "conversation")
-QUESTION_FIELDS = ("instruction", "question", "prompt", "query", "problem", "input", "inputs", "human", "user")
 ANSWER_FIELDS = ("output", "response", "completion", "solution", "answer", "target", "targets", "assistant")
-PREFERENCE_FIELDS = (
-    ("chosen", "rejected"),
-    ("chosen", "reject"),
-    ("chosen_response", "rejected_response"),
-    ("response_chosen", "response_rejected"),
-    ("messages", "rejected_response"),
-    ("response", "rejected_response"),
-    ("response_j", "response_k"),
-)
 REWARD_FIELDS = ("gt", "ground_truth", "reward_model")  # what a reward function checks a reply against
 PLACEHOLDER_REPLIES = ("", "空")  # what ends MiniMind's prompts for RL
 RECORD_MARKS = ("label", "kto_tag")  # false or 0 marks the reply as a bad one
@@ -37,10 +28,6 @@ KNOWN_FIELDS = (*TEXT_FIELDS, *CHAT_FIELDS, *QUESTION_FIELDS, "chosen")
 
 class WrongFields(BadRecord):
     """The record may be sound, but we do not know which of its fields to train on."""
-
-
-class Untrainable(Exception):
-    """Data for a kind of training that we do not have. Skipping such records would not help."""
 
 
 @dataclass
@@ -89,12 +76,8 @@ def _exchange(record: Fields) -> Reading:
     if answer_name is None:
         raise WrongFields(f"a record with 'instruction' needs 'output'. {template_advice(record)}")
     builder = ConversationBuilder()
-    for pair in as_list(record.take("history"), "'history'"):
-        if not isinstance(pair, list) or len(pair) != 2:
-            raise BadRecord("'history' must be a list of [question, answer] pairs")
-        builder.add_exchange(as_text(pair[0], "a question in 'history'"), as_text(pair[1], "an answer in 'history'"))
-    parts = dict.fromkeys((question_name, "input", "context"))
-    question = "\n".join(filter(None, (as_words(record.take(name), f"'{name}'") for name in parts)))
+    add_history(builder, record)
+    question = question_of(record)
     if isinstance(record.peek(answer_name), list | dict):
         raise WrongFields(f"'{answer_name}' holds several answers, or parts of one. {template_advice(record)}")
     answer = as_words(record.take(answer_name), f"'{answer_name}'")
@@ -120,10 +103,12 @@ def _prompt_alone(record: Fields) -> Reading:
 
 
 def _preference_pair(record: Fields) -> Reading:
-    raise Untrainable(
-        "these are preference pairs, with a chosen and a rejected reply, for DPO. minimind-ds cannot train on them. "
-        "To fine-tune on the chosen replies alone, name their fields with --prompt-template and --reply-template."
-    )
+    sides = side_fields(record)
+    assert sides is not None
+    style, pair = f"pairs in '{sides[0]}' and '{sides[1]}'", read_pair(record, *sides)
+    if pair and pair.chosen.messages == pair.rejected.messages:
+        return Reading(style, None, dropped_as="same_sides")
+    return Reading(style, pair, dropped_as="one_sided")
 
 
 def _lone_message(record: Fields) -> Reading:
@@ -144,7 +129,7 @@ class Style(NamedTuple):
 
 # The first that matches reads the record.
 STYLES = (
-    Style(lambda r: any(r.has(good) and r.has(bad) for good, bad in PREFERENCE_FIELDS), _preference_pair),
+    Style(side_fields, _preference_pair),
     Style(lambda r: r.has(*CHAT_FIELDS), _conversation),
     Style(lambda r: r.has("instruction"), _exchange),
     Style(lambda r: r.has("role") and r.first(["content"]), _lone_message),
@@ -196,7 +181,7 @@ def _by_flags(record: Fields, settings: ReadSettings) -> Reading | None:
 
 
 def interpret(value: Any, settings: ReadSettings) -> Reading:
-    """Read one record. Raises `BadRecord` or `Untrainable`."""
+    """Read one record. Raises `BadRecord`."""
     if value is None or (isinstance(value, str) and not (settings.text_template or settings.prompt_template)):
         return Reading("plain text", as_text(value, "the text") or None)
     if isinstance(value, str):
@@ -212,6 +197,34 @@ def interpret(value: Any, settings: ReadSettings) -> Reading:
         reading = style.read(record)
     reading.unread = list(record.unread())
     return reading
+
+
+def interpret_as_prompt(value: Any, settings: ReadSettings) -> Reading:
+    """Read one record for reinforcement learning. A last reply is dropped: MiniMind has a placeholder there."""
+    if value is None or isinstance(value, str | list):
+        value = {"prompt": value}
+    record, builder = Fields(value, "a record"), ConversationBuilder()
+    is_plain = True
+    if settings.prompt_template:
+        question = field_template.fill(settings.prompt_template, lambda path: _value_at(record, path))
+        builder.add({"role": "user", "content": as_text(question, "the filled template")})
+    elif record.first((*CHAT_FIELDS, *QUESTION_FIELDS)):
+        is_plain = not record.has(*CHAT_FIELDS) and not holds_turns(record.peek("prompt"))
+        add_context(builder, record)
+    else:
+        raise WrongFields(f"this record has no prompt; {_listing(record)}. Name its fields with --prompt-template")
+    whole = builder.conversation(record)
+    has_reply = bool(whole.messages) and whole.messages[-1]["role"] == "assistant"
+    messages = whole.messages[:-1] if has_reply else whole.messages
+    if not any(message["content"] for message in messages if message["role"] != "system"):
+        return Reading("prompts", None)
+    columns = {name: item for name, item in value.items() if name.strip().lower() not in ("prompt", *CHAT_FIELDS)}
+    if settings.reply_template:
+        columns["gt"] = field_template.fill(settings.reply_template, lambda path: _value_at(record, path))
+    elif has_reply and whole.messages[-1]["content"].strip() not in PLACEHOLDER_REPLIES:
+        columns.setdefault("completion", whole.messages[-1]["content"])
+    as_given = messages[-1]["content"] if is_plain else messages
+    return Reading("prompts", PromptRecord(Conversation(messages, whole.tools), as_given, columns))
 
 
 def _listing(record: Fields) -> str:

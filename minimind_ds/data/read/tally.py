@@ -23,6 +23,8 @@ RECORD_COUNTERS = {
     "bad": Meaning("bad, skipped"),
     "labelled_bad": Meaning("have a reply that is labelled as bad, and were dropped"),
     "all_marked": Meaning("have only replies that are marked as not to be trained on, and were dropped"),
+    "one_sided": Meaning("are pairs in which a side has no reply of its own, and were dropped"),
+    "same_sides": Meaning("are pairs whose two sides are the same, and were dropped"),
     "prompt": Meaning("are prompts with no reply, and were dropped"),
     "template": Meaning("have no reply that the chat template writes whole, and were dropped"),
     "marked": Meaning(

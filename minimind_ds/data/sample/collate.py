@@ -26,8 +26,22 @@ class MicroBatch(NamedTuple):
     row_lengths: Tensor  # [rows]: where each row's padding begins
     positions: Tensor  # [rows, length]: from 0 in each segment. A row's padding counts as one more segment.
     offsets: Tensor  # [segments + filler]: where segments start in the flattened rows, then the total, repeated
-    target_indices: Tensor  # [targets + filler]: the places in the flattened rows that have a target, then 0
-    targets: Tensor  # [targets + filler]: the token that follows each of those places, then IGNORE
+    target_table: Tensor  # [3, targets + filler]: the three lists below, which reach the device in one copy
+    segment_weights: Tensor  # [segments + filler]: `Segment.weight`, then 0. Padding is no segment here.
+
+    @property
+    def target_indices(self) -> Tensor:
+        """The places in the flattened rows that have a target, then 0."""
+        return self.target_table[0]
+
+    @property
+    def targets(self) -> Tensor:
+        """The token that follows each of those places, then IGNORE."""
+        return self.target_table[1]
+
+    def sum_by_segment(self, by_target: Tensor) -> Tensor:
+        """[targets + filler] to the shape of `segment_weights`. The filler's values must be 0."""
+        return by_target.new_zeros(len(self.segment_weights)).index_add(0, self.target_table[2], by_target)
 
     @property
     def is_padding(self) -> Tensor:
@@ -54,21 +68,30 @@ def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int) -> Micr
     targets = np.full((height, width), IGNORE, np.int64)
     positions = np.tile(np.arange(width), (height, 1))
     row_lengths = np.zeros(height, np.int64)
+    segment_numbers = np.zeros((height, width), np.int64)
+    weights: list[float] = []
     for row, segments in enumerate(rows):
         end = 0
         for segment in segments:
             start, end = end, end + len(segment.inputs)
-            inputs[row, start:end], targets[row, start:end] = segment
+            inputs[row, start:end], targets[row, start:end] = segment.inputs, segment.targets
+            segment_numbers[row, start:end] = len(weights)
+            weights.append(segment.weight)
             positions[row, end:] = np.arange(width - end)
         row_lengths[row] = end
     target_indices = np.flatnonzero(targets != IGNORE)
+    target_lists = [
+        _with_filler(target_indices, 0),
+        _with_filler(targets.ravel()[target_indices], IGNORE),
+        _with_filler(segment_numbers.ravel()[target_indices], 0),
+    ]
     return MicroBatch(
         inputs=torch.from_numpy(inputs),
         row_lengths=torch.from_numpy(row_lengths),
         positions=torch.from_numpy(positions),
         offsets=torch.from_numpy(_with_filler(np.flatnonzero(positions == 0).astype(np.int32), positions.size)),
-        target_indices=torch.from_numpy(_with_filler(target_indices, 0)),
-        targets=torch.from_numpy(_with_filler(targets.ravel()[target_indices], IGNORE)),
+        target_table=torch.from_numpy(np.stack(target_lists)),
+        segment_weights=torch.from_numpy(_with_filler(np.array(weights, np.float32), 0)),
     )
 
 

@@ -27,6 +27,7 @@ class Segment(NamedTuple):
 
     inputs: Ids  # [length]
     targets: Ids  # [length]: the token after each input, or IGNORE
+    weight: float = 1.0  # for the objective: a pair's sides have 1 and -1, and a sampled reply its advantage
 
 
 class SamplePrompt(NamedTuple):
@@ -83,7 +84,7 @@ class _StoredExamples:
         self.fingerprint = store.fingerprint
         self._only = only
         self._without = np.zeros(0, np.int64) if without is None else without
-        self.count = len(store) - len(self._without) if only is None else len(only)
+        self.count = store.examples - len(self._without) if only is None else len(only)
         self.dropped = 0  # examples of which nothing fits a row
         self.lost_targets = 0
 
@@ -162,18 +163,21 @@ class Conversations(_StoredExamples):
         super().__init__(store, max_seq_len, only, without)
         self.slots = self.count
         self.targets = 0
-        self._lengths = np.zeros(len(store), np.int32)
-        self._targets = np.zeros(len(store), np.int32)
-        for first in range(0, len(store), CUT_AT_ONCE):
-            offsets = store.offsets[first : first + CUT_AT_ONCE + 1]
-            documents = np.arange(first, first + len(offsets) - 1)
-            cuts = cut_conversations(store.masks[offsets[0] : offsets[-1]], offsets - offsets[0], max_seq_len)
-            self._lengths[documents] = np.maximum(0, cuts.kept_tokens - 1)
-            self._targets[documents] = cuts.kept_targets
-            included = self._includes(documents)
-            self.targets += int(cuts.kept_targets[included].sum())
-            self.lost_targets += int(cuts.lost_targets[included].sum())
-            self.dropped += int(np.count_nonzero(cuts.kept_tokens[included] == 0))
+        self._lengths = np.zeros(store.examples, np.int32)
+        self._targets = np.zeros(store.examples, np.int32)
+        for first in range(0, store.examples, CUT_AT_ONCE):
+            self._measure(np.arange(first, min(store.examples, first + CUT_AT_ONCE)))
+
+    def _measure(self, documents: Ids) -> None:
+        """Work out what a run of neighbouring examples keeps, and add them to the counts."""
+        offsets = self.store.offsets[documents[0] : documents[-1] + 2]
+        cuts = cut_conversations(self.store.masks[offsets[0] : offsets[-1]], offsets - offsets[0], self.max_seq_len)
+        self._lengths[documents] = np.maximum(0, cuts.kept_tokens - 1)
+        self._targets[documents] = cuts.kept_targets
+        included = self._includes(documents)
+        self.targets += int(cuts.kept_targets[included].sum())
+        self.lost_targets += int(cuts.lost_targets[included].sum())
+        self.dropped += int(np.count_nonzero(cuts.kept_tokens[included] == 0))
 
     def lengths(self, ids: Ids) -> Ids:
         return self._lengths[ids].astype(np.int64)
@@ -191,7 +195,7 @@ class Conversations(_StoredExamples):
         return self._targets[pieces[:, EXAMPLE]].astype(np.int64)
 
     def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
-        (segment,) = self.read(piece)
+        segment = self.read(piece)[0]
         first_reply = int((segment.targets != IGNORE).argmax()) + 1
         tokens = segment.inputs[:first_reply].tolist()
         return SamplePrompt(tokens, shown=tokens[-SHOWN_PROMPT_TOKENS:], stop_ids=ChatFormat(tokenizer).stop_ids)
@@ -204,16 +208,6 @@ class Conversations(_StoredExamples):
         if self.dropped:
             note += f", and all of {self.dropped:,} conversations"
         return [*super().notes(), note]
-
-
-EXAMPLE_CLASSES: dict[Kind, type[Texts | Conversations]] = {"text": Texts, "chat": Conversations}
-
-
-def stored_examples(
-    store: TokenStore, max_seq_len: int, *, only: Ids | None = None, without: Ids | None = None
-) -> Texts | Conversations:
-    """The store's documents, as the class for their kind."""
-    return EXAMPLE_CLASSES[store.kind](store, max_seq_len, only, without)
 
 
 def require_targets(examples: Examples, flag: str) -> None:

@@ -14,13 +14,14 @@ MAX_HELD_OUT_TOKENS = 131_072
 
 def held_out_documents(store: TokenStore) -> NDArray[np.int64]:
     """Evenly spaced documents, the same for any seed. One that would break the cap on tokens stays in training."""
-    count = min(MAX_HELD_OUT_DOCUMENTS, max(1, len(store) // HELD_OUT_SHARE), len(store) - 1)
-    affordable = MAX_HELD_OUT_TOKENS * len(store) // len(store.tokens)
+    count = min(MAX_HELD_OUT_DOCUMENTS, max(1, store.examples // HELD_OUT_SHARE), store.examples - 1)
+    affordable = MAX_HELD_OUT_TOKENS * store.examples // len(store.tokens)
     count = min(count, max(1, affordable))
     chosen = []
     room = min(MAX_HELD_OUT_TOKENS, len(store.tokens) // 2)
-    for document in (np.arange(count) * len(store) // max(1, count)).tolist():
-        size = int(store.offsets[document + 1] - store.offsets[document])
+    for document in (np.arange(count) * store.examples // max(1, count)).tolist():
+        span = store.span_of(document)
+        size = span.stop - span.start
         if size <= room:
             chosen.append(document)
             room -= size

@@ -27,7 +27,9 @@ class Layout:
         return sum(int(row[:, LENGTH].sum()) for row in self.rows)
 
 
-def lay_out(rows: list[Pieces], size: BatchSize, batching: Batching, max_seq_len: int) -> list[list[Layout]]:
+def lay_out(
+    rows: list[Pieces], size: BatchSize, batching: Batching, max_seq_len: int, one_shape: bool = True
+) -> list[list[Layout]]:
     """Each rank's micro-batches: equally many on every rank, and at least one."""
     height = size.micro_batch_size
     if batching == "bucketed":
@@ -39,8 +41,9 @@ def lay_out(rows: list[Pieces], size: BatchSize, batching: Batching, max_seq_len
         count = min(len(lines), ceil_div(len(lines), height * size.ranks) * size.ranks)
         shares = [lines[index::count] for index in range(count)]
         # Packed micro-batches all have one shape, so the blocks compile once.
-        layouts = [Layout(share, height if batching == "packed" else len(share), max_seq_len) for share in shares]
-        filler = Layout([], height if batching == "packed" else 1, max_seq_len)
+        one_shape = one_shape and batching == "packed"
+        layouts = [Layout(share, height if one_shape else len(share), max_seq_len) for share in shares]
+        filler = Layout([], height if one_shape else 1, max_seq_len)
     layouts += [filler] * (-len(layouts) % size.ranks)
     return [layouts[rank :: size.ranks] for rank in range(size.ranks)]
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -44,6 +44,9 @@ class Step:
     targets: int
     start: Position
     end: Position
+    # For a step that an objective has made from the sampler's: that one, and what was measured on the way.
+    planned: Step | None = None
+    figures: dict[str, float] = field(default_factory=dict)
 
     @property
     def pieces(self) -> Pieces:
@@ -53,7 +56,7 @@ class Step:
     @property
     def example_ids(self) -> list[int]:
         """Of the examples that the step reads from."""
-        return sorted(set(self.pieces[:, EXAMPLE].tolist()))
+        return sorted(set((self.planned or self).pieces[:, EXAMPLE].tolist()))
 
     @property
     def context(self) -> float:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from minimind_ds.config.batch import ceil_div
-from minimind_ds.data.sample.examples import stored_examples
+from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store.token_store import TokenStore
 
 MAX_MEASURED_DOCUMENTS = 1_000_000
@@ -37,11 +37,20 @@ def summarise(store: TokenStore, max_seq_len: int) -> dict[str, Any]:
 def with_mask(store: TokenStore, document: int) -> str:
     """The document's text, with the tokens that are trained on between ⟦ and ⟧."""
     start, end = store.offsets[document : document + 2]
+    if store.kind == "pairs":  # both sides have the same prompt, which must not crowd out where they differ
+        start = max(start, start + int(store.masks[start:end].argmax()) - MAX_SHOWN_TOKENS // 2)
     shown = slice(start, min(end, start + MAX_SHOWN_TOKENS))
     tokens = store.tokens[shown].tolist()
     mask = [False, *store.masks[shown][1:].tolist()]  # nothing comes before the first token to predict it
-    text = ""
+    text = "…" if start > store.offsets[document] else ""
     for is_target, run in itertools.groupby(zip(mask, tokens, strict=True), key=lambda pair: pair[0]):
         part = store.tokenizer.decode([token for _, token in run])
         text += f"⟦{part}⟧" if is_target else part
     return text + ("…" if shown.stop < end else "")
+
+
+def shown_example(store: TokenStore, example: int) -> str:
+    """As `with_mask`, with both sides of a pair."""
+    if store.kind != "pairs":
+        return with_mask(store, example)
+    return f"chosen:\n{with_mask(store, 2 * example)}\nrejected:\n{with_mask(store, 2 * example + 1)}"

@@ -98,6 +98,16 @@ class TokenStore:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    @property
+    def examples(self) -> int:
+        """How many it holds. A pair is two documents."""
+        return len(self) // KINDS[self.kind].documents_each
+
+    def span_of(self, example: int) -> slice:
+        """Where the example's tokens lie."""
+        each = KINDS[self.kind].documents_each
+        return slice(int(self.offsets[example * each]), int(self.offsets[(example + 1) * each]))
+
     @cached_property
     def tokenizer(self) -> Tokenizer:
         """The one that the store was made with."""
@@ -117,10 +127,10 @@ class TokenStore:
             self._damaged("", "is damaged: its arrays no longer have its fingerprint")
         self._is_whole = True
 
-    def check_documents(self, documents: NDArray[np.int64]) -> None:
+    def check_examples(self, examples: NDArray[np.int64]) -> None:
         """Raise if the tokens of any of them are damaged."""
-        for start, end in zip(self.offsets[documents], self.offsets[documents + 1], strict=True):
-            self.tokens[start:end]
+        for example in examples.tolist():
+            self.tokens[self.span_of(example)]
 
     def _read_manifest(self) -> Manifest:
         saved = read_json(self.path / MANIFEST)

@@ -11,8 +11,8 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from minimind_ds.config.kinds import Kind
 from minimind_ds.data.read.corpus import Corpus
+from minimind_ds.data.read.documents import conversations_of
 from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.data.store.checksums import file_checksums
 from minimind_ds.data.store.token_store import ARRAYS, CHECKSUMS, MANIFEST, Manifest, fingerprint_of
@@ -37,25 +37,24 @@ def _chat_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
     audit = ChatAudit(chat)
 
     def rendered(batch: Batch) -> Iterator[Rendered]:
-        for place, conversation in batch:
+        for place, document in batch:
             try:
                 if corpus.is_first_reader:
-                    yield chat.render(conversation)
+                    yield chat.render(document)
                     continue
-                text, losses = audit.render(conversation)
+                sides = [audit.render(conversation) for conversation in conversations_of(document)]
             except BadRecord as problem:
                 corpus.reject(place, problem)
                 continue
-            corpus.tally.count_turns(losses, place)
-            if text is None:
-                corpus.tally.count("template", place)
+            for _, losses in sides:
+                corpus.tally.count_turns(losses, place)
+            texts = [text for text, _ in sides if text]
+            if len(texts) == len(sides):  # a pair is stored whole or not at all
+                yield from texts
             else:
-                yield text
+                corpus.tally.count("template", place)
 
     return lambda batch: chat.encode(list(rendered(batch)))
-
-
-ENCODERS: dict[Kind, Callable[[Corpus, Tokenizer], Encoder]] = {"text": _text_encoder, "chat": _chat_encoder}
 
 
 def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: str) -> None:
@@ -121,7 +120,10 @@ def _batches(documents: Iterable[tuple[str, Any]]) -> Iterator[Batch]:
     batch, size = [], 0
     for place, document in documents:
         batch.append((place, document))
-        size += 100 + len(document if isinstance(document, str) else json.dumps(document.messages, ensure_ascii=False))
+        if isinstance(document, str):
+            size += 100 + len(document)
+        else:
+            size += 100 + len(json.dumps([side.messages for side in conversations_of(document)], ensure_ascii=False))
         if size >= BATCH_CHARACTERS:
             yield batch
             batch, size = [], 0
@@ -132,6 +134,6 @@ def _batches(documents: Iterable[tuple[str, Any]]) -> Iterator[Batch]:
 def _encoded_batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[list[Encoded]]:
     encode: Encoder | None = None
     for batch in _batches(corpus.documents("tokenising")):
-        assert corpus.kind is not None  # the first document has decided it
-        encode = encode or ENCODERS[corpus.kind](corpus, tokenizer)
+        # The first document has decided the kind.
+        encode = encode or (_text_encoder if corpus.kind == "text" else _chat_encoder)(corpus, tokenizer)
         yield encode(batch)

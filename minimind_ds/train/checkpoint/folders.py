@@ -12,6 +12,7 @@ from safetensors.torch import load_file
 
 from minimind_ds import files
 from minimind_ds.errors import InputError, RunError
+from minimind_ds.model.adapter_folder import ADAPTER_WEIGHTS, read_adapters
 from minimind_ds.model.folder import BEST, CHECKPOINT_STATE, OPTIMIZER, WEIGHTS, numbered_checkpoints, save_tensors
 from minimind_ds.model.layers import Weights
 from minimind_ds.train.checkpoint.state import RunState
@@ -32,9 +33,15 @@ class Checkpoint:
     path: Path
     state: RunState
 
+    @property
+    def holds_adapters(self) -> bool:
+        """Then the frozen weights are not in it."""
+        return (self.path / ADAPTER_WEIGHTS).is_file()
+
     def tensors(self) -> Weights:
-        """The weights and the optimizer's state."""
-        return load_file(self.path / WEIGHTS) | load_file(self.path / OPTIMIZER)
+        """The weights that are trained, and the optimizer's state."""
+        weights = read_adapters(self.path) if self.holds_adapters else load_file(self.path / WEIGHTS)
+        return weights | load_file(self.path / OPTIMIZER)
 
 
 def _write_state(folder: Path, state: RunState, digests: dict[str, str]) -> None:

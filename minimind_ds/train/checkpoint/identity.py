@@ -32,6 +32,7 @@ class RunIdentity(BaseModel):
     reader_version: int = 1  # how its files were read
     data_order: int = 1
     data_weights: list[float] = []  # a mixture's shares
+    method: dict[str, Any] = {}  # the options of the objective and of LoRA, a teacher's digest, the rewards' names
 
     @model_validator(mode="before")
     @classmethod
@@ -56,5 +57,7 @@ class RunIdentity(BaseModel):
         """In words, for the message that refuses a resume."""
         if self.data != earlier.data:
             earlier = earlier.model_copy(update={"held_out": self.held_out})  # that follows from the data
-        now = self.as_saved()
-        return [f"{key} was {old} and is now {now[key]}" for key, old in earlier.as_saved().items() if now[key] != old]
+        was, now = (one.as_saved() | {"method": None} | one.method for one in (earlier, self))
+        return [
+            f"{key} was {was.get(key)} and is now {now.get(key)}" for key in was | now if was.get(key) != now.get(key)
+        ]

@@ -6,6 +6,7 @@ import shutil
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,16 +15,25 @@ from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import RunError
 from minimind_ds.files import atomic_folder
-from minimind_ds.model.folder import write_checksums
+from minimind_ds.model.folder import BASE, write_checksums
 from minimind_ds.model.layers import Weights
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoint, Checkpoints
+from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.logs.journal import Journal
 
 SAVE_SECONDS = 600
+
+
+def _replace_model(path: Path, write: Callable[[Path], None]) -> None:
+    with atomic_folder(path) as folder:
+        if path.is_dir():  # a run that is trained on keeps what the user has put beside its model
+            shutil.copytree(path, folder, symlinks=True, dirs_exist_ok=True)
+        write(folder)
+        write_checksums(folder)
 
 
 class Saver:
@@ -39,7 +49,7 @@ class Saver:
         journal: Journal,
         sampler: RowOrder,
         first_weights: Callable[[], Weights],
-        write_model: Callable[[Path, Weights], None],
+        model_files: ModelFiles,
     ) -> None:
         self._out = out
         self._save_every = save_every
@@ -48,7 +58,7 @@ class Saver:
         self._journal = journal
         self._sampler = sampler
         self._first_weights = first_weights
-        self._write_model = write_model
+        self._model_files = model_files
         self._checkpoints = Checkpoints(out, journal.warn)
         self._saved_step: int | None = None
         self._last_try = time.monotonic()
@@ -102,18 +112,16 @@ class Saver:
             raise RunError(f"{message} Make room, and run the same command again.")
         self._journal.warn(f"{message} Training goes on; make room before the next save.")
 
+    def save_base(self) -> None:
+        """Write `base/`, if the run needs it and does not have it."""
+        self._must_write(self._out / BASE, self._model_files.keep_base)
+
     def save_final_model(self) -> None:
-        """Write `model/`."""
-        weights = self._engine.weights()
-        path = self._out / "model"
+        """Write `model/` and, under LoRA, `adapter/`."""
+        for name, write in self._model_files.final_folders(self._engine.weights()).items():
+            self._must_write(self._out / name, partial(_replace_model, self._out / name, write))
 
-        def write() -> None:
-            with atomic_folder(path) as folder:
-                if path.is_dir():  # a run that is trained on keeps what the user has put beside its model
-                    shutil.copytree(path, folder, symlinks=True, dirs_exist_ok=True)
-                self._write_model(folder, weights)
-                write_checksums(folder)
-
+    def _must_write(self, path: Path, write: Callable[[], None]) -> None:
         if problem := self._write(write):
             raise RunError(f"cannot write {path}: {problem}. Make room, and run the same command again.")
 
@@ -121,16 +129,18 @@ class Saver:
         if checkpoint is None:
             return self._first_weights()
         tensors = checkpoint.tensors()
+        if checkpoint.holds_adapters:
+            tensors = self._first_weights() | tensors
         if missing := [name for name in self._engine.tensor_names() if name not in tensors]:
             raise RunError(f"{checkpoint.path} lacks {missing[0]}. Move it away, to resume from an earlier checkpoint.")
         return tensors
 
     def _save_tensors(self, state: RunState) -> str | None:
-        weights = self._engine.weights()
+        weights = self._engine.trainable_weights()
         moments = self._engine.moments() | {RANDOM_STATE: torch.get_rng_state()}
 
         def write_model(folder: Path) -> None:
-            self._write_model(folder, weights)
+            self._model_files.write_trained(folder, weights)
 
         return self._write(lambda: self._checkpoints.save(state, write_model, moments))
 

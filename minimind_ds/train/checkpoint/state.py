@@ -24,7 +24,7 @@ class RunState(BaseModel):
     rows_per_step: int
     step: int = 0
     updates: int = 0  # steps that were not skipped; Adam's bias correction counts these
-    tokens: int = 0
+    tokens: int = 0  # as the sampler counts them: for prompts, the most that their replies could have
     position: Position = Position()
     plan_hash: str = ""  # filled in only when saving
     loss_scaler: dict[str, float] = {}  # filled in only when saving
@@ -47,7 +47,7 @@ class RunState(BaseModel):
         return self._with(
             step=self.step + 1,
             updates=self.updates if skipped else self.updates + 1,
-            tokens=self.tokens + step.targets,
+            tokens=self.tokens + (step.planned or step).targets,
             position=skip_past(step.end, guard.ranges_to_skip),
             guard=guard,
         )

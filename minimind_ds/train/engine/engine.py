@@ -66,7 +66,7 @@ class Engine:
             zero_internals.skip_idle_work(self._deepspeed)
         trainable = [saved for saved in saved_tensors(model) if saved.trainable]
         self._frozen = [saved for saved in saved_tensors(model) if not saved.trainable]
-        self._frozen_weights: Weights = {}  # in fp32, on the host: the model's own may be 16-bit, or sharded
+        self._frozen_weights: Weights = {}  # in fp32 on the host, where the model's own are 16-bit or sharded
         self._slices = zero_internals.shard_slices(self._deepspeed, trainable)
         divided = {part.name for part in self._slices if 0 < part.count < part.shape.numel()}
         self._optimizer.attach(self._slices, set().union(*cluster.gather(divided)))
@@ -124,8 +124,12 @@ class Engine:
 
     def weights(self) -> Weights:
         """The fp32 weights, trainable and frozen, on every rank's host."""
-        trainable = {part.name: self._whole(part, part.shard).cpu() for part in self._slices}
-        return trainable | self._frozen_weights
+        frozen = self._frozen_weights or {saved.name: saved.view(saved.layer.weight).cpu() for saved in self._frozen}
+        return self.trainable_weights() | frozen
+
+    def trainable_weights(self) -> Weights:
+        """As `weights`, without the frozen ones."""
+        return {part.name: self._whole(part, part.shard).cpu() for part in self._slices}
 
     def tensor_names(self) -> list[str]:
         """Of all that `weights` and `moments` give."""
@@ -134,8 +138,12 @@ class Engine:
 
     def model_copy(self) -> Transformer:
         """The whole model in fp32, which each rank can run by itself at any stage. Every rank must call."""
-        # By way of the host, so that the device never holds two copies.
-        model = Transformer(self._model.shape, self.weights(), self._cluster.device)
+        shape, lora = self._model.shape, self._model.lora
+        if self.ranks_run_freely:  # each rank holds all weights in fp32, so the copy can share them
+            model = Transformer(shape, None, "meta", lora)
+            model.load_state_dict(self._model.state_dict(), assign=True)
+        else:  # by way of the host, so that the device never holds two copies
+            model = Transformer(shape, self.weights(), self._cluster.device, lora)
         # The checked kernel, but not compiled: the copy runs too little to repay a second compilation.
         model.use(self._model.path.uncompiled())
         return model
@@ -159,7 +167,8 @@ class Engine:
             part.in_shard(like_shard).copy_(part.in_whole(self._from_leader(tensors.get(name), part.shape)))
         for saved in self._frozen:
             whole = self._from_leader(tensors.get(saved.name), saved.shape)
-            self._frozen_weights[saved.name] = whole.cpu()
+            if not self.ranks_run_freely:
+                self._frozen_weights[saved.name] = whole.cpu()
             with deepspeed.zero.GatheredParameters(saved.layer.weight, modifier_rank=0):
                 saved.view(saved.layer.weight).copy_(whole)
         zero_internals.publish_masters(self._deepspeed)

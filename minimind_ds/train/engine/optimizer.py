@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
 from minimind_ds.config.recipe import Recipe
+from minimind_ds.model import adapters
 from minimind_ds.model.layers import Role, saved_tensors
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.train.engine.muon import orthogonalise
@@ -54,6 +55,7 @@ class ShardOptimizer(torch.optim.Optimizer):
             self.muon_factor = recipe.muon_lr / recipe.lr
         else:  # give Muon's update the size of AdamW's, so that one --lr suits both
             self.muon_factor = ADAMW_UPDATE_RMS * math.sqrt(model.shape.hidden_size)
+        self._hidden_size = model.shape.hidden_size
         self.rate = recipe.lr
         self.updates_done = 0
 
@@ -133,6 +135,8 @@ class ShardOptimizer(torch.optim.Optimizer):
         torch._foreach_copy_(places, results)
 
     def _rate_factor(self, part: ShardSlice) -> float:
+        if part.name.endswith(adapters.B):  # it has only the rank's columns, which would make its update far larger
+            return math.sqrt(part.shape[1] / self._hidden_size)
         return self.recipe.query_key_rate_factor if part.name.endswith(QUERIES_AND_KEYS) else 1.0
 
     def _assemble(self, divided: list[ShardSlice], like_shard: Tensor) -> dict[str, Tensor]:

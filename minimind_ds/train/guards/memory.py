@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from minimind_ds.config.batch import BatchSize, ceil_div
+from minimind_ds.config.lora import Lora
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.config.settings import OptimizerName
 from minimind_ds.config.units import show_bytes
@@ -18,6 +19,7 @@ from minimind_ds.model.presets import ModelShape
 NOTHING_LEFT = "Lower --max-seq-len, choose a smaller --model, or use zero2_offload.json."
 # Positions in a micro-batch above which a device is no faster.
 MAX_USEFUL_POSITIONS = {"cpu": 4096, "cuda": 131072}
+BYTES_A_LOGIT_BY_TOKEN = 12  # logits, their softmax and a teacher's, all in fp32
 HEADROOM = 0.85  # of the limit, for what the arithmetic leaves out
 
 
@@ -41,27 +43,54 @@ class Footprint:
     ranks: int
     optimizer: OptimizerName
     offload: bool
+    lora: Lora | None = None
+    frozen: ModelShape | None = None  # of a teacher, or of a reference with weights of its own
+    loss_by_token: bool = False  # whether autograd takes the head's gradient, from fp32 logits
+
+    @property
+    def trainable(self) -> int:
+        """The parameters that have a gradient and optimizer state."""
+        return self.shape.adapter_parameters(self.lora) if self.lora else self.shape.parameters
 
     @property
     def weight_bytes(self) -> int:
         """Of one whole copy of the weights."""
-        return self.shape.parameters * (4 if has_fp32_weights(self.precision) else 2)
+        return (self.shape.parameters + (self.trainable if self.lora else 0)) * self._bytes_a_weight
+
+    @property
+    def gradient_bytes(self) -> int:
+        """Of one whole gradient."""
+        return self.trainable * self._bytes_a_weight
+
+    @property
+    def frozen_bytes(self) -> int:
+        """Of the teacher or the reference, which each rank holds whole in fp32."""
+        return 4 * self.frozen.parameters if self.frozen else 0
+
+    @property
+    def _bytes_a_weight(self) -> int:
+        return 4 if has_fp32_weights(self.precision) else 2
 
     def state_bytes(self) -> dict[str, int]:
         """Everything but activations."""
-        parameters = self.shape.parameters
-        shard = ceil_div(parameters, self.ranks)
-        fp32_shard_bytes = 0 if self.offload else 4 * shard
+        fp32_shard_bytes = 0 if self.offload else 4 * ceil_div(self.trainable, self.ranks)
         moments = 2.0
         if self.optimizer == "muon":  # it keeps one moment of each matrix, where AdamW keeps two
-            moments -= self.shape.layers * self.shape.block_matrix_parameters / parameters
-        return {
-            "weights": self.weight_bytes * shard // parameters if self.stage == 3 else self.weight_bytes,
+            moments -= 1 if self.lora else self.shape.layers * self.shape.block_matrix_parameters / self.trainable
+        parts = {
+            "weights": ceil_div(self.weight_bytes, self.ranks) if self.stage == 3 else self.weight_bytes,
             # The unreduced gradient (a bucket of it, with 16-bit weights), and this rank's reduced share.
-            "gradients": self.weight_bytes + fp32_shard_bytes,
+            "gradients": self.gradient_bytes + fp32_shard_bytes,
             # ZeRO keeps fp32 masters beside the weights, even when those are fp32.
             "optimizer": int(fp32_shard_bytes * (1 + moments)),
         }
+        if self.frozen:
+            parts["frozen model"] = self.frozen_bytes
+        return parts
+
+    def rollout_bytes(self, limit: int) -> int:
+        """What the generator's keys and values may take: half of the room, since dropping rows copies them."""
+        return max(0, limit - sum(self.state_bytes().values()) - self.weight_bytes) // 2
 
     def require_room(self, available: int) -> None:
         """Refuse a model whose state alone is too much for the device."""
@@ -77,7 +106,10 @@ class Footprint:
         """For a micro-batch of `rows`."""
         value_bytes = 4 if self.precision == "fp32" else 2
         kept = activation_bytes(self.shape, rows, self.max_seq_len, value_bytes, checkpointing)
-        return kept + head_bytes(self.shape, rows * self.max_seq_len, value_bytes, device_type)
+        if self.frozen:  # it keeps nothing, so one layer's values are the most that it holds
+            kept += activation_bytes(replace(self.frozen, layers=1), rows, self.max_seq_len, value_bytes, False)
+        logit_bytes = BYTES_A_LOGIT_BY_TOKEN if self.loss_by_token else value_bytes
+        return kept + head_bytes(self.shape, rows * self.max_seq_len, logit_bytes, device_type)
 
     def rows_that_fit(self, limit: int | None, checkpointing: bool, device_type: str) -> int:
         """The largest micro-batch that is worth having within `limit` bytes, and one row at least."""

@@ -6,18 +6,28 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from minimind_ds.config.lora import Lora
 from minimind_ds.config.precision import Precision, number_format
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import Segment
-from minimind_ds.model.layers import saved_tensors
-from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.objective import LOSS, Objective
+from minimind_ds.model.layers import INIT_STD, Weights, saved_tensors
+from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.transformer import Transformer, initial_adapters, initial_weights
+from minimind_ds.objectives.objective import Objective
 from minimind_ds.runtime import device as devices
 
 SMALL_BATCH_TOKENS = 512
 # On 30 layers, rounding alone gives 5e-6, 0.009 and 0.08. Attention that leaks between documents gives over 0.8.
 TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.25}
 LOSS_SCALE = 4096.0  # keeps fp16's small gradients from vanishing
+
+
+def trial_weights(shape: ModelShape, lora: Lora | None) -> Weights:
+    """Random ones. Adapters are random too, since the zeros that they start from would hide half of their gradient."""
+    weights, generator = initial_weights(shape, seed=0), torch.Generator().manual_seed(0)
+    for name, adapter in (initial_adapters(shape, lora, seed=0) if lora else {}).items():
+        weights[name] = torch.randn(adapter.shape, generator=generator) * INIT_STD
+    return weights
 
 
 class PathCheck:
@@ -70,7 +80,7 @@ class PathCheck:
         try:
             # As in the engine, 16-bit weights run without autocast.
             with devices.autocast(model.device, precision if precision == "bf16" else "fp32"):
-                loss = self._objective.sums(model, batch)[LOSS] * (LOSS_SCALE / (rows * repeats * self._tokens))
+                loss = self._objective.trial_loss(model, batch) * (LOSS_SCALE / (rows * repeats * self._tokens))
             loss.backward()
             gradients = [saved.gradient() for saved in saved_tensors(model) if saved.trainable]
             return [loss.detach(), *gradients]

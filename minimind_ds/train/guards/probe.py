@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from minimind_ds.config.precision import Precision
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position, RowOrder, Step
-from minimind_ds.objectives.objective import LOSS, Objective, Policy
+from minimind_ds.objectives.objective import Objective, Policy
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.state import RunState
@@ -38,7 +38,7 @@ class Probe:
                     continue
                 step = self._checked_step(earlier.start, min(state.rows_per_step, MAX_ROWS))
                 means = mean_sums(model, self.objective, [step], self.cluster, micro_batch_size, self.precision)
-                if means and means[LOSS] < bound:
+                if means and means[self.objective.watched] < bound:
                     return True
             return False
         finally:

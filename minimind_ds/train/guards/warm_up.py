@@ -13,14 +13,14 @@ import torch
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.errors import RunError, first_line
 from minimind_ds.model import attention
-from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
+from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine import muon
 from minimind_ds.train.guards.memory import NOTHING_LEFT, Footprint, MemoryGuard
-from minimind_ds.train.guards.path_check import PathCheck
+from minimind_ds.train.guards.path_check import PathCheck, trial_weights
 from minimind_ds.train.logs.console import Console
 
 
@@ -53,7 +53,7 @@ class WarmUp:
         shape, precision = self.footprint.shape, self.footprint.precision
         available = devices.total_memory(self.cluster.device, self.cluster.local_size)
         self.cluster.run_on_all(lambda: self.footprint.require_room(available))
-        model = Transformer(shape, initial_weights(shape, seed=0))
+        model = Transformer(shape, trial_weights(shape, self.footprint.lora), lora=self.footprint.lora)
         check = PathCheck(model, self.objective, self.footprint.max_seq_len, precision)
         model.to(self.cluster.device, torch.float32 if has_fp32_weights(precision) else devices.DTYPES[precision])
         if paths[0].compiled:
@@ -118,7 +118,9 @@ class WarmUp:
 
     def _bytes_that_the_engine_adds(self) -> int:
         """To a trial's memory, which has the weights and one gradient already."""
-        added = max(0, sum(self.footprint.state_bytes().values()) - 2 * self.footprint.weight_bytes)
+        footprint = self.footprint
+        in_trial = footprint.weight_bytes + footprint.gradient_bytes + footprint.frozen_bytes
+        added = max(0, sum(footprint.state_bytes().values()) - in_trial)
         if self.cluster.device.type == "cpu":
-            added -= 4 * self.footprint.shape.parameters  # the check's own gradient is gone by then
+            added -= 4 * footprint.trainable  # the check's own gradient is gone by then
         return added

@@ -19,7 +19,7 @@ from minimind_ds.train.schedule import Schedule
 from minimind_ds.train.step import StepResult
 
 RECENT_STEPS = 20
-STEPS_BETWEEN_NORM_WARNINGS = 100
+STEPS_BETWEEN_WARNINGS = 100
 SHOWN_DOCUMENTS = 12
 
 
@@ -42,6 +42,14 @@ def _step_figures(result: StepResult) -> dict[str, Any]:
     if result.skipped:
         figures["skipped"] = result.skipped
     return figures
+
+
+def _headline(figures: dict[str, Any], separator: str) -> str:
+    """GRPO's loss says nothing of how the run fares, and DPO's says little."""
+    if "reward" in figures:
+        return f"reward {figures['reward']:.3f}{separator}{figures['reply_tokens']:.0f} tokens a reply"
+    accuracy = f"{separator}accuracy {figures['reward_accuracy']:.1%}" if "reward_accuracy" in figures else ""
+    return f"loss {figures['loss']:.4f}{accuracy}"
 
 
 def _evaluation_figures(evaluation: Evaluation) -> dict[str, float]:
@@ -71,7 +79,7 @@ class Journal:
         self._trackers: Trackers | None = None
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
         self._started = time.monotonic()
-        self._next_norm_warning = 0
+        self._next_norm_warning = self._next_reward_warning = 0
 
     def set_step(self, step: int) -> None:
         """The step that events belong to from now on."""
@@ -104,6 +112,7 @@ class Journal:
 
     def warn_of_bad_step(self, state: RunState, result: StepResult) -> None:
         """Name a step that was skipped, or whose gradient was large."""
+        self._warn_of_equal_rewards(state, result)
         if result.skipped == "loss_scale":
             self.event("loss_scale", f"skipped while fp16 finds its scale ({state.guard.loss_scale_skips} so far)")
         elif result.grad_norm is None:
@@ -114,8 +123,16 @@ class Journal:
                 f"Its documents, all listed in events.jsonl: {', '.join(documents[:SHOWN_DOCUMENTS])}"
             )
         elif result.grad_norm > self._settings.grad_norm_warning and state.step >= self._next_norm_warning:
-            self._next_norm_warning = state.step + STEPS_BETWEEN_NORM_WARNINGS
+            self._next_norm_warning = state.step + STEPS_BETWEEN_WARNINGS
             self.warn(f"step {state.step} has a gradient norm of {result.grad_norm:.3g}. If that lasts, lower --lr.")
+
+    def _warn_of_equal_rewards(self, state: RunState, result: StepResult) -> None:
+        if result.means.get("varied_groups") == 0 and state.step >= self._next_reward_warning:
+            self._next_reward_warning = state.step + STEPS_BETWEEN_WARNINGS
+            self.warn(
+                f"in step {state.step} no group's rewards differ (their mean is {result.means['reward']:.3g}), so it "
+                "teaches nothing. If that lasts, the prompts are too hard or too easy, or --max-new-tokens is too low."
+            )
 
     def record(self, state: RunState, result: StepResult, evaluation: Evaluation | None) -> None:
         """Add the step that led to `state`."""
@@ -160,7 +177,7 @@ class Journal:
     def _show_progress(self, state: RunState, record: dict[str, Any]) -> None:
         steps_left = self._schedule.steps_left(state)
         seconds_left = steps_left * median_low(self._recent_seconds)
-        line = f"loss {record['loss']:.4f}  {record['tokens_per_second']:,.0f} tokens/s"
+        line = f"{_headline(record, '  ')}  {record['tokens_per_second']:,.0f} tokens/s"
         line += f"  {show_seconds(seconds_left)} left"
         if price := self._settings.price_per_hour:
             line += f"  cost {price * (record['seconds'] + seconds_left) / 3600:,.2f} in all"
@@ -169,7 +186,7 @@ class Journal:
 
     def _show_evaluation(self, state: RunState, evaluation: Evaluation) -> None:
         figures = evaluation.figures
-        line = f"step {state.step}: held-out loss {figures['loss']:.4f}"
+        line = f"step {state.step}: held-out {_headline(figures, ', ')}"
         if "perplexity" in figures:
             line += f", perplexity {figures['perplexity']:,.1f}, {figures['bits_per_byte']:.3f} bits a byte"
         by_source = [f"{name.partition('/')[2]} {loss:.4f}" for name, loss in figures.items() if "/" in name]

@@ -35,17 +35,20 @@ class Overview:
         model = f"{shape.parameters:,} parameters, {shape.layers} layers, vocabulary {shape.vocab_size:,}"
         if self.spec.settings.init_from:
             model += f", from {self.spec.settings.init_from}"
+        if lora := job.method.lora:
+            model += f"\nonly adapters are trained: {job.footprint.trainable:,} parameters, {lora}"
         about = "" if recipe.length_unit == "steps" else "about "
         engine = f"ZeRO-{job.stage} on {self.device_name}, {job.precision}, {self.path.describe()}"
         if self.checkpointing:
             engine += ", gradient checkpointing"
         if self.spec.file.offloads_optimizer:
             engine += ", offload"
+        step = "a row for each prompt" if self.spec.rewards else f"{schedule.tokens_per_step:,} positions"
         lines = {
-            "run": job.training_stage.name,
+            "run": self._run_line(),
             "model": model,
             "data": self._data_lines(),
-            "batch": f"{self.size.describe()}; {job.batching}, {schedule.tokens_per_step:,} positions",
+            "batch": f"{self.size.describe()}; {job.batching}, {step}",
             "recipe": f"{recipe.optimizer}, rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
             f"{recipe.warmup_steps} warm-up steps of {about}{schedule.total_steps:,}",
             "why": "\n".join(job.reasons),
@@ -53,13 +56,29 @@ class Overview:
         }
         return {topic: line for topic, line in lines.items() if line}
 
+    def _run_line(self) -> str:
+        """The stage and the objective."""
+        settings, method = self.spec.settings, self.spec.job.method
+        details = {
+            "next token": "",
+            "DPO": f", by DPO: beta {method.dpo_beta:g}, on the {method.dpo_loss} of a reply's log-probabilities",
+            "distillation": f", by distillation from {settings.teacher}: weight {method.distill_weight:g}, "
+            f"temperature {method.distill_temperature:g}",
+            "GRPO": f", by GRPO for {' + '.join(settings.reward)}: {method.group_size} replies a prompt, of up to "
+            f"{method.max_new_tokens} tokens, temperature {method.temperature:g}, KL weight {method.kl_weight:g}",
+        }
+        return self.spec.job.training_stage.name + details[method.objective]
+
     def _data_lines(self) -> str:
         """One for each source."""
         data, lines = self.spec.data, []
         for source in data.sources:
             held_out = source.held_out if data.mixed_sources else data.valid
-            line = f"{source.train.count:,} {KINDS[source.train.kind].examples_name}, "
-            line += f"{source.train.targets:,} target tokens; {held_out.targets if held_out else 0:,} held out"
+            line = f"{source.train.count:,} {KINDS[source.train.kind].examples_name}"
+            if source.train.kind == "prompts":
+                line += f"; {held_out.count if held_out else 0:,} held out"
+            else:
+                line += f", {source.train.targets:,} target tokens; {held_out.targets if held_out else 0:,} held out"
             if data.mixed_sources:
                 line = f"{source.name}: {source.share * 100:.3g}%, seen {self._passes(source):.3g} times; {line}"
             lines.append(line)
@@ -85,6 +104,7 @@ class Overview:
         spec, job = self.spec, self.spec.job
         settled = {
             **asdict(job.schedule.recipe),
+            **job.method.options(),
             "recipe_version": job.schedule.recipe.version,
             "seed": spec.sampler.seed,
             "data_order": spec.sampler.order,
@@ -98,6 +118,7 @@ class Overview:
         }
         return {
             "summary": self.summary(),
+            "objective": job.method.objective,
             "settings": spec.settings.model_dump(mode="json") | settled,
             "flags": spec.settings.model_dump(mode="json", exclude_unset=True),
             "directory": str(Path.cwd()),

@@ -13,9 +13,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimind_ds.config.settings import CacheSettings
-from minimind_ds.data.sample.examples import stored_examples
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import BY_PIECE, Sampler
+from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store import token_store
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.store.token_store import StoreDamaged, TokenStore

@@ -1,0 +1,83 @@
+"""Preference pairs, as MiniMind, TRL and LLaMA-Factory write them."""
+
+from __future__ import annotations
+
+import copy
+import os
+import re
+from dataclasses import replace
+
+from minimind_ds.data.read.documents import Conversation, Pair
+from minimind_ds.data.read.fields import Fields, as_words
+from minimind_ds.data.read.formats import BadRecord
+from minimind_ds.data.read.messages import ConversationBuilder, holds_turns
+from minimind_ds.data.read.questions import add_context
+
+SIDE_FIELDS = (
+    ("chosen", "rejected"),
+    ("chosen", "reject"),
+    ("chosen_response", "rejected_response"),
+    ("response_chosen", "response_rejected"),
+    ("messages", "rejected_response"),
+    ("response", "rejected_response"),
+    ("response_j", "response_k"),
+)
+
+
+def side_fields(record: Fields) -> tuple[str, str] | None:
+    """The names of the chosen and the rejected side, if the record is a pair. One side may be empty."""
+    present = [sides for sides in SIDE_FIELDS if set(sides) <= set(record.names)]
+    for chosen, rejected in present:
+        if record.has(rejected) or (record.has(chosen) and chosen not in ("messages", "response")):
+            return chosen, rejected
+    return None
+
+
+def read_pair(record: Fields, chosen_name: str, rejected_name: str) -> Pair | None:
+    """None if a side has no reply of its own. All that the two sides share is prompt."""
+    context = ConversationBuilder()
+    add_context(context, record)
+    if chosen_name == "messages":  # the context is the chosen side, and the rejected reply replaces its last
+        chosen = copy.deepcopy(context)
+        del context.messages[-1:]
+        sides = [chosen, _side(record, rejected_name, context)]
+    elif not context.messages and not holds_turns(record.peek(chosen_name)):
+        sides = _split_at_common_start(*(record.take_text(name) for name in (chosen_name, rejected_name)))
+    else:
+        sides = [_side(record, name, context) for name in (chosen_name, rejected_name)]
+    first, second = (side.finish(record) for side in sides)
+    if first is None or second is None:
+        return None
+    shared = len(os.path.commonprefix([list(map(repr, side.messages)) for side in (first, second)]))  # type: ignore[type-var]
+    if first.messages == second.messages:
+        return Pair(first, second)
+    first, second = _after(shared, first), _after(shared, second)
+    return Pair(first, second) if all(set(side.replies) - side.untrained for side in (first, second)) else None
+
+
+def _after(shared: int, side: Conversation) -> Conversation:
+    return replace(side, untrained=side.untrained | frozenset(range(shared)))
+
+
+def _side(record: Fields, name: str, context: ConversationBuilder) -> ConversationBuilder:
+    side = copy.deepcopy(context)
+    if not holds_turns(record.peek(name)):
+        side.add({"role": "assistant", "content": as_words(record.take(name), f"'{name}'")})
+        return side
+    alone = ConversationBuilder()
+    alone.add_turns(record, name)
+    if alone.messages[0]["role"] != "assistant":  # a whole conversation, which a `prompt` beside it only repeats
+        return alone
+    side.add_turns(record, name)
+    return side
+
+
+def _split_at_common_start(chosen: str, rejected: str) -> list[ConversationBuilder]:
+    """Two whole texts: the words that both begin with are the question."""
+    question = re.sub(r"[!-~]*$", "", os.path.commonprefix([chosen, rejected]), count=1)
+    if chosen and rejected and not question.strip():
+        raise BadRecord("a preference pair needs a 'prompt', or two sides that begin alike")
+    sides = [ConversationBuilder(), ConversationBuilder()]
+    for side, text in zip(sides, (chosen, rejected), strict=True):
+        side.add_exchange(question.strip(), text[len(question) :].strip())
+    return sides

@@ -1,0 +1,109 @@
+"""Prompts for reinforcement learning, and the replies that a step samples. Both are held in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from minimind_ds.config.batch import IGNORE
+from minimind_ds.config.kinds import Kind
+from minimind_ds.data.read.corpus import Corpus
+from minimind_ds.data.read.documents import PromptRecord
+from minimind_ds.data.read.formats import BadRecord
+from minimind_ds.data.sample.examples import SHOWN_PROMPT_TOKENS, Ids, SamplePrompt, Segment
+from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Piece, Pieces, cut, pack
+from minimind_ds.data.tokenize.chat import ChatFormat
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.errors import InputError
+from minimind_ds.files import json_digest
+
+MAX_PROMPTS = 500_000
+TokenisedPrompt = tuple[PromptRecord, Ids]
+
+
+def read_prompts(corpus: Corpus, tokenizer: Tokenizer) -> list[TokenisedPrompt]:
+    """Each with the tokens that ask for a reply to it."""
+    records = []
+    for _, record in corpus.documents("reading"):
+        assert isinstance(record, PromptRecord)
+        records.append(record)
+        if len(records) > MAX_PROMPTS:
+            raise InputError(f"{record.place}: a run takes at most {MAX_PROMPTS:,} prompts. Give it a part of them.")
+    chat, prompts = ChatFormat(tokenizer), []
+    for record in records:
+        corpus.on_progress()
+        try:
+            prompts.append(
+                (record, chat.encode([chat.render(record.conversation, prompt=True)])[0][0].astype(np.int64))
+            )
+        except BadRecord as problem:
+            corpus.reject(record.place, problem)
+    # A function may count on a column that only some records have.
+    names = {name for record in records for name in record.columns}
+    for record in records:
+        record.columns.update(dict.fromkeys(names - record.columns.keys()))
+    return prompts
+
+
+class Prompts:
+    """Each prompt stands for a whole row, so a step of n rows is n prompts, however long their replies turn out."""
+
+    kind: Kind = "prompts"
+
+    def __init__(self, prompts: Sequence[TokenisedPrompt], max_seq_len: int, targets_each: int) -> None:
+        """`targets_each` is the most tokens that a prompt's replies can have together."""
+        self._prompts = prompts
+        self._targets_each = targets_each
+        self.max_seq_len = max_seq_len
+        self.count = self.slots = len(prompts)
+        self.targets = self.count * targets_each
+        self.fingerprint = json_digest([(tokens.tolist(), record.columns) for record, tokens in prompts])[:16]
+
+    def tokens(self, number: int) -> list[int]:
+        return list(self._prompts[number][1].tolist())
+
+    def record(self, number: int) -> PromptRecord:
+        return self._prompts[number][0]
+
+    def ids(self, places: Ids) -> Ids:
+        return places
+
+    def lengths(self, ids: Ids) -> Ids:
+        return np.full(len(ids), self.max_seq_len)
+
+    def pieces_in(self, slots: Ids) -> Pieces:
+        return cut(slots, self.lengths(slots), self.max_seq_len)
+
+    def read(self, piece: Piece) -> list[Segment]:
+        """Nothing: the tokens to train on are the replies', which do not exist yet."""
+        return []
+
+    def targets_of(self, pieces: Pieces) -> Ids:
+        return np.full(len(pieces), self._targets_each)
+
+    def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
+        tokens = self.tokens(piece.example)
+        return SamplePrompt(tokens, shown=tokens[-SHOWN_PROMPT_TOKENS:], stop_ids=ChatFormat(tokenizer).stop_ids)
+
+    def notes(self) -> list[str]:
+        return []
+
+
+class Replies:
+    """A step's sampled replies, each after its prompt, packed into `rows`."""
+
+    def __init__(self, segments: list[Segment], max_seq_len: int) -> None:
+        self._segments = segments
+        self._targets = np.array([np.count_nonzero(segment.targets != IGNORE) for segment in segments])
+        self.max_seq_len = max_seq_len
+        self.targets = int(self._targets.sum())
+        pieces = cut(np.arange(len(segments)), np.array([len(segment.inputs) for segment in segments]), max_seq_len)
+        packed = pack(pieces, pieces[:, LENGTH], max_seq_len)
+        self.rows = [packed[row] for row in range(len(packed))]
+
+    def read(self, piece: Piece) -> list[Segment]:
+        return [self._segments[piece.example]]
+
+    def targets_of(self, pieces: Pieces) -> Ids:
+        return self._targets[pieces[:, EXAMPLE]]

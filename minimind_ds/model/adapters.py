@@ -1,0 +1,110 @@
+"""LoRA (Hu et al., 2021): a frozen projection W computes W x + (alpha / rank) B A x, and only A and B are trained."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from minimind_ds.config.lora import Lora
+from minimind_ds.model.layers import Layer, Linear, Weights
+
+A, B = "lora_A.weight", "lora_B.weight"  # PEFT's names, after a projection's
+
+
+class _Stack(Layer):
+    """Several saved matrices with equally many columns, one below the other."""
+
+    role = "matrices"
+
+    def __init__(self, rows: dict[str, int], columns: int) -> None:
+        super().__init__(sum(rows.values()), columns)
+        self.rows = rows
+
+    def saved_shapes(self, path: str) -> dict[str, torch.Size]:
+        return {name: torch.Size([rows, self.weight_shape[1]]) for name, rows in self.rows.items()}
+
+
+class _Down(_Stack):
+    """The A of each projection, in one matmul."""
+
+    def initial_value(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        return (2 * torch.rand(shape, generator=generator) - 1) / math.sqrt(shape[1])  # as PEFT draws it
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight)
+
+
+class _Up(_Stack):
+    """The B of each projection."""
+
+    def initial_value(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        return torch.zeros(shape)  # so that training starts from the model as it is
+
+    def forward(self, low: Tensor) -> list[Tensor]:
+        """[..., projections x rank] to each projection's [..., outputs]."""
+        parts = zip(low.chunk(len(self.rows), dim=-1), self.weight.split(list(self.rows.values())), strict=True)
+        return [F.linear(part, weight) for part, weight in parts]
+
+
+class Adapter(nn.Module):
+    """The adapters of one linear layer, which may hold several projections."""
+
+    def __init__(self, outputs: dict[str, int], adapted: list[str], inputs: int, lora: Lora) -> None:
+        """`outputs` has the width of each of the layer's projections, by its saved name."""
+        super().__init__()
+        self.enabled = True
+        self.scale = lora.scale
+        self.widths = list(outputs.values())
+        self.places = [list(outputs).index(name) for name in adapted]
+        self.down = _Down({f"{name}.{A}": lora.rank for name in adapted}, inputs)
+        self.up = _Up({f"{name}.{B}": outputs[name] for name in adapted}, lora.rank)
+
+    def forward(self, x: Tensor, frozen_output: Tensor) -> Tensor:
+        if not self.enabled:
+            return frozen_output
+        parts = list(frozen_output.split(self.widths, dim=-1))
+        for place, change in zip(self.places, self.up(self.down(x) * self.scale), strict=True):
+            parts[place] = parts[place] + change
+        return torch.cat(parts, dim=-1) if len(parts) > 1 else parts[0]
+
+
+def add_adapters(model: nn.Module, lora: Lora) -> None:
+    """Freeze `model`, and give each targeted projection an adapter."""
+    model.requires_grad_(False)
+    for path, layer in list(model.named_modules()):
+        if isinstance(layer, Linear):
+            outputs = {name.removesuffix(".weight"): shape[0] for name, shape in layer.saved_shapes(path).items()}
+            if adapted := [name for name in outputs if name.rpartition(".")[2] in lora.targets]:
+                layer.adapter = Adapter(outputs, adapted, layer.weight_shape[1], lora)
+
+
+@contextmanager
+def adapters_off(model: nn.Module) -> Iterator[None]:
+    """Inside, `model` computes what it did before training."""
+    adapters = [module for module in model.modules() if isinstance(module, Adapter)]
+    for adapter in adapters:
+        adapter.enabled = False
+    try:
+        yield
+    finally:
+        for adapter in adapters:
+            adapter.enabled = True
+
+
+def only_adapters(weights: Weights) -> Weights:
+    """The A and B among `weights`."""
+    return {name: tensor for name, tensor in weights.items() if name.endswith((A, B))}
+
+
+def merged(weights: Weights, scale: float) -> Weights:
+    """A plain model's weights, with the adapters among `weights` added into them."""
+    plain = {name: tensor for name, tensor in weights.items() if not name.endswith((A, B))}
+    for projection in (name.removesuffix(A) for name in weights if name.endswith(A)):
+        change = weights[projection + B].float() @ weights[projection + A].float()
+        plain[f"{projection}weight"] = plain[f"{projection}weight"] + scale * change
+    return plain

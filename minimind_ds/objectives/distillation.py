@@ -1,0 +1,54 @@
+"""Knowledge distillation (Hinton et al., 2015): learn a teacher's whole distribution beside the next token."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from minimind_ds.config.batch import IGNORE
+from minimind_ds.data.sample.collate import MicroBatch
+from minimind_ds.data.sample.examples import Examples
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.frozen import SeparateModel
+from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.objectives.objective import LOSS, states_at_targets
+
+
+class Distillation(NextToken):
+    """The mean over a step's targets of (1 - weight) x cross-entropy + weight x T^2 x KL(teacher || student)."""
+
+    name = "distillation"
+    frozen: SeparateModel
+
+    def __init__(self, tokenizer: Tokenizer, teacher: SeparateModel, weight: float, temperature: float) -> None:
+        super().__init__(tokenizer)
+        self.frozen = teacher
+        self._weight = weight
+        self._temperature = temperature
+        self._known_tokens = tokenizer.size  # either model may have more rows, which stand for no text
+
+    def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
+        _, teacher_states = self.frozen.at_targets(model, batch)
+        states = states_at_targets(model, batch)
+        cross_entropy, kl = model.lm_head(states, batch.targets, self._both_terms, teacher_states).sum(0)
+        # T^2 keeps the gradient's size as the temperature changes.
+        loss = (1 - self._weight) * cross_entropy + self._weight * self._temperature**2 * kl
+        return {LOSS: loss, "cross_entropy": cross_entropy, "kl": kl}
+
+    def _both_terms(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> Tensor:
+        """[tokens, 2], for one chunk. All of it is in fp32: in 16 bits the divergence can come out negative."""
+        with torch.no_grad():
+            teacher_logits = self.frozen.model.lm_head(teacher_states)[:, : self._known_tokens]
+            teacher = (teacher_logits / self._temperature).log_softmax(-1)  # [tokens, known tokens]
+        student = (logits / self._temperature).log_softmax(-1)[:, : self._known_tokens]
+        kl = (teacher.exp() * (teacher - student)).sum(-1) * (targets != IGNORE)
+        return torch.stack([F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none"), kl], dim=1)
+
+    def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
+        return super().trial_loss(model, batch._replace(inputs=batch.inputs % self._known_tokens))
+
+    def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+        """The held-out loss is the cross-entropy, so that it compares with that of a run without a teacher."""
+        return super().held_out_figures({LOSS: means["cross_entropy"], "kl": means["kl"]}, examples)

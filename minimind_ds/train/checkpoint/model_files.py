@@ -1,0 +1,87 @@
+"""The models that a run writes: in its checkpoints, at its end, and the copy of its base."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from minimind_ds.config.kinds import KINDS
+from minimind_ds.data.tokenize.chat import stop_ids_of
+from minimind_ds.errors import InputError
+from minimind_ds.files import atomic_folder
+from minimind_ds.model.adapters import merged
+from minimind_ds.model.folder import BASE, open_model, write_adapter_folder, write_checksums, write_model_folder
+from minimind_ds.model.layers import Weights
+from minimind_ds.train.inputs import lasting_name
+from minimind_ds.train.run_spec import RunSpec
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Only rank 0 calls these."""
+
+    spec: RunSpec
+
+    def write_trained(self, folder: Path, weights: Weights) -> None:
+        """What training changes: the whole model or, under LoRA, a PEFT folder."""
+        start, lora = self.spec.start, self.spec.job.method.lora
+        if lora is None:
+            self._write_model(folder, weights, self._trained())
+        else:
+            trained = self._trained() | {"base_digest": start.base_digest}
+            write_adapter_folder(folder, lora, weights, start.tokenizer, self._base_name(), trained)
+
+    def final_folders(self, weights: Weights) -> dict[str, Callable[[Path], None]]:
+        """What writes each, by name. `model` comes last, since it marks a run as complete."""
+        trained, lora = partial(self.write_trained, weights=weights), self.spec.job.method.lora
+        if lora is None:
+            return {"model": trained}
+        return {
+            "adapter": trained,
+            "model": lambda folder: self._write_model(folder, merged(weights, lora.scale), self._trained()),
+        }
+
+    def keep_base(self) -> None:
+        """Copy the model of --init-from into the run folder once, so that the run outlives it."""
+        start, path = self.spec.start, self.spec.settings.out / BASE
+        if not self.spec.job.method.keeps_base or start.base is None:
+            return
+        with suppress(InputError):
+            if open_model(path).trained.get("copy_of") == start.base_digest:
+                return
+        weights = start.base.weights()
+        if all(torch.equal(tensor, tensor.bfloat16().float()) for tensor in weights.values()):
+            weights = {name: tensor.bfloat16() for name, tensor in weights.items()}  # as most published models are
+        origin = {"copy_of": start.base_digest, "copied_from": lasting_name(str(self.spec.settings.init_from))}
+        if start.base.base:
+            origin["merged"] = start.base.path.name
+        with atomic_folder(path) as folder:
+            self._write_model(folder, weights, start.base.trained | origin)
+            write_checksums(folder)
+
+    def _base_name(self) -> str:
+        """For PEFT. A hub name means the same on any machine; a local model may move or be trained on."""
+        base, name = self.spec.start.base, self.spec.settings.init_from
+        if base and not base.base and not base.trained.get("merged"):  # else the name is that of another adapter
+            origin = base.trained.get("copied_from") or lasting_name(str(name))
+            if not Path(origin).is_absolute():
+                return str(origin)
+        return str((self.spec.settings.out / BASE).absolute())
+
+    def _trained(self) -> dict[str, Any]:
+        trained = {"max_seq_len": self.spec.job.max_seq_len, "kind": self.spec.data.model_kind}
+        method = self.spec.job.method
+        if method.objective == "DPO":  # so that `eval` gives the run's own figures
+            return trained | {"dpo_beta": method.dpo_beta, "dpo_loss": method.dpo_loss}
+        return trained
+
+    def _write_model(self, folder: Path, weights: Weights, trained: dict[str, Any]) -> None:
+        start = self.spec.start
+        stop_ids = stop_ids_of(start.tokenizer, KINDS[self.spec.data.model_kind].uses_chat_template)
+        write_model_folder(folder, start.shape, weights, start.tokenizer, stop_ids, trained)

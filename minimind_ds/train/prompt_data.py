@@ -1,0 +1,70 @@
+"""The prompts of a GRPO run: those that leave room for a reply, and those that are held out."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from minimind_ds.config.method import Method
+from minimind_ds.config.settings import JobSettings
+from minimind_ds.data.read.corpus import Corpus
+from minimind_ds.data.read.formats import BadRecord
+from minimind_ds.data.sample.prompts import Prompts, TokenisedPrompt, read_prompts
+from minimind_ds.data.store.cache import Cache, prepared_store_path
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.errors import InputError
+from minimind_ds.objectives.built_in_rewards import ANSWER_COLUMNS, expected_answers
+
+HELD_OUT_SHARE = 20  # one prompt in this many
+MAX_HELD_OUT = 128  # each costs a group of replies at every evaluation
+
+
+class PromptFiles(NamedTuple):
+    """The usable prompts of some files, and the account of the others."""
+
+    prompts: list[TokenisedPrompt]
+    notes: list[str]
+    remarks: list[str]
+    not_trained: dict[str, Any]
+
+
+def read_prompt_files(
+    names: list[str], settings: JobSettings, cache: Cache, tokenizer: Tokenizer, longest: int
+) -> PromptFiles:
+    """A prompt of more than `longest` tokens is dropped, since a part of it would ask something else."""
+    if store := prepared_store_path(names):
+        raise InputError(f"{store} is a prepared store, and --reward needs the records' fields. Pass the raw files.")
+    corpus = Corpus(names, settings, cache.on_progress, as_prompts=True)
+    usable = []
+    for record, tokens in read_prompts(corpus, tokenizer):
+        if "answer" in settings.reward and not expected_answers(record.columns):
+            problem = f"--reward answer needs the right answer in one of the fields {', '.join(ANSWER_COLUMNS)}"
+            corpus.reject(record.place, BadRecord(problem))
+        else:
+            usable.append((record, tokens))
+    if not usable:
+        raise corpus.empty_error()
+    fitting = [prompt for prompt in usable if len(prompt[1]) <= longest]
+    cause = f"over the {longest:,} tokens that --max-seq-len leaves beside --max-new-tokens"
+    if not fitting:
+        raise InputError(f"every prompt in {', '.join(names)} is {cause}")
+
+    files, too_long = corpus.file_account(), len(usable) - len(fitting)
+    notes = corpus.tally.notes() + files.warnings
+    not_trained = corpus.tally.not_trained() | {"files": files.not_trained()["files"]}
+    if too_long:
+        notes.append(f"{too_long:,} of {len(usable):,} prompts are dropped: they are {cause}")
+        not_trained["records"]["too_long"] = too_long
+    return PromptFiles(fitting, notes, corpus.tally.remarks() + files.remarks(), not_trained)
+
+
+def hold_out(prompts: list[TokenisedPrompt]) -> tuple[list[TokenisedPrompt], list[TokenisedPrompt]]:
+    """Those to train on, and evenly spaced others, the same for any seed."""
+    count = min(MAX_HELD_OUT, len(prompts) // HELD_OUT_SHARE)
+    places = {number * len(prompts) // count for number in range(count)}
+    kept = [prompt for place, prompt in enumerate(prompts) if place not in places]
+    return kept, [prompts[place] for place in sorted(places)]
+
+
+def as_examples(prompts: list[TokenisedPrompt], max_seq_len: int, method: Method) -> Prompts:
+    """For the sampler."""
+    return Prompts(prompts, max_seq_len, method.group_size * method.max_new_tokens)
