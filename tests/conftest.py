@@ -4,7 +4,7 @@ import os
 
 import pytest
 import torch
-from helpers import conversations, sentences, train, write_jsonl
+from helpers import conversations, pairs, sentences, train, write_jsonl
 from hypothesis import settings
 
 from minimind_ds.commands.main import dispatch
@@ -97,3 +97,21 @@ def cli(capsys):
         return json.loads(output) if "--json" in words else output
 
     return call
+
+
+@pytest.fixture(scope="session")
+def stage_files(corpus, chats, trained_run, tmp_path_factory):
+    """A folder with what the later stages start from and train on. tests/stages.py has their flags."""
+    folder = tmp_path_factory.mktemp("stages")
+    train(chats, folder / "chat", init_from=trained_run, model=None, steps=30, lr=1e-2, max_seq_len=96)
+    write_jsonl(folder / "text.jsonl", sentences(40, seed=1))
+    write_jsonl(folder / "chats.jsonl", conversations(24, seed=1))
+    write_jsonl(folder / "pairs.jsonl", pairs(24))
+    prompts = [{"prompt": text, "level": number % 3} for number, text in enumerate(sentences(24, longest=5))]
+    write_jsonl(folder / "prompts.jsonl", prompts)
+    (folder / "rewards.py").write_text(
+        "def odd(completion_ids, level, **others):\n"
+        "    return [sum(ids) % 5 + bonus for ids, bonus in zip(completion_ids, level)]\n"
+    )
+    (folder / "pretrained").symlink_to(trained_run)
+    return folder

@@ -51,6 +51,12 @@ def conversations(count, seed=0):
     return [{"messages": [{"role": r, "content": next(said)} for r in roles[: 2 + i % 2 * 2]]} for i in range(count)]
 
 
+def pairs(count, seed=0):
+    """The chosen reply counts upwards, and the rejected one is other words."""
+    said = iter(sentences(2 * count, seed, longest=5))
+    return [{"prompt": next(said), "chosen": "return x + 1", "rejected": "no " + next(said)} for _ in range(count)]
+
+
 def lively(shape):
     """Weights large enough for every part of the model to matter."""
     generator = torch.Generator().manual_seed(0)

@@ -27,7 +27,7 @@ class Distillation(NextToken):
         self.frozen = teacher
         self._weight = weight
         self._temperature = temperature
-        self._known_tokens = tokenizer.size  # either model may have more rows, which stand for no text
+        self._teacher_rows = teacher.model.shape.vocab_size
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         _, teacher_states = self.frozen.at_targets(model, batch)
@@ -39,15 +39,16 @@ class Distillation(NextToken):
 
     def _both_terms(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> Tensor:
         """[tokens, 2], for one chunk. All of it is in fp32: in 16 bits the divergence can come out negative."""
+        shared = min(self._teacher_rows, logits.shape[1])  # either model may have more rows, which stand for no text
         with torch.no_grad():
-            teacher_logits = self.frozen.model.lm_head(teacher_states)[:, : self._known_tokens]
-            teacher = (teacher_logits / self._temperature).log_softmax(-1)  # [tokens, known tokens]
-        student = (logits / self._temperature).log_softmax(-1)[:, : self._known_tokens]
+            teacher_logits = self.frozen.model.lm_head(teacher_states)[:, :shared]
+            teacher = (teacher_logits / self._temperature).log_softmax(-1)  # [tokens, shared]
+        student = (logits / self._temperature).log_softmax(-1)[:, :shared]
         kl = (teacher.exp() * (teacher - student)).sum(-1) * (targets != IGNORE)
         return torch.stack([F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none"), kl], dim=1)
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
-        return super().trial_loss(model, batch._replace(inputs=batch.inputs % self._known_tokens))
+        return super().trial_loss(model, batch._replace(inputs=batch.inputs % self._teacher_rows))
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """The held-out loss is the cross-entropy, so that it compares with that of a run without a teacher."""

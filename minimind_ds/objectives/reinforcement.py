@@ -68,7 +68,8 @@ class Reinforcement(Objective):
         sums = {LOSS: -(batch.sum_by_segment(ratios) * batch.segment_weights).sum(), "entropy": -by_policy.sum()}
         if by_reference is not None:
             difference = by_reference - by_policy
-            sums["kl"] = (difference.exp() - difference - 1).sum()  # Schulman's estimate, which is never negative
+            # Schulman's estimate, which is never negative. The ratio makes its gradient unbiased too, as in TRL.
+            sums["kl"] = (ratios * (difference.exp() - difference - 1)).sum()
             sums[LOSS] = sums[LOSS] + self._kl_weight * sums["kl"]
         return sums
 

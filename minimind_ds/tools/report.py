@@ -19,9 +19,18 @@ from minimind_ds.tools.diagnosis import diagnose, series
 SHOWN_EVENTS, SHOWN_SAMPLES = 100, 5
 # Metric, title, and the factor that gives the title's unit.
 CHARTS = (
+    ("reward", "Reward", 1),
+    ("valid_reward", "Held-out reward", 1),
+    ("reply_tokens", "Tokens a reply", 1),
+    ("varied_groups", "Groups whose rewards differ, %", 100),
+    ("entropy", "Entropy of the replies", 1),
     ("loss", "Training loss", 1),
     ("valid_loss", "Held-out loss", 1),
     ("valid_bits_per_byte", "Held-out bits per byte", 1),
+    ("reward_accuracy", "Pairs ranked right, %", 100),
+    ("valid_reward_accuracy", "Held-out pairs ranked right, %", 100),
+    ("reward_margin", "Reward margin", 1),
+    ("kl", "KL divergence", 1),
     ("grad_norm", "Gradient norm, before clipping", 1),
     ("lr", "Learning rate", 1),
     ("tokens_per_second", "Tokens a second", 1),
@@ -79,6 +88,8 @@ class RunView:
             "best held-out loss": f"{best[1]:.4f} at step {best[0]:,}" if best else last("valid_loss", ".4f"),
             "perplexity": last("valid_perplexity", ",.1f"),
             "bits a byte": last("valid_bits_per_byte", ".3f"),
+            "held-out accuracy": last("valid_reward_accuracy", ".1%"),
+            "held-out reward": last("valid_reward", ".3f"),
         }
 
     def best_step(self) -> tuple[int, float] | None:
@@ -109,6 +120,8 @@ def comparison_warnings(runs: Sequence[RunView]) -> list[str]:
             "Bits per byte do, on the same held-out text."
         ]
     warnings = []
+    if differ("objective"):
+        warnings.append("These runs have different objectives, so their training losses do not compare.")
     if differ("data_fingerprint"):
         warnings.append("These runs train on different data, so their training losses do not compare.")
     if differ("valid_fingerprint"):

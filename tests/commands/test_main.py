@@ -165,10 +165,11 @@ def test_the_help_of_train_has_examples_and_groups(capsys):
     assert re.findall(r"([a-z]+) options", re.sub(r"\x1b\[[\d;]*m", "", text)) == [
         "data",
         "model",
+        "method",
         "batch",
         "recipe",
         "operation",
     ]
     assert all(parsed(line) for line in re.findall(r"\n +minimind-ds (train .*)", text))
-    assert text.count("  minimind-ds train --data") == 2
+    assert text.count("  minimind-ds train --data") == 3
     assert sorted(name for names in GROUPS.values() for name in names) == sorted(TrainSettings.model_fields)

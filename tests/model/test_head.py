@@ -40,9 +40,9 @@ def test_a_large_chunk_of_one_token_does_not_overflow_fp16():
 def test_no_chunk_is_over_the_budget():
     sizes = []
 
-    def run_chunk(hidden, weight, targets):
+    def run_chunk(hidden, *others):
         sizes.append(len(hidden))
-        return chunk_losses_and_gradients(hidden, weight, targets)
+        return chunk_losses_and_gradients(hidden, *others)
 
     loss_and_gradients(run_chunk, torch.randn(50_000, 2), torch.randn(300, 2), torch.zeros(300).long(), 1)
     assert sizes == [100, 100, 100]

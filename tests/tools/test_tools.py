@@ -74,7 +74,10 @@ def test_plan_foretells_the_run(cli, corpus, tmp_path):
 
 
 def test_plan_counts_the_host_and_says_where_it_has_no_rate(cli):
-    plans = {card: cli("plan", "--card", card, "--steps", 1000, "--json") for card in ("3090", "h100")}
+    plans = {
+        card: cli("plan", "--card", card, "--steps", 1000, "--micro-batch-size", 8, "--json")
+        for card in ("3090", "h100")
+    }
     assert plans["h100"]["estimated_seconds"] == 1000 * plans["h100"]["step_time"]["host_seconds"] > 15
     assert plans["3090"]["estimated_seconds"] == 1000 * plans["3090"]["step_time"]["device_seconds"]
     assert ["wait for the host" in " ".join(plan["notes"]) for plan in plans.values()] == [False, True]

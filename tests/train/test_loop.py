@@ -30,7 +30,7 @@ def test_an_epoch_trains_every_target_once_and_tokens_set_a_length(corpus, tmp_p
         sum(metrics(tmp_path / "epoch", "tokens"))
         == cli("eval", tmp_path / "epoch", "--data", corpus, "--json")["tokens"]
     )
-    assert train(corpus, tmp_path / "tokens", tokens="1.2k").step == 3
+    assert train(corpus, tmp_path / "tokens", tokens="1.2k", tokens_per_step=512).step == 3
 
 
 def test_fine_tuning_lowers_the_held_out_loss_and_chats(trained_run, chats, tmp_path, cli, monkeypatch):
@@ -61,7 +61,7 @@ def test_another_tokenizer_than_the_first_weights_is_refused(trained_run, corpus
 
 
 def test_the_target_perplexity_is_reported_and_can_end_the_run(corpus, tmp_path, capsys):
-    options = {"steps": 100, "eval_every": 2, "lr": 2e-2, "target_perplexity": 50, "price_per_hour": 1}
+    options = {"steps": 100, "eval_every": 2, "lr": 4e-3, "target_perplexity": 50, "price_per_hour": 1}
     result = train(corpus, tmp_path, stop_at_target=True, **options)
     perplexities = [record["valid_perplexity"] for record in metrics(tmp_path) if "valid_loss" in record]
     assert result.status == "finished"

@@ -112,10 +112,6 @@ def test_a_reply_labelled_bad_is_dropped_and_counted(read, label):
 @pytest.mark.parametrize(
     ("record", "name"),
     [
-        ({"conversations": [user("a"), reply("b"), user("c")], "chosen": reply("4"), "rejected": reply("5")}, "pairs"),
-        ({"chosen": [user("?"), reply("4")], "rejected": [user("?"), reply("5")]}, "pairs"),
-        ({"prompt": "?", "chosen": "4", "rejected": "5"}, "pairs"),
-        ({"instruction": "?", "output": "4", "chosen": "4", "rejected": "5"}, "pairs"),
         ({"conversations": [user("a"), reply("b"), user("c"), reply("")]}, "reinforcement learning"),
         ({"conversations": [user("a"), reply("空")]}, "reinforcement learning"),
         ({"conversations": [user("a"), reply("b"), user("c")], "gt": ["4"]}, "reinforcement learning"),
@@ -123,7 +119,7 @@ def test_a_reply_labelled_bad_is_dropped_and_counted(read, label):
         ({"prompt": "?"}, "reinforcement learning"),
     ],
 )
-def test_pairs_and_prompts_are_refused_by_name_even_with_skip_bad(read, record, name):
+def test_prompts_are_refused_by_name_even_with_skip_bad(read, record, name):
     with pytest.raises(InputError, match=name):
         read(record, record, skip_bad=True)
 

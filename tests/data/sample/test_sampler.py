@@ -27,6 +27,7 @@ class NumberedStore(SimpleNamespace):
     def __init__(self, sizes):
         offsets = np.concatenate([[0], np.cumsum(sizes)])
         super().__init__(offsets=CheckedArray(offsets, None, None), tokens=np.arange(offsets[-1]), fingerprint="")
+        self.examples = len(sizes)
 
     def __len__(self):
         return len(self.offsets) - 1
@@ -128,7 +129,7 @@ def test_fill_by_batching_mode():
 
 def test_a_step_deep_in_100_million_documents_reads_one_window():
     class Vast:
-        count, max_seq_len, asked = 100_000_000, 512, 0
+        count, targets, max_seq_len, asked = 100_000_000, 35_000_000_000, 512, 0
         ids = staticmethod(lambda places: places)
         targets_of = staticmethod(lambda pieces: pieces[:, 2])
 

@@ -17,5 +17,7 @@ def test_format_1_gets_defaults_and_keeps_its_keys(run, architecture):
         "objective": "next token",
         "reader_version": 1,
         "data_order": 1,
+        "data_weights": [],
+        "method": {},
     }
     assert RunIdentity.model_validate(identity.model_dump(mode="json")) == identity

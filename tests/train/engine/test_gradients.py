@@ -107,6 +107,7 @@ def test_bf16_with_64_accumulation_steps_is_as_near_to_fp32_as_with_one(corpus, 
         "deepspeed_config": ds_json(tmp_path / "ds.json", **section),
         "precision": None,
         "tokens_per_step": 64 * 32,
+        "recipe_version": 1,  # the bounds are for its first weights
     }
     one, many = (errors(corpus, tmp_path / str(rows), micro_batch_size=rows, **options).gradient for rows in (64, 1))
     assert 1e-4 < one < 2e-2

@@ -14,7 +14,7 @@ from minimind_ds.train.guards.divergence import DivergenceGuard, StepRange
 from minimind_ds.train.guards.rollback import MAX_ROLLBACKS
 from minimind_ds.train.step import Stepper
 
-SMALL = {"tokens_per_step": 128, "micro_batch_size": 2}
+SMALL = {"recipe_version": 1, "tokens_per_step": 128, "micro_batch_size": 2}
 
 
 def guard_at(out, step):
@@ -147,7 +147,7 @@ def test_a_loss_that_is_not_finite_stays_out_of_the_average():
 
 def test_overfitting_is_no_blow_up(tmp_path):
     data, valid = (write_jsonl(tmp_path / name, texts) for name, texts in (("a", sentences(4)), ("b", ["QZ#@ ~~ JKV"])))
-    train(data, tmp_path / "run", valid=valid, steps=60, lr=3e-2, eval_every=2)
+    train(data, tmp_path / "run", valid=valid, steps=60, lr=3e-2, eval_every=2, recipe_version=1)
     held_out = [record["valid_loss"] for record in metrics(tmp_path / "run") if "valid_loss" in record]
     assert held_out[-1] > 1.25 * min(held_out)
     assert status(tmp_path / "run") == "finished"

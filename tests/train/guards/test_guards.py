@@ -83,7 +83,7 @@ def test_many_16_bit_additions_get_a_warning(corpus, tmp_path, capsys):
 
 def test_a_low_limit_halves_the_micro_batch_then_checkpoints_and_keeps_the_update(corpus, tmp_path, capsys):
     train(corpus, tmp_path / "roomy", steps=3)
-    train(corpus, tmp_path / "tight", steps=3, memory_limit="1MB")
+    train(corpus, tmp_path / "tight", steps=3, memory_limit="1MB", micro_batch_size=8)
     warnings = capsys.readouterr().err
     assert all(text in warnings for text in ("micro-batch 8 -> 4, accumulation 4", "2 -> 1", "checkpointing is on"))
     assert metrics(tmp_path / "tight", "loss") == pytest.approx(metrics(tmp_path / "roomy", "loss"), abs=1e-5)

@@ -21,8 +21,8 @@ def wrong_in_the_last_row(queries, keys, values, bounds):
     return torch.cat([right[:-1], right[:1]])
 
 
-def wrong_weight_gradient(hidden, weight, targets):
-    losses, hidden_gradient, weight_gradient = head.chunk_losses_and_gradients(hidden, weight, targets)
+def wrong_weight_gradient(*arguments):
+    losses, hidden_gradient, weight_gradient = head.chunk_losses_and_gradients(*arguments)
     return losses, hidden_gradient, weight_gradient / 2
 
 

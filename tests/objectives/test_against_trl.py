@@ -1,0 +1,157 @@
+"""Step 2 of a real run, whose model has left its reference, has the loss and the gradient of TRL's or PEFT's."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from helpers import ds_json, metrics, settings, train
+from stages import stage_flags
+
+from minimind_ds.config.batch import IGNORE
+from minimind_ds.config.lint import load_checked
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.store.cache import Cache
+from minimind_ds.model import head
+from minimind_ds.model.folder import open_model
+from minimind_ds.model.transformer import Transformer
+from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.train.checkpoint.folders import read_checkpoint
+from minimind_ds.train.objective_choice import choose_objective
+from minimind_ds.train.run_spec import specify_run
+
+trl = pytest.importorskip("trl")
+import datasets  # noqa: E402
+import peft  # noqa: E402
+from transformers import AutoModelForCausalLM, AutoTokenizer  # noqa: E402
+
+
+@pytest.fixture(autouse=True)
+def _several_chunks(monkeypatch):
+    monkeypatch.setitem(head.CHUNK_LOGITS, "cpu", 1)
+    monkeypatch.setattr(head, "MIN_CHUNK_TOKENS", 32)
+
+
+class SecondStep:
+    """Its examples, and the model before it as transformers or PEFT loads it."""
+
+    def __init__(self, stage, files, folder, **changes):
+        config = ds_json(folder / "unclipped.json", gradient_clipping=0)
+        flags = stage_flags(stage, files) | {"deepspeed_config": config, "save_every": 1, "micro_batch_size": 2}
+        self.out, self.base = folder / "run", files / "chat/model"
+        train(out=self.out, **flags, **changes)
+        self.first, self.second = (read_checkpoint(self.out / f"checkpoints/step-{step}") for step in (1, 2))
+        chosen = settings(out=self.out, **flags, **changes)
+        self.spec = specify_run(chosen, load_checked(config)[0], self.first, Cluster(), Cache(chosen))
+        self.step = self.spec.sampler.step(self.first.state.position, self.first.state.rows_per_step)
+        self.tokenizer = AutoTokenizer.from_pretrained(self.base)
+        self.tokenizer.pad_token = self.tokenizer.eos_token
+        self.has_lora = "lora" in stage
+        if self.has_lora:
+            self.model = peft.AutoPeftModelForCausalLM.from_pretrained(self.first.path, is_trainable=True)
+        else:
+            self.model = AutoModelForCausalLM.from_pretrained(self.first.path)
+        self.trainer_flags = {"use_cpu": True, "bf16": False, "gradient_checkpointing": False, "report_to": "none"}
+
+    def segments(self, step=None):
+        step = step or self.step
+        return [segment for piece in each_piece(step.pieces) for segment in step.examples.read(piece)]
+
+    def use_base_as_reference(self, trainer):
+        """For an adapter that it is given, TRL would take that adapter as the reference."""
+        if self.has_lora:
+            self.model.delete_adapter("ref")
+            self.model.set_adapter("default")
+        else:
+            trainer.ref_model.load_state_dict(AutoModelForCausalLM.from_pretrained(self.base).state_dict())
+
+    def equals(self, loss):
+        loss.backward()
+        assert metrics(self.out, "loss")[1] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6)
+        before, after, beta = self.first.tensors(), self.second.tensors(), self.second.state.recipe.beta1
+        ours, theirs = [], []
+        for name, parameter in self.model.named_parameters():
+            if parameter.requires_grad:
+                moment = name.removeprefix("base_model.model.").replace(".default", "") + ".exp_avg"
+                ours.append(((after[moment] - beta * before[moment]) / (1 - beta)).flatten())
+                theirs.append(parameter.grad.flatten())
+        assert len(ours) == sum(name.endswith(".exp_avg") for name in after)
+        assert (torch.cat(ours) - torch.cat(theirs)).norm() < 1e-5 * torch.cat(theirs).norm()
+
+
+def prompt_and_reply(segment):
+    reply = segment.targets[segment.targets != IGNORE].tolist()
+    return segment.inputs[: len(segment.inputs) - len(reply) + 1].tolist(), reply
+
+
+def logits_at_targets(model, segments):
+    each = [model(torch.tensor(one.inputs)[None]).logits[0, one.targets != IGNORE] for one in segments]
+    return torch.cat(each), torch.cat([torch.tensor(one.targets[one.targets != IGNORE]) for one in segments])
+
+
+@pytest.mark.parametrize("changes", [{}, {"lora_targets": ["v_proj", "q_proj", "up_proj"], "lora_alpha": 3}])
+def test_lora(stage_files, tmp_path, changes):
+    step = SecondStep("lora", stage_files, tmp_path, **changes)
+    step.equals(F.cross_entropy(*logits_at_targets(step.model, step.segments())))
+
+
+def test_distillation(stage_files, tmp_path):
+    step = SecondStep("distillation", stage_files, tmp_path, distill_weight=0.3, distill_temperature=2)
+    student, targets = logits_at_targets(step.model, step.segments())
+    teacher, _ = logits_at_targets(
+        AutoModelForCausalLM.from_pretrained(stage_files / "pretrained/model"), step.segments()
+    )
+    kl = F.kl_div((student / 2).log_softmax(-1), (teacher.detach() / 2).softmax(-1), reduction="batchmean")
+    step.equals(0.7 * F.cross_entropy(student, targets) + 0.3 * 4 * kl)
+
+
+@pytest.mark.parametrize(
+    ("stage", "ours", "theirs"),
+    [("dpo", "sum", "sigmoid"), ("dpo", "mean", "sigmoid_norm"), ("dpo with lora", "sum", "sigmoid")],
+)
+def test_dpo(stage_files, tmp_path, stage, ours, theirs):
+    step = SecondStep(stage, stage_files, tmp_path, dpo_loss=ours, dpo_beta=0.15)
+    sides = list(map(prompt_and_reply, step.segments()))
+    examples = [
+        {"prompt_ids": prompt, "chosen_ids": chosen, "rejected_ids": rejected}
+        for (prompt, chosen), (_, rejected) in zip(sides[0::2], sides[1::2], strict=True)
+    ]
+    config = trl.DPOConfig(str(tmp_path / "trl"), beta=0.15, loss_type=[theirs], **step.trainer_flags)
+    data = datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
+    trainer = trl.DPOTrainer(step.model, args=config, train_dataset=data, processing_class=step.tokenizer)
+    step.use_base_as_reference(trainer)
+    step.equals(trainer.compute_loss(step.model.train(), trainer.data_collator(examples)))
+    for name, key in (("reward_margin", "rewards/margins"), ("reward_accuracy", "rewards/accuracies")):
+        if ours == "sum":  # TRL logs the sums whatever its loss; we log what the loss sees
+            assert metrics(step.out, name)[1] == pytest.approx(trainer._metrics["train"][key][0], rel=1e-4)
+    assert metrics(step.out, "loss")[0] == pytest.approx(0.693147, abs=1e-6)
+
+
+@pytest.mark.parametrize("stage", ["grpo", "grpo with lora"])
+def test_grpo(stage_files, tmp_path, stage):
+    step = SecondStep(stage, stage_files, tmp_path)
+    saved = open_model(step.first.path)
+    policy = Transformer(saved.shape, saved.weights())
+    groups = choose_objective(step.spec, Cluster())._rollouts.for_step(step.step, policy)
+    records = [step.step.examples.record(number) for number in step.step.example_ids for _ in range(3)]
+    inputs = [{"prompt": record.as_given, **record.columns} for record in records]
+
+    class WithOurReplies(trl.GRPOTrainer):
+        def _tokenize_prompts(self, prompts):
+            return [group.prompt for group in groups for _ in range(3)], *super()._tokenize_prompts(prompts)[1:]
+
+        def _generate_single_turn(self, *arguments, **options):
+            return [reply for group in groups for reply in group.replies], None, None
+
+    options = {"num_generations": 3, "beta": 0.5, "temperature": 0.9, "per_device_train_batch_size": len(inputs)}
+    trainer = WithOurReplies(
+        step.model,
+        reward_funcs=step.spec.rewards[0].function,
+        args=trl.GRPOConfig(str(tmp_path / "trl"), **options, **step.trainer_flags),
+        train_dataset=datasets.Dataset.from_list(inputs),
+        processing_class=step.tokenizer,
+    )
+    step.use_base_as_reference(trainer)
+    trainer.current_gradient_accumulation_steps = 1
+    step.model.train()
+    step.equals(trainer.compute_loss(step.model, trainer._generate_and_score_completions(inputs)))
+    for name in ("reward", "kl"):
+        assert metrics(step.out, name)[1] == pytest.approx(trainer._metrics["train"][name][0], rel=1e-3)

@@ -1,0 +1,127 @@
+import pytest
+from helpers import metrics, on_ranks, saved_steps, train, write_jsonl
+from stages import stage_flags
+
+from minimind_ds.errors import InputError, RunError
+from minimind_ds.objectives.built_in_rewards import named
+from minimind_ds.run_files import read_lines
+from minimind_ds.tools.report import write_report
+
+GSM8K = "She makes 9 * 2 = $<<9*2=18>>18 every day.\n#### 1,018"
+
+
+@pytest.mark.parametrize(
+    ("expected", "reply", "reward"),
+    [
+        (GSM8K, "So it is $1018.", 1),
+        (GSM8K, "1018 or 18", 0),
+        (GSM8K, "<think>18</think>\\boxed{1,018.0}, after 3 tries", 1),
+        (GSM8K, "<think>1018</think>No idea", 0),
+        (7, "答案是７。", 1),
+        (7, "17", 0),
+        (7, "-7", 0),
+        (0, "3-3=0", 1),
+        ("Paris", "It is paris.", 1),
+        ("no", "I do not know", 0),
+        (["北京", "42"], "北京", 0.5),
+    ],
+)
+def test_the_right_answer(expected, reply, reward):
+    assert named("answer")(completions=[reply], answer=[expected]) == [reward]
+
+
+@pytest.mark.parametrize(
+    ("name", "reply", "reward"),
+    [
+        ("think", "<think>a</think>b", 1),
+        ("think", "a</think>b", 1),
+        ("think", "<think>a</think>b</think>c", 0),
+        ("think", "<think> </think>b", 0),
+        ("think", "b", 0),
+        ("no-repetition", "a b c d", 1),
+        ("no-repetition", "好好好好好好", 0.25),
+        ("no-repetition", "", 0),
+        ("length:4-8", "abcde", 1),
+        ("length:4-8", "ab", 0.5),
+        ("length:4-8", "a" * 16, 0.5),
+    ],
+)
+def test_the_other_rewards(name, reply, reward):
+    assert named(name)(completions=[[{"role": "assistant", "content": reply}]]) == [reward]
+
+
+def failing_reward(folder, failure, good_calls):
+    (folder / "mine.py").write_text(
+        "calls = []\n"
+        "def score(completion_ids, **others):\n"
+        "    calls.append(1)\n"
+        f"    if len(calls) > {good_calls}:\n"
+        f"        {failure}\n"
+        "    return [sum(ids) % 3 for ids in completion_ids]\n"
+    )
+    return f"{folder / 'mine.py'}:score"
+
+
+@pytest.mark.parametrize(
+    ("failure", "good_calls", "message"),
+    [
+        ("1 / 0", 10, r"raised ZeroDivisionError.*mine.py, line 5, for the prompt at .*prompts.jsonl, line \d+"),
+        ("return [1]", 10, "returned .1., not a list of 3 numbers"),
+        ("return [1, float('nan'), 1]", 10, "returned nan, not a finite number"),
+        ("return ['1', '2', '3']", 11, "returned '1', not a finite number"),  # after one held-out prompt
+    ],
+)
+def test_a_failing_function_stops_the_run_with_a_checkpoint(stage_files, tmp_path, failure, good_calls, message):
+    options = stage_flags("grpo", stage_files) | {"steps": 3, "eval_every": 2}
+    with pytest.raises(RunError, match=message):
+        train(out=tmp_path / "run", **options | {"reward": failing_reward(tmp_path, failure, good_calls)})
+    assert saved_steps(tmp_path / "run") == [2]
+    for out in ("run", "straight"):
+        train(out=tmp_path / out, **options | {"reward": failing_reward(tmp_path, failure, 1000)})
+    assert metrics(tmp_path / "run", "grad_norm") == metrics(tmp_path / "straight", "grad_norm")
+    assert metrics(tmp_path / "run")[1]["valid_reward"] == metrics(tmp_path / "straight")[1]["valid_reward"]
+
+
+def fail_on_one_rank(files, out, reward):
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        train(out=out, **stage_flags("grpo", files) | {"reward": reward})
+
+
+def test_a_failure_on_one_rank_stops_all(stage_files, tmp_path):
+    # Rank 0 has three of a step's five prompts, and rank 1 has two.
+    on_ranks(2, fail_on_one_rank, stage_files, tmp_path / "run", failing_reward(tmp_path, "1 / 0", 4))
+    assert saved_steps(tmp_path / "run") == [1]
+
+
+def test_equal_rewards_warn_once_and_the_report_shows_replies(stage_files, tmp_path):
+    options = {"reward": "length:0-9999", "kl_weight": None, "steps": 20, "tokens_per_step": 96, "max_new_tokens": 2}
+    train(out=tmp_path, **stage_flags("grpo", stage_files) | options)
+    assert sum("no group's rewards differ" in event["message"] for event in read_lines(tmp_path / "events.jsonl")) == 1
+    assert set(metrics(tmp_path, "grad_norm")) == {0}
+    assert not (tmp_path / "base").exists()
+    [run] = write_report([tmp_path], tmp_path / "report.html")
+    assert [name for name, _ in run.troubles if "data" not in name] == [
+        "Reward not rising",
+        "Little left to learn from",
+    ]
+    assert run.samples()
+    assert "Held-out reward" in (tmp_path / "report.html").read_text()
+
+
+def test_the_reward_rises(stage_files, tmp_path):
+    options = {"reward": "length:1-3", "kl_weight": None, "steps": 15, "group_size": 6, "lr": 1e-2}
+    train(out=tmp_path, **stage_flags("grpo", stage_files) | options)
+    rewards = metrics(tmp_path, "reward")
+    assert sum(rewards[-3:]) / 3 > rewards[0] + 0.2
+
+
+def test_long_prompts_and_missing_answers_are_counted(stage_files, tmp_path, capsys):
+    records = [{"question": "the model", "answer": 1}, {"question": "the model " * 99, "answer": 2}, {"question": "a"}]
+    options = stage_flags("grpo", stage_files) | {
+        "data": write_jsonl(tmp_path / "q.jsonl", records),
+        "reward": "answer",
+    }
+    with pytest.raises(InputError, match="line 3: --reward answer needs the right answer"):
+        train(out=tmp_path / "run", **options)
+    train(out=tmp_path / "run", **options, skip_bad=True)
+    assert "1 of 2 prompts are dropped: they are over the 89 tokens" in capsys.readouterr().err

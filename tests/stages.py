@@ -1,0 +1,26 @@
+"""A small run of each later stage, on the files of the `stage_files` fixture."""
+
+from pathlib import Path
+
+STAGES = ["lora", "dpo", "dpo with lora", "distillation", "grpo", "grpo with lora"]
+
+
+def stage_flags(stage, folder):
+    """For `helpers.train`, but for `out`."""
+    folder = Path(folder)
+    objective = {
+        "lora": {"data": folder / "chats.jsonl", "lora_rank": 4},
+        "dpo": {"data": folder / "pairs.jsonl"},
+        "distillation": {"data": folder / "text.jsonl", "teacher": folder / "pretrained"},
+        "grpo": {
+            "data": folder / "prompts.jsonl",
+            "reward": f"{folder / 'rewards.py'}:odd",
+            "group_size": 3,
+            "max_new_tokens": 8,
+            "temperature": 0.9,
+            "kl_weight": 0.5,
+        },
+    }[stage.removesuffix(" with lora")]
+    adapters = {"lora_rank": 4} if stage.endswith("with lora") else {}
+    shared = {"init_from": folder / "chat", "model": None, "max_seq_len": 96, "tokens_per_step": 5 * 96}
+    return shared | {"optimizer": "adamw", "lr": 3e-3, "warmup_steps": 0, "steps": 2} | objective | adapters
