@@ -12,10 +12,11 @@ RUN_TOKENS = 1_000_000
 STEP_TOKENS = 1500
 STEP_EXPONENT = 0.57
 MAX_STEP_TOKENS = 1 << 20
+MUON_TOKENS_A_WIDTH = 4  # in a step of fewer tokens than this times the width, Muon's update is most of the work
 
-# The rate is RATES for a model of WIDTH in that run, with that step.
+# The rate is RATES for a model of WIDTH, and falls as a power of the width.
 WIDTH = 128
-RATES: dict[OptimizerName, float] = {"muon": 5e-3, "adamw": 2e-3}
+RATES: dict[OptimizerName, float] = {"muon": 4e-3, "adamw": 2e-3}
 WIDTH_EXPONENT = -0.5
 MAX_RATE = 1e-2
 
@@ -29,14 +30,16 @@ SHORT_AND_LONG = {
 EMBEDDING = {"embedding_std": 0.08, "embedding_rate_factor": 4.0}
 
 
-def rows_per_step(run_tokens: float, max_seq_len: int, width: int) -> int:
+def rows_per_step(run_tokens: float, max_seq_len: int, width: int, optimizer: OptimizerName) -> int:
     """For a run of that many positions. A power of two, which the usual numbers of ranks divide."""
     tokens = min(MAX_STEP_TOKENS, STEP_TOKENS * (run_tokens / RUN_TOKENS) ** STEP_EXPONENT)
+    if optimizer == "muon":
+        tokens = max(tokens, MUON_TOKENS_A_WIDTH * width)
     return 1 << max(0, round(math.log2(tokens / max_seq_len)))
 
 
-def rate(optimizer: OptimizerName, run_tokens: float, step_tokens: int, width: int) -> float:
-    """The peak rate for pretraining, to two digits."""
+def rate(optimizer: OptimizerName, width: int) -> float:
+    """The peak rate for pretraining, to two digits. The run's length acts through the step, and leaves it alone."""
     exact = RATES[optimizer] * (width / WIDTH) ** WIDTH_EXPONENT
     return float(f"{min(MAX_RATE, exact):.2g}")
 

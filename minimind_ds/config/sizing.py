@@ -85,7 +85,7 @@ def new(settings: JobSettings, file: DeepSpeedFile, ranks: int, epoch: Epoch, st
         reasons = [f"a step of about {rows * epoch.examples / epoch.rows:.0f} examples suits {stage.name}"]
     else:
         positions = epoch.positions_in(length)
-        rows = auto.rows_per_step(positions, epoch.max_seq_len, width)
+        rows = auto.rows_per_step(positions, epoch.max_seq_len, width, stage.optimizer)
         reasons = [f"the step suits a run of {show_count(positions)} positions"]
     epochs = min(stage.max_epochs, math.ceil(stage.min_steps / epoch.steps(rows)))
     if not stated and epochs > 1:
@@ -95,11 +95,11 @@ def new(settings: JobSettings, file: DeepSpeedFile, ranks: int, epoch: Epoch, st
     return Sizing(size, _run_size(length, rows, epoch), by_rule=True, reasons=reasons)
 
 
-def step_size_warning(run: RunSize, width: int) -> str | None:
+def step_size_warning(run: RunSize, width: int, stage: Stage) -> str | None:
     """For a step far from the one that "auto" takes. A length in steps grows with the step, so nothing suits it."""
-    suited = auto.rows_per_step(run.positions, run.max_seq_len, width) * run.max_seq_len
+    suited = auto.rows_per_step(run.positions, run.max_seq_len, width, stage.optimizer) * run.max_seq_len
     smaller, larger = sorted((suited, run.tokens_per_step))
-    if run.length.unit == "steps" or larger <= FAR_STEP_RATIO * smaller:
+    if run.length.unit == "steps" or stage.examples_per_step or larger <= FAR_STEP_RATIO * smaller:
         return None
     return (
         f"a step of {run.tokens_per_step:,} tokens is far from the {suited:,} that suit a run of "

@@ -104,7 +104,7 @@ def resolve_job(
     if not saved:
         reasons += recipe.reasons(settings, file, stage)
     warnings = [
-        None if saved or stage.examples_per_step else sizing.step_size_warning(sized.run, shape.hidden_size),
+        None if saved else sizing.step_size_warning(sized.run, shape.hidden_size, stage),
         _idle_ranks_warning(sized, epoch.max_seq_len),
     ]
     return Job(
