@@ -55,7 +55,7 @@ class Recorder:
     def restart_clock(self) -> None:
         self.since = time.perf_counter()
 
-    def step(self, tokens: int, positions: int) -> None:
+    def step(self, tokens: int, positions: float) -> None:
         if torch.cuda.is_available():
             torch.cuda.synchronize()
             memory = torch.cuda.max_memory_allocated()

@@ -16,7 +16,7 @@ from minimind_ds.config.units import Count, Seconds, show_bytes
 from minimind_ds.errors import InputError
 from minimind_ds.files import write_json
 
-Suite = Literal["speed", "techniques", "accumulation", "convergence"]
+Suite = Literal["speed", "techniques", "accumulation", "convergence", "stages"]
 
 
 class Flags(CacheSettings):
@@ -35,11 +35,11 @@ class Flags(CacheSettings):
     only: list[str] = Field(default_factory=list)
     """Run only the contenders whose name holds one of these words."""
     peers: Path | None = None
-    """The repository's benchmarks folder, to add the MiniMind recipe and the Trainer."""
+    """The repository's benchmarks folder, to add the MiniMind recipe, the Trainer and TRL."""
     tokens_per_step: Count | None = None
     """Default: 8192 on a CPU, 65536 on a GPU."""
     micro_batch_sizes: list[PositiveInt] = Field(default_factory=list)
-    """The speed suite gives each contender its best; the others take the first. Default: 8 2 on a CPU, else 128 32."""
+    """In speed and stages each contender gets its best; else the first holds. Default: 8 2 on a CPU, else 128 32."""
     steps: PositiveInt | None = None
     """Timed steps a trial. Default: 3 on a CPU, 20 on a GPU."""
     warm_up_steps: PositiveInt = 2
@@ -115,6 +115,7 @@ def run(flags: Flags) -> int:
             "speed": bench.speed,
             "techniques": bench.techniques,
             "accumulation": bench.accumulation,
+            "stages": lambda: bench.stages(cache),
             "convergence": lambda: bench.convergence(flags.convergence_tokens),
         }
         for name in flags.suites:

@@ -17,7 +17,7 @@ MUON_TOKENS_A_WIDTH = 4  # in a step of fewer tokens than this times the width, 
 # The rate is RATES for a model of WIDTH, and falls as a power of the width.
 WIDTH = 128
 RATES: dict[OptimizerName, float] = {"muon": 4e-3, "adamw": 2e-3}
-WIDTH_EXPONENT = -0.5
+WIDTH_EXPONENTS: dict[OptimizerName, float] = {"muon": -0.25, "adamw": -0.5}
 MAX_RATE = 1e-2
 
 SHORT_RUN_STEPS, LONG_RUN_STEPS = 500, 10_000
@@ -40,7 +40,7 @@ def rows_per_step(run_tokens: float, max_seq_len: int, width: int, optimizer: Op
 
 def rate(optimizer: OptimizerName, width: int) -> float:
     """The peak rate for pretraining, to two digits. The run's length acts through the step, and leaves it alone."""
-    exact = RATES[optimizer] * (width / WIDTH) ** WIDTH_EXPONENT
+    exact = RATES[optimizer] * (width / WIDTH) ** WIDTH_EXPONENTS[optimizer]
     return float(f"{min(MAX_RATE, exact):.2g}")
 
 

@@ -12,7 +12,7 @@ from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError, first_line
 from minimind_ds.files import atomic_file, atomic_folder
-from minimind_ds.model.folder import EMBEDDING, HEAD, SavedModel, write_checksums, write_model_folder
+from minimind_ds.model.folder import EMBEDDING, HEAD, LINEAGE, SavedModel, write_checksums, write_model_folder
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import PRESETS, ModelShape
 
@@ -51,8 +51,9 @@ def _write(model: SavedModel, weights: Weights, tokenizer: Tokenizer, kind: str,
     if kind == "pth":
         return _write_upstream(out, model.shape, weights, tokenizer)
     with atomic_folder(out) as folder:
+        trained = {key: value for key, value in model.trained.items() if key not in LINEAGE}
         stop_ids = stop_ids_of(tokenizer, model.may_chat)
-        write_model_folder(folder, model.shape, weights, tokenizer, stop_ids, model.trained)
+        write_model_folder(folder, model.shape, weights, tokenizer, stop_ids, trained)
         write_checksums(folder)
     return [f"wrote {out} for transformers, in {dtype}"]
 

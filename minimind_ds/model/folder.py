@@ -37,6 +37,7 @@ CHECKPOINT_STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
 BEST, BASE = "best", "base"  # in a run folder
 ADAPTER_NOTES = "minimind_ds.json"  # what config.json has under OUR_KEY; PEFT warns of keys that it does not know
 OUR_KEY = "minimind_ds"
+LINEAGE = ("copy_of", "copied_from", "merged", "base_digest")  # under it: true of these very files, and of no export
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 UPSTREAM_HEADS = 8  # a .pth does not record it, and every upstream dense model has eight
 

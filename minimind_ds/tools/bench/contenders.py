@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 
 OURS, OURS_MUON, RECIPE = "minimind-ds, AdamW", "minimind-ds, Muon", "MiniMind recipe, eager"
-TRAINER = "Trainer"
+TRAINER, TRL = "Trainer", "TRL"
 ACCUMULATION_ROWS = 32
 
 
@@ -36,6 +36,16 @@ def speed(with_peers: bool) -> list[Contender]:
         Contender("MiniMind recipe, compiled", ["--compile"], "minimind_recipe.py"),
     ]
     return [*ours, *recipes, *trainers]
+
+
+def stage(name: str, with_peers: bool) -> list[Contender]:
+    """Ours, and TRL as it is and compiled. Generating makes a compiled TRL compile anew for each length."""
+    contenders = [Contender(f"{name}: minimind-ds")]
+    if with_peers:
+        contenders.append(Contender(f"{name}: {TRL}, eager", [], "trl_stages.py"))
+    if with_peers and name != "GRPO":
+        contenders.append(Contender(f"{name}: {TRL}, compiled", ["--compile"], "trl_stages.py"))
+    return contenders
 
 
 def techniques(mixed_precision: bool, two_ranks: bool) -> list[Contender]:

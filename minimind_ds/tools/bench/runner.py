@@ -16,7 +16,6 @@ from typing import Any
 
 from minimind_ds.config.precision import has_fp32_weights
 from minimind_ds.errors import RunError
-from minimind_ds.model.presets import ModelShape
 from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
 from minimind_ds.runtime.launch_env import child_environment, deepspeed_command
 from minimind_ds.tools.bench.contenders import Contender
@@ -110,7 +109,7 @@ class Runner:
 
 def _reduced_bytes(run: dict[str, Any]) -> int:
     """By arithmetic: the gradient once a step with fp32 weights, else once a micro-batch in 16 bits."""
-    parameters, settings = ModelShape.from_dict(run["model"]).parameters, run["settings"]
+    parameters, settings = run["trainable_parameters"], run["settings"]
     return parameters * (4 if has_fp32_weights(settings["precision"]) else 2 * settings["accumulation_steps"])
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,12 +13,14 @@ import torch
 from minimind_ds.config.batch import ceil_div
 from minimind_ds.config.cards import find_card
 from minimind_ds.config.precision import Precision
+from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import RunError
 from minimind_ds.model.activations import saved_bytes
 from minimind_ds.runtime import device as devices
 from minimind_ds.tools.bench import contenders
 from minimind_ds.tools.bench.contenders import OURS, OURS_MUON, RECIPE, TRAINER, Contender
 from minimind_ds.tools.bench.runner import OutOfTime, Runner, Trial, step_seconds, summarise
+from minimind_ds.tools.bench.stage_workloads import STAGES, prepare_stage
 from minimind_ds.tools.bench.workload import matmul_flops
 
 EVALUATIONS = 16
@@ -109,6 +111,22 @@ class Bench:
             "packed over padded, not compiled", table, "default", "padded, not compiled", "tokens_per_second"
         )
         return {"table": table, "activation_bytes": {"fp32": wide, "bf16": mixed}, "ratios": ratios}
+
+    def stages(self, cache: Cache) -> dict[str, Any]:
+        """Reply tokens a second in DPO, GRPO and LoRA, beside TRL. On the same pairs, that ratio is also the pairs'."""
+        table: Table = {}
+        ratios: dict[str, float] = {}
+        for stage in STAGES:
+            ours, *peers = everyone = contenders.stage(stage, self.runner.peers is not None)
+            if not self._chosen(everyone):
+                continue
+            runner = replace(self.runner, workload=prepare_stage(stage, self.runner.workload, cache))
+            table |= replace(self, runner=runner)._table(everyone, self.micro_batch_sizes)
+            rates = {peer.name: table.get(peer.name, {}).get("tokens_per_second", 0) for peer in peers}
+            best = max(rates, key=rates.__getitem__, default="")
+            ratios |= _ratio(f"{stage}, over the best TRL", table, ours.name, best, "tokens_per_second")
+            ratios |= _ratio(f"{stage}, memory over that TRL's", table, ours.name, best, "memory_bytes")
+        return {"table": table, "ratios": ratios}
 
     def accumulation(self) -> dict[str, Any]:
         """Memory and losses of one step, split in several ways."""

@@ -124,6 +124,7 @@ class Overview:
             "directory": str(Path.cwd()),
             "deepspeed_config": engine_config,
             "model": spec.start.shape.to_dict(),
+            "trainable_parameters": job.footprint.trainable,
             "ranks": self.size.ranks,
             "device": self.device_name,
             "not_trained": spec.data.not_trained,
