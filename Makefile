@@ -3,7 +3,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 READY := $(VENV)/.ready
 
-.PHONY: setup demo test lint bench gpu-check gpu-rehearsal docker-check kill-check
+.PHONY: setup demo tour test lint bench gpu-check gpu-rehearsal docker-check kill-check
 setup: $(READY)
 
 # torch goes first, in the build that suits this machine's driver and cards.
@@ -16,6 +16,9 @@ $(READY): setup.py requirements.txt constraints.txt
 
 demo: setup
 	$(VENV)/bin/deepspeed --hostfile /dev/null --num_gpus 1 --module minimind_ds demo
+
+tour: setup
+	$(VENV)/bin/python examples/tour.py
 
 # A process trains on one kind of device, so the tests marked gpu get their own. Without a GPU they skip.
 test: setup

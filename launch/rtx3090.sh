@@ -2,20 +2,25 @@
 # From a pretraining file and a fine-tuning file to a chat model and its GGUF, on one RTX 3090.
 #
 #   launch/rtx3090.sh PRETRAIN_DATA CHAT_DATA OUT_FOLDER
+#   PAIRS=pairs.jsonl PROMPTS=prompts.jsonl launch/rtx3090.sh ...      # and on through DPO, GRPO or both
 #
-# The same command again goes on where it stopped. PRETRAIN_FLAGS and CHAT_FLAGS add flags to the two runs.
+# The same command again goes on where it stopped. PRETRAIN_FLAGS, CHAT_FLAGS, DPO_FLAGS and GRPO_FLAGS add flags to
+# the runs. REWARD names GRPO's rewards; by default that is the right answer.
 set -euo pipefail
 
 if [ $# -ne 3 ]; then
   echo "usage: $0 PRETRAIN_DATA CHAT_DATA OUT_FOLDER" >&2
   exit 2
 fi
-for data in "$1" "$2"; do
+for data in "$1" "$2" ${PAIRS:+"$PAIRS"} ${PROMPTS:+"$PROMPTS"}; do
   [ -e "$data" ] || { echo "error: $data does not exist" >&2; exit 2; }
 done
 out=$3
 read -ra pretrain_flags <<<"${PRETRAIN_FLAGS:-}"
 read -ra chat_flags <<<"${CHAT_FLAGS:-}"
+read -ra dpo_flags <<<"${DPO_FLAGS:-}"
+read -ra grpo_flags <<<"${GRPO_FLAGS:-}"
+read -ra rewards <<<"${REWARD:-answer}"
 
 # In the background, so that a signal to this script is passed on at once and the run saves.
 stage() {
@@ -26,11 +31,19 @@ stage() {
   [ "$status" -eq 0 ] || exit "$status"
 }
 
-stage train --deepspeed_config zero2_rtx3090.json --data "$1" --out "$out/pretrain" "${pretrain_flags[@]}"
-stage train --deepspeed_config zero2_rtx3090.json --micro-batch-size 16 --accumulation-steps 1 \
-  --data "$2" --init-from "$out/pretrain" --out "$out/chat" "${chat_flags[@]}"
-if [ ! "$out/chat.gguf" -nt "$out/chat/model/model.safetensors" ]; then
-  rm -f "$out/chat.gguf"
-  stage export "$out/chat" --out "$out/chat.gguf"
+stage train --data "$1" --out "$out/pretrain" "${pretrain_flags[@]}"
+stage train --data "$2" --init-from "$out/pretrain" --out "$out/chat" "${chat_flags[@]}"
+last=$out/chat
+if [ -n "${PAIRS:-}" ]; then
+  stage train --data "$PAIRS" --init-from "$last" --out "$out/dpo" "${dpo_flags[@]}"
+  last=$out/dpo
 fi
-printf 'Try it: minimind-ds generate %q --chat\n    or: llama-cli -m %q\n' "$out/chat" "$out/chat.gguf"
+if [ -n "${PROMPTS:-}" ]; then
+  stage train --data "$PROMPTS" --reward "${rewards[@]}" --init-from "$last" --out "$out/grpo" "${grpo_flags[@]}"
+  last=$out/grpo
+fi
+if [ ! "$last.gguf" -nt "$last/model/model.safetensors" ]; then
+  rm -f "$last.gguf"
+  stage export "$last" --out "$last.gguf"
+fi
+printf 'Try it: minimind-ds generate %q --chat\n    or: minimind-ds serve %q\n' "$last" "$last"

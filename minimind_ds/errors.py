@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import shlex
 from collections.abc import Iterable
 
 
@@ -38,7 +39,7 @@ class Paused(MinimindError):
 
 def missing_extra(package: str, purpose: str) -> InputError:
     """For an optional package that `purpose` needs."""
-    return InputError(f"{purpose} needs the {package} package. Install it with: pip install {package}")
+    return InputError(f"{purpose} needs the {package} package. Install it with: pip install {shlex.quote(package)}")
 
 
 def first_line(error: BaseException) -> str:

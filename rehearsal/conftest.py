@@ -11,6 +11,7 @@ import pytest
 from helpers import ROOT, environment, run
 
 from minimind_ds.data.read.demo_text import write_demo_text
+from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.presets import PRESETS
 
 CARDS = {
@@ -58,7 +59,7 @@ class Machine:
         self.folder, self.store = folder, store
         # The 26M model's widths. Two layers compile sooner than eight, to the same kernels.
         self.shallow_model = folder / "config.json"
-        self.shallow_model.write_text(json.dumps(replace(PRESETS["26m"], layers=2).to_config()))
+        self.shallow_model.write_text(json.dumps(to_config(replace(PRESETS["26m"], layers=2))))
 
     def run(self, command, card="3090", check=True, **variables):
         variables = {"NULL_COUNTS": self.folder / "counts", "OMP_NUM_THREADS": 1, **CARDS[card], **variables}

@@ -17,6 +17,7 @@ import torch
 from safetensors.torch import load_file
 
 from minimind_ds import TrainSettings
+from minimind_ds.model.shape import GRANITE_MOE, Experts, RopeScaling
 from minimind_ds.model.transformer import tensor_shapes
 from minimind_ds.run_files import read_lines
 from minimind_ds.runtime.cluster import join
@@ -30,6 +31,19 @@ CLI = [sys.executable, "-m", "minimind_ds"]
 DEEPSPEED = [sys.executable, "-m", "deepspeed.launcher.runner"]
 PHRASE = "the model reads a row of tokens and learns what comes next 模型 学习 下一个 词 ， 。 def return x + 1"
 WORDS = PHRASE.split()
+# Changes to the `tiny` shape.
+VARIANTS = {
+    "qwen2": {"architecture": "qwen2"},
+    "linear": {"rope_theta": 1e3, "rope_scaling": RopeScaling("linear", 4.0)},
+    "llama3": {"rope_theta": 1e3, "rope_scaling": RopeScaling("llama3", 8.0, 64)},
+    "yarn": {
+        "architecture": "qwen2",
+        "rope_theta": 1e3,
+        "rope_scaling": RopeScaling("yarn", 4.0, 64, attention_factor=1.3),
+    },
+    "top 1": {"architecture": "qwen3_moe", "experts": Experts(4, 1)},
+    "top 2 and shared": {"architecture": GRANITE_MOE, "experts": Experts(4, 2, 96)},
+}
 QUICK = {"model": "tiny", "max_seq_len": 32, "compile": False, "precision": "fp32", "report_to": ["none"]}
 
 

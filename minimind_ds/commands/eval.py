@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 from tyro.conf import Positional
 
 from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
@@ -10,12 +10,14 @@ from minimind_ds.config.settings import CacheSettings
 
 
 class Flags(CacheSettings):
-    """Loss, perplexity and bits per byte of a model on some data. On preference pairs, DPO's loss and accuracy."""
+    """A model's loss, perplexity and bits per byte on some data; its accuracy on pairs; or its benchmark scores."""
 
     model: Positional[str]
     """A run folder, checkpoint, model folder, hub name or upstream .pth."""
-    data: list[str] = Field(min_length=1)
+    data: list[str] = Field(default_factory=list)
     """Files, folders, globs, or one prepared store."""
+    tasks: list[str] = Field(default_factory=list)
+    """In place of --data: tasks of lm-evaluation-harness, or files of multiple-choice questions or minimal pairs."""
     tokenizer: str | None = None
     """For a .pth, which comes with none."""
     max_seq_len: PositiveInt | None = None
@@ -24,9 +26,37 @@ class Flags(CacheSettings):
     """For pairs: the model that rewards are relative to. Default: the one that DPO or LoRA started from."""
     as_json: JsonFlag = False
 
+    @model_validator(mode="after")
+    def _data_or_tasks(self) -> Flags:
+        if bool(self.data) == bool(self.tasks):
+            raise ValueError("give either --data or --tasks")
+        if self.tasks and (self.reference or self.max_seq_len):
+            raise ValueError("--reference and --max-seq-len are for --data, not --tasks")
+        return self
+
+
+def _print_scores(flags: Flags) -> None:
+    from minimind_ds.inference.loaded_model import tokenizer_of
+    from minimind_ds.model.folder import open_model
+    from minimind_ds.tools.scores import score
+
+    model = open_model(flags.model)
+    scores = score(model, tokenizer_of(model, flags.tokenizer), flags.tasks, flags, note)
+    if flags.as_json:
+        print_json({"scores": scores})
+        return
+    rows = [["task", "metric", "score", "standard error", "chance", "items"]]
+    for row in scores:
+        figures = ["-" if row[key] is None else f"{row[key]:.3f}" for key in ("score", "standard_error", "chance")]
+        rows.append([row["task"], row["metric"], *figures, f"{row['items']:,}"])
+    print_table(rows)
+
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
+    if flags.tasks:
+        _print_scores(flags)
+        return 0
     from minimind_ds.data.store.cache import Cache
     from minimind_ds.inference.loaded_model import LoadedModel
     from minimind_ds.tools.evaluate import evaluate_saved

@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Literal
 
+from pydantic import PositiveInt
 from tyro.conf import Positional
 
 from minimind_ds.config.settings import Settings
@@ -22,13 +23,15 @@ class Flags(Settings):
     """Default: by the ending of --out."""
     dtype: Literal["f32", "f16", "bf16", "q8_0"] | None = None
     """Default: f32 for hf, f16 for the others. q8_0 is for gguf."""
+    yarn_context: PositiveInt | None = None
+    """Extend the context to this many positions by YaRN, such as 32768."""
     tokenizer: str | None = None
     """For a .pth, which comes with none."""
 
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
-    from minimind_ds.export.formats import export
+    from minimind_ds.export.formats import export, with_longer_context
     from minimind_ds.inference.loaded_model import tokenizer_of
     from minimind_ds.model.folder import open_model
 
@@ -38,5 +41,7 @@ def run(flags: Flags) -> int:
             f"--out {flags.out} ends in neither .gguf nor .pth. For a folder of that name, pass --format hf."
         )
     model, kind = open_model(flags.model), flags.format or (ending if ending.isalpha() else "hf")
+    if flags.yarn_context:
+        model = with_longer_context(model, flags.yarn_context)
     print("\n".join(export(model, tokenizer_of(model, flags.tokenizer), kind, flags.dtype, flags.out)))
     return 0

@@ -67,7 +67,7 @@ def run(flags: Flags) -> int:
     from minimind_ds.inference.generator import Sampling
     from minimind_ds.inference.loaded_model import LoadedModel
 
-    model = LoadedModel(flags.model, flags.tokenizer)
+    model = LoadedModel(flags.model, flags.tokenizer, lambda warning: note(f"\nwarning: {warning}"))
     sampling = Sampling(flags.max_new_tokens, flags.temperature, flags.top_k, flags.top_p)
     prompt = _valid_unicode(flags.prompt or "")
     trained_on = model.saved.trained_on

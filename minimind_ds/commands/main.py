@@ -17,13 +17,14 @@ from minimind_ds.runtime import launch_env
 from minimind_ds.terminal import printable
 
 COMMANDS = {
-    "train": "pretrain or fine-tune; the same command again resumes",
+    "train": "pretrain, fine-tune, LoRA, DPO, distil or GRPO; the same command again resumes",
     "prepare": "tokenise files into a store, and show what they hold",
     "plan": "batch arithmetic, memory, time and cost, without training",
     "check": "lint DeepSpeed JSON files and take real steps with them",
     "doctor": "check this machine or, under a launcher, the cluster",
-    "eval": "loss, perplexity and bits per byte of a model on some data",
+    "eval": "a model's loss on some data, or its benchmark scores",
     "generate": "continue a text, or chat",
+    "serve": "an OpenAI-compatible server and a chat page, by llama.cpp",
     "export": "write a Hugging Face folder, an upstream .pth or a GGUF",
     "report": "one HTML page on one or several runs",
     "bench": "measure speed and memory on this device",
@@ -34,7 +35,7 @@ OTHER_NAMES = {
     "infer": "generate",
     "convert": "export",
     "tokenize": "prepare",
-    **dict.fromkeys(("pretrain", "sft", "finetune", "resume"), "train"),
+    **dict.fromkeys(("pretrain", "sft", "finetune", "lora", "dpo", "distill", "grpo", "resume"), "train"),
 }
 USAGE = "usage: minimind-ds COMMAND [flags]; minimind-ds COMMAND --help lists the flags\n\n" + "\n".join(
     f"  {name:<10}{purpose}" for name, purpose in COMMANDS.items()

@@ -7,6 +7,7 @@ from typing import Literal, get_args
 
 Projection = Literal["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
 PROJECTIONS: tuple[Projection, ...] = get_args(Projection)
+ATTENTION_PROJECTIONS = PROJECTIONS[:4]
 
 
 @dataclass(frozen=True)

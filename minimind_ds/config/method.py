@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from minimind_ds.config.kinds import Kind
-from minimind_ds.config.lora import PROJECTIONS, Lora
+from minimind_ds.config.lora import ATTENTION_PROJECTIONS, PROJECTIONS, Lora
 from minimind_ds.config.settings import DEPENDENTS, MethodSettings
 from minimind_ds.errors import InputError
 
@@ -59,6 +59,17 @@ class Method:
         if not from_model:
             raise InputError("--data holds preference pairs. DPO improves a fine-tuned model: name it as --init-from.")
         return replace(self, objective="DPO")
+
+    def for_experts(self, settings: MethodSettings) -> Method:
+        """For a mixture of experts, whose stacked matrices take no adapters."""
+        if self.lora is None:
+            return self
+        if refused := [name for name in settings.lora_targets if name not in ATTENTION_PROJECTIONS]:
+            raise InputError(
+                f"--lora-targets {' '.join(refused)}: in a mixture of experts only attention takes adapters"
+            )
+        targets = tuple(name for name in self.lora.targets if name in ATTENTION_PROJECTIONS)
+        return replace(self, lora=replace(self.lora, targets=targets))
 
     @property
     def has_reference(self) -> bool:

@@ -188,7 +188,7 @@ class JobSettings(MethodSettings, CacheSettings):
     valid: Names = Field(default_factory=list)
     """Held-out data. Without it a small part of --data is held out."""
     model: Name | None = None
-    """26m (default), 64m, 104m, demo, tiny, or a config.json."""
+    """26m (default), 64m, 104m, 145m-moe, 198m-moe, demo, tiny, tiny-moe, or a config.json."""
     init_from: Name | None = None
     """Start from a run folder, model folder, hub name or upstream .pth."""
     tokenizer: Name | None = None

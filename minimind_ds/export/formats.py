@@ -8,18 +8,35 @@ from pathlib import Path
 
 import torch
 
+from minimind_ds import __version__
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError, first_line
-from minimind_ds.files import atomic_file, atomic_folder
-from minimind_ds.model.folder import EMBEDDING, HEAD, LINEAGE, SavedModel, write_checksums, write_model_folder
-from minimind_ds.model.layers import Weights
-from minimind_ds.model.presets import PRESETS, ModelShape
+from minimind_ds.files import atomic_file, atomic_folder, json_digest, locked
+from minimind_ds.model.folder import LINEAGE, SavedModel, write_checksums, write_model_folder
+from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
+from minimind_ds.model.presets import PRESETS
+from minimind_ds.model.shape import ModelShape, RopeScaling
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
+UPSTREAM_YARN_POSITIONS = 2048  # what upstream takes its models to be trained on
 # The first of each is the default.
 FORMAT_DTYPES = {"hf": ("f32", "f16", "bf16"), "pth": ("f16", "f32", "bf16"), "gguf": ("f16", "q8_0", "f32")}
-UPSTREAM_GENERATION = {"26m": "MiniMind2", "104m": "MiniMind2", "64m": "minimind-3"}
+UPSTREAM_GENERATION = {
+    **dict.fromkeys(("26m", "104m", "145m-moe"), "MiniMind2"),
+    **dict.fromkeys(("64m", "198m-moe"), "minimind-3"),
+}
+
+
+def with_longer_context(model: SavedModel, positions: int) -> SavedModel:
+    """By YaRN with no training, and as upstream does it: attention is not sharpened."""
+    trained = UPSTREAM_YARN_POSITIONS if model.path.is_file() else model.context_length
+    if model.shape.rope_scaling:
+        raise InputError(f"{model.path} has {model.shape.rope_scaling.rope_type} RoPE scaling already")
+    if positions <= trained:
+        raise InputError(f"--yarn-context {positions:,} is no more than the {trained:,} positions that the model has")
+    scaling = RopeScaling("yarn", positions / trained, original_max_position_embeddings=trained)
+    return replace(model, shape=replace(model.shape, rope_scaling=scaling, max_positions=positions))
 
 
 def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None, out: Path) -> list[str]:
@@ -29,6 +46,8 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
         raise InputError(f"--format {kind} takes --dtype {' or '.join(FORMAT_DTYPES[kind])}, not {dtype}")
     if out.exists() and not (kind == "hf" and out.is_dir() and not any(out.iterdir())):
         raise InputError(f"{out} exists. Remove it, or choose another --out.")
+    if kind == "pth" and model.shape.rope_scaling:
+        raise InputError("a .pth cannot hold RoPE scaling; export hf or gguf")
     weights = model.weights()
     try:
         return _write(model, weights, tokenizer, kind, dtype, out)
@@ -36,6 +55,16 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
         # numpy and torch report a full disk only as counts of bytes.
         cause = getattr(error, "strerror", None) or f"the disk may be full ({first_line(error)})"
         raise InputError(f"cannot write {out}: {cause}. Make room, or choose another --out.") from None
+
+
+def cached_gguf(model: SavedModel, tokenizer: Tokenizer, cache_dir: Path) -> Path:
+    """The model in f16, exported once."""
+    content = [model.digest(), model.shape.to_dict(), model.may_chat, tokenizer.fingerprint, tokenizer.chat_template]
+    path = cache_dir / "served" / f"{json_digest([__version__, *content])[:24]}.gguf"
+    with locked(path):
+        if not path.is_file():
+            export(model, tokenizer, "gguf", "f16", path)
+    return path
 
 
 def _write(model: SavedModel, weights: Weights, tokenizer: Tokenizer, kind: str, dtype: str, out: Path) -> list[str]:
@@ -68,6 +97,7 @@ def _write_upstream(out: Path, shape: ModelShape, weights: Weights, tokenizer: T
         loader = (
             f"upstream's {generation} code loads it, with hidden size {shape.hidden_size} and {shape.layers} layers"
         )
+        loader += ", and use_moe" if shape.experts else ""
     return [
         f"wrote {out}: {loader}",
         f"it is right only with the tokenizer it was trained with ({tokenizer.fingerprint})",

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from minimind_ds.data.tokenize.chat import ChatFormat, stop_ids_of
@@ -15,8 +17,10 @@ from minimind_ds.data.tokenize.tokenizer import BYTE_TOKEN, Tokenizer
 from minimind_ds.errors import InputError, missing_extra
 from minimind_ds.files import atomic_file
 from minimind_ds.model.folder import SavedModel
+from minimind_ds.model.hf_config import usual_attention_factor
 from minimind_ds.model.layers import Weights
-from minimind_ds.model.presets import ARCHITECTURES
+from minimind_ds.model.rope import frequencies
+from minimind_ds.model.shape import ARCHITECTURES, GRANITE_MOE, ModelShape, RopeScaling
 
 try:
     import gguf
@@ -24,6 +28,7 @@ except ImportError:
     raise missing_extra("gguf", "--format gguf") from None
 
 Q8_BLOCK = 32
+EXPERT_TENSOR = re.compile(r".*\.(?P<layer>\d+)\.mlp\.(?P<kind>\w+)\.(?P<number>\d+)\.(?P<projection>\w+)_proj\.weight")
 FILE_TYPES = {
     "f32": gguf.LlamaFileType.ALL_F32,
     "f16": gguf.LlamaFileType.MOSTLY_F16,
@@ -52,15 +57,69 @@ def write_gguf(path: Path, model: SavedModel, weights: Weights, tokenizer: Token
         writer.add_layer_norm_rms_eps(shape.eps)
         writer.add_vocab_size(shape.vocab_size)
         _add_tokenizer(writer, tokenizer, shape.vocab_size, model.may_chat)
-        names = gguf.get_tensor_name_map(gguf.MODEL_ARCH[architecture.gguf_name.upper()], shape.layers)
-        for name, tensor in weights.items():
-            if architecture.gguf_interleaves_rope and name.endswith(("q_proj.weight", "k_proj.weight")):
-                tensor = _interleaved(tensor, shape.head_dim)
-            _add_tensor(writer, str(names.get_name(name, try_suffixes=(".weight",))), tensor.numpy(), dtype)
+        _add_rope_scaling(writer, shape)
+        _add_experts(writer, shape)
+        for name, tensor in _tensors(weights, shape):
+            _add_tensor(writer, name, tensor.numpy(), dtype)
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
+
+
+def _add_rope_scaling(writer: Any, shape: ModelShape) -> None:
+    scaling = shape.rope_scaling
+    if scaling is None:
+        return
+    if scaling.rope_type == "llama3":  # as a tensor of what each frequency is divided by
+        if shape.architecture != "llama":
+            raise InputError(
+                f"llama.cpp has no llama3 RoPE scaling for a {shape.architecture} model; export hf instead"
+            )
+        plain, scaled = (
+            frequencies(shape.head_dim, shape.rope_theta, one, torch.device("cpu")) for one in (None, scaling)
+        )
+        writer.add_tensor("rope_freqs.weight", (plain / scaled).numpy())
+        return
+    writer.add_rope_scaling_type(gguf.RopeScalingType(scaling.rope_type))
+    writer.add_rope_scaling_factor(scaling.factor)
+    if scaling.rope_type == "yarn":
+        if (scaling.beta_fast, scaling.beta_slow) != (RopeScaling.beta_fast, RopeScaling.beta_slow):
+            raise InputError("llama.cpp takes YaRN only with beta_fast 32 and beta_slow 1; export hf instead")
+        writer.add_rope_scaling_orig_ctx_len(int(scaling.original_max_position_embeddings))
+        # llama.cpp always applies the usual factor, times this.
+        writer.add_rope_scaling_attn_factors(scaling.attention_factor / usual_attention_factor(scaling.factor))
+
+
+def _add_experts(writer: Any, shape: ModelShape) -> None:
+    if shape.experts is None:
+        return
+    writer.add_expert_count(shape.experts.count)
+    writer.add_expert_used_count(shape.experts.active)
+    writer.add_expert_feed_forward_length(shape.intermediate_size)
+    if shape.architecture == GRANITE_MOE:
+        writer.add_expert_shared_feed_forward_length(shape.experts.shared_size)
+        writer.add_attention_scale(shape.head_dim**-0.5)
+        for add_scale in (writer.add_embedding_scale, writer.add_residual_scale, writer.add_logit_scale):
+            add_scale(1.0)
+
+
+def _tensors(weights: Weights, shape: ModelShape) -> Iterator[tuple[str, Tensor]]:
+    """Under llama.cpp's names, with each layer's experts stacked."""
+    architecture = ARCHITECTURES[shape.architecture]
+    family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.gguf_name)
+    names = gguf.get_tensor_name_map(family, shape.layers)
+    for name, tensor in weights.items():
+        if architecture.gguf_interleaves_rope and name.endswith(("q_proj.weight", "k_proj.weight")):
+            tensor = _interleaved(tensor, shape.head_dim)
+        expert = EXPERT_TENSOR.fullmatch(name)
+        if expert is None or shape.experts is None:
+            yield str(names.get_name(name, try_suffixes=(".weight", ".bias"))), tensor
+        elif expert["kind"] == "shared_experts":
+            yield f"blk.{expert['layer']}.ffn_{expert['projection']}_shexp.weight", tensor
+        elif expert["number"] == "0":
+            each = [weights[name.replace("experts.0.", f"experts.{number}.")] for number in range(shape.experts.count)]
+            yield f"blk.{expert['layer']}.ffn_{expert['projection']}_exps.weight", torch.stack(each)
 
 
 def _interleaved(projection: Tensor, head_dim: int) -> Tensor:
@@ -69,9 +128,9 @@ def _interleaved(projection: Tensor, head_dim: int) -> Tensor:
 
 
 def _add_tensor(writer: Any, name: str, array: Any, dtype: str) -> None:
-    if array.ndim == 1 or dtype == "f32":
+    if array.ndim == 1 or dtype == "f32" or "ffn_gate_inp" in name:
         writer.add_tensor(name, array)
-    elif dtype == "q8_0" and array.shape[1] % Q8_BLOCK == 0:
+    elif dtype == "q8_0" and array.shape[-1] % Q8_BLOCK == 0:
         q8_0 = gguf.GGMLQuantizationType.Q8_0
         writer.add_tensor(name, gguf.quants.quantize(array, q8_0), raw_dtype=q8_0)
     else:
@@ -137,6 +196,12 @@ def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
             return "smollm"
         if kinds == ["Split", "ByteLevel"] and r"?\p{L}+|\p{N}| ?" in steps[0]["pattern"].get("Regex", ""):
             return "qwen2"
+        if (
+            kinds == ["Split", "ByteLevel"]
+            and r"?\p{L}+|\p{N}{1,3}| ?" in steps[0]["pattern"].get("Regex", "")
+            and spec["model"].get("ignore_merges")
+        ):
+            return "llama-bpe"
     raise InputError(f"llama.cpp has no known match for this tokenizer's word splitting ({kinds}); export hf instead")
 
 
@@ -149,7 +214,7 @@ def modelfile(gguf_name: str, model: SavedModel, tokenizer: Tokenizer) -> str:
         chat = ChatFormat(tokenizer)
         lines.append(f'TEMPLATE """{_ollama_template(chat)}"""')
         lines += [f"PARAMETER stop {json.dumps(tokenizer.decode([token]))}" for token in chat.stop_ids]
-    if "max_seq_len" in model.trained:
+    if "max_seq_len" in model.trained and not model.shape.rope_scaling:
         lines.append(f"PARAMETER num_ctx {model.trained['max_seq_len']}")
     return "\n".join(lines) + "\n"
 

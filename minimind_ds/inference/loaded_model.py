@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 
 from minimind_ds.data.read.documents import Message
@@ -31,7 +31,10 @@ def tokenizer_of(model: SavedModel, given: str | None) -> Tokenizer:
 class LoadedModel:
     """A model in fp32 on the first GPU, or on the CPU."""
 
-    def __init__(self, name: str, tokenizer: str | None = None) -> None:
+    def __init__(
+        self, name: str, tokenizer: str | None = None, warn: Callable[[str], None] = lambda text: None
+    ) -> None:
+        self._warn = warn
         self.saved = open_model(name)
         self.tokenizer = tokenizer_of(self.saved, tokenizer)
         self.model = Transformer(self.saved.shape, self.saved.weights(), devices.pick())
@@ -48,7 +51,7 @@ class LoadedModel:
 
     def reply(self, messages: list[Message], sampling: Sampling, seed: int | None = None) -> Iterator[str]:
         """The oldest exchanges are forgotten when the conversation outgrows the rows that the model was trained on."""
-        limit = self.saved.trained.get("max_seq_len", self.saved.shape.max_positions)
+        limit = self.saved.context_length
         system = [message for message in messages if message["role"] == "system"]
         turns = [message for message in messages if message["role"] != "system"]
         while len(tokens := self.chat.prompt_ids(system + turns)) > limit * 3 // 4 and len(turns) > 2:
@@ -61,4 +64,13 @@ class LoadedModel:
                 f"{len(prompt.tokens):,} tokens of prompt and --max-new-tokens {sampling.max_new_tokens:,} are over "
                 f"the model's {self.saved.shape.max_positions:,} positions"
             )
-        return self.tokenizer.decode_stream(continuation(self.model, prompt, sampling, stop_ids, self.tokenizer.size))
+        return self.tokenizer.decode_stream(self._tokens(prompt, sampling, stop_ids))
+
+    def _tokens(self, prompt: Prompt, sampling: Sampling, stop_ids: list[int]) -> Iterator[int]:
+        """It warns once the text has really grown past the trained length."""
+        warning = None
+        tokens = continuation(self.model, prompt, sampling, stop_ids, self.tokenizer.size)
+        for positions, token in enumerate(tokens, len(prompt.tokens)):
+            if not warning and (warning := self.saved.length_warning(positions)):
+                self._warn(warning)
+            yield token

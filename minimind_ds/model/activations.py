@@ -5,8 +5,9 @@ from __future__ import annotations
 import torch
 
 from minimind_ds.model import attention
+from minimind_ds.model.grouped_matmul import BLOCKS_AN_EXPERT
 from minimind_ds.model.head import chunk_tokens
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
 
 
@@ -16,7 +17,9 @@ def activation_bytes(
     """For compiled blocks. `keeps_scores` is for the CPU kernel; FlashAttention recomputes its scores."""
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     # The input and both normed streams, the stream after attention, attention's inputs and output, SwiGLU's three.
-    block = (4 * shape.hidden_size + 2 * queries + 2 * keys + 3 * shape.intermediate_size) * value_bytes
+    block = (4 * shape.hidden_size + 2 * queries + 2 * keys + 3 * shape.active_width) * value_bytes
+    if shape.experts:  # the sorted copies of each token, before and after its experts
+        block += 2 * shape.experts.active * shape.hidden_size * value_bytes
     if shape.qk_norm:
         block += (queries + keys) * value_bytes
     if keeps_scores:
@@ -25,6 +28,15 @@ def activation_bytes(
     blocks = shape.layers * shape.hidden_size * value_bytes + block if checkpointing else shape.layers * block
     # The last norm's input, and the head's gradient for that norm's output.
     return rows * length * (blocks + 2 * shape.hidden_size * value_bytes)
+
+
+def expert_block_bytes(shape: ModelShape, tokens: int, value_bytes: int, checkpointing: bool) -> int:
+    """What a GPU keeps besides, for its blocks of experts: their padding, and a copy of the weights for each."""
+    if shape.experts is None:
+        return 0
+    padding = tokens * shape.experts.active // BLOCKS_AN_EXPERT * (shape.hidden_size + 3 * shape.intermediate_size)
+    copies = (BLOCKS_AN_EXPERT + 1) * shape.experts.count * 3 * shape.hidden_size * shape.intermediate_size
+    return (padding + copies) * value_bytes * (2 if checkpointing else shape.layers + 1)  # one more, for the gradient
 
 
 def head_bytes(shape: ModelShape, tokens: int, value_bytes: int, device_type: str) -> int:

@@ -11,7 +11,6 @@ from typing import Any, Protocol
 import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
-from torch import Tensor
 
 from minimind_ds import hub
 from minimind_ds.config.kinds import KINDS, DataKind
@@ -27,9 +26,12 @@ from minimind_ds.model.adapter_folder import (
     with_adapters_of,
 )
 from minimind_ds.model.adapters import only_adapters
-from minimind_ds.model.layers import Weights
-from minimind_ds.model.presets import ModelShape, read_shape
+from minimind_ds.model.expert_names import from_disk, to_disk
+from minimind_ds.model.hf_config import read_shape, to_config
+from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import tensor_shapes
+from minimind_ds.model.upstream_file import infer_shape, read_pth
 
 FORMAT_VERSION = 1
 WEIGHTS, CHECKSUMS = "model.safetensors", "checksums.json"
@@ -38,8 +40,6 @@ BEST, BASE = "best", "base"  # in a run folder
 ADAPTER_NOTES = "minimind_ds.json"  # what config.json has under OUR_KEY; PEFT warns of keys that it does not know
 OUR_KEY = "minimind_ds"
 LINEAGE = ("copy_of", "copied_from", "merged", "base_digest")  # under it: true of these very files, and of no export
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-UPSTREAM_HEADS = 8  # a .pth does not record it, and every upstream dense model has eight
 
 
 @dataclass(frozen=True)
@@ -78,11 +78,24 @@ class SavedModel:
         """False only if we know that it was trained on text alone."""
         return self.trained_on is None or self.trained_on.uses_chat_template
 
+    @property
+    def context_length(self) -> int:
+        """The positions that it was trained on, or extended to."""
+        if self.shape.rope_scaling:
+            return self.shape.max_positions
+        return int(self.trained.get("max_seq_len", self.shape.max_positions))
+
+    def length_warning(self, positions: int) -> str | None:
+        """If that is more than it has seen."""
+        if positions <= self.context_length:
+            return None
+        return f"{positions:,} positions are past the {self.context_length:,} that the model was trained on"
+
     def weights(self) -> Weights:
         """In fp32, checked against the shape. Adapters are merged in."""
         if self.base:
             return with_adapters_of(self.path, self.base.weights())
-        weights = _read_pth(self.path) if self.path.is_file() else _read_safetensors(self.path)
+        weights = read_pth(self.path) if self.path.is_file() else from_disk(_read_safetensors(self.path), self.shape)
         if self.shape.tied_embeddings and HEAD in weights and EMBEDDING in weights:
             if not torch.equal(weights[HEAD], weights[EMBEDDING]):
                 raise InputError(f"{self.path}: the config ties the embeddings, but {HEAD} differs from them")
@@ -95,7 +108,7 @@ class SavedModel:
             if tensor.shape != expected.get(name)
         ]
         if problems:
-            raise InputError(f"{self.path} does not fit a dense Llama or Qwen3 model: {'; '.join(problems[:4])}")
+            raise InputError(f"{self.path} does not fit its {self.shape.architecture} shape: {'; '.join(problems[:4])}")
         return {name: weights[name].float() for name in expected}
 
 
@@ -120,7 +133,7 @@ def open_model(name: str | Path, as_base: bool = False) -> SavedModel:
     """A run folder stands for its final model or, while it is unfinished, for its newest checkpoint."""
     path = hub.locate(resolve_best(name), hub.MODEL_FILES)
     if path.is_file() and path.suffix in (".pth", ".pt"):
-        return SavedModel(path, _infer_shape(_read_pth(path), path), {})
+        return SavedModel(path, infer_shape(read_pth(path), path), {})
     if (path / "run.json").is_file() or numbered_checkpoints(path):
         finished = False
         with suppress(InputError):  # the checkpoints do not need run.json
@@ -217,9 +230,9 @@ def write_model_folder(
     tokens = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids[0] if len(stop_ids) == 1 else stop_ids}
     dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
     ours = {**trained, "format_version": FORMAT_VERSION}
-    write_json(folder / "config.json", {**shape.to_config(), **tokens, "torch_dtype": dtype, OUR_KEY: ours})
+    write_json(folder / "config.json", {**to_config(shape), **tokens, "torch_dtype": dtype, OUR_KEY: ours})
     write_json(folder / "generation_config.json", tokens)
-    save_tensors(weights, folder / WEIGHTS)
+    save_tensors(to_disk(weights, shape), folder / WEIGHTS)
     tokenizer.save(folder)
 
 
@@ -241,44 +254,3 @@ def _read_safetensors(folder: Path) -> Weights:
         return {name: tensor for file in files for name, tensor in load_file(file).items() if "inv_freq" not in name}
     except SafetensorError as error:
         raise InputError(f"the weights in {folder} are damaged or cut off ({error})") from None
-
-
-def _read_pth(path: Path) -> Weights:
-    try:
-        saved = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a damaged or hostile pickle fails in many ways
-        raise InputError(
-            f"{path} is not a file of plain tensors ({type(error).__name__}); no code in it was run"
-        ) from None
-    if isinstance(saved, dict) and isinstance(saved.get("model"), dict):
-        saved = saved["model"]  # upstream's resume files
-    if not isinstance(saved, dict) or not all(isinstance(tensor, Tensor) for tensor in saved.values()):
-        raise InputError(f"{path} is not a state dict")
-    return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in saved.items()}
-
-
-def _infer_shape(weights: Weights, path: Path) -> ModelShape:
-    if any(".experts." in name for name in weights):
-        raise InputError(f"{path} is a mixture-of-experts model, which is not supported")
-    first = "model.layers.0."
-    try:
-        vocab_size, hidden_size = weights[EMBEDDING].shape
-        queries, keys, gate = (
-            len(weights[f"{first}{name}_proj.weight"]) for name in ("self_attn.q", "self_attn.k", "mlp.gate")
-        )
-    except KeyError as missing:
-        raise InputError(f"{path} is not a MiniMind2 or minimind-3 model: it has no {missing}") from None
-    norm = weights.get(f"{first}self_attn.q_norm.weight")
-    head_dim = queries // UPSTREAM_HEADS if norm is None else len(norm)
-    return ModelShape(
-        hidden_size=hidden_size,
-        layers=sum(name.endswith(".input_layernorm.weight") for name in weights),
-        heads=queries // head_dim,
-        kv_heads=keys // head_dim,
-        head_dim=head_dim,
-        intermediate_size=gate,
-        architecture="llama" if norm is None else "qwen3",  # a .pth has only its tensors to go by
-        eps=1e-5 if norm is None else 1e-6,
-        vocab_size=vocab_size,
-        tied_embeddings=torch.equal(weights.get(HEAD, weights[EMBEDDING]), weights[EMBEDDING]),
-    )

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# Muon takes the matrices and AdamW the rest. Norms get no weight decay.
-Role = Literal["matrices", "embeddings", "norms"]
+# Muon takes the matrices and AdamW the rest. Norms, which biases count as, get no weight decay.
+Role = Literal["matrices", "embeddings", "norms", "routers"]
 Weights = dict[str, Tensor]
 INIT_STD = 0.02
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 
 class Layer(nn.Module):
@@ -87,6 +88,25 @@ class FusedLinear(Linear):
         parent = path.rpartition(".")[0]
         inputs = self.weight_shape[1]
         return {f"{parent}.{name}.weight": torch.Size([rows, inputs]) for name, rows in self.outputs.items()}
+
+
+class FusedBias(Layer):
+    """The biases of a `FusedLinear` beside it."""
+
+    role = "norms"
+
+    def __init__(self, **outputs: int) -> None:
+        super().__init__(sum(outputs.values()))
+        self.outputs = outputs
+
+    def initial_value(self, shape: torch.Size, generator: torch.Generator) -> Tensor:
+        return torch.zeros(shape)
+
+    def saved_shapes(self, path: str) -> dict[str, torch.Size]:
+        return {f"{path.rpartition('.')[0]}.{name}.bias": torch.Size([rows]) for name, rows in self.outputs.items()}
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x + self.weight).to(x.dtype)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,12 @@
-"""MiniMind's transformer. Saved tensors carry the Llama and Qwen3 names."""
+"""MiniMind's transformer. Saved tensors carry the names of Llama, Qwen and upstream."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import partial
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
@@ -15,13 +14,24 @@ from minimind_ds.config.lora import Lora
 from minimind_ds.model import attention
 from minimind_ds.model.adapters import add_adapters
 from minimind_ds.model.attention import DocumentBounds, Kernel
+from minimind_ds.model.feed_forward import FeedForward, MixtureOfExperts
 from minimind_ds.model.head import Head, chunk_losses_and_gradients
-from minimind_ds.model.layers import INIT_STD, Embedding, FusedLinear, Linear, RMSNorm, Weights, saved_tensors
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.layers import (
+    INIT_STD,
+    Embedding,
+    FusedBias,
+    FusedLinear,
+    Linear,
+    RMSNorm,
+    Weights,
+    saved_tensors,
+)
+from minimind_ds.model.rope import Rotation, rotate, rotation_for
+from minimind_ds.model.shape import ModelShape
 
 MAX_BLOCKS_PER_GRAPH = 8
 SLOW_CPU_BLOCK_PARAMETERS = 100_000
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, each [rows, length, 1, head_dim / 2]
+Routings = list[Tensor]  # what each `MixtureOfExperts` did; empty for a dense model
 
 
 @dataclass(frozen=True)
@@ -43,19 +53,6 @@ class ComputePath:
         return f"{self.kernel.__name__} attention, {'compiled' if self.compiled else 'not compiled'}"
 
 
-@cache
-def _rope_frequencies(head_dim: int, theta: float, device: torch.device) -> Tensor:
-    # Not a buffer: casting the model to 16 bits would round the frequencies too.
-    return 1.0 / theta ** (torch.arange(0, head_dim, 2, device=device).float() / head_dim)
-
-
-def rotate(x: Tensor, rotation: Rotation) -> Tensor:
-    """Rotary position embedding (RoPE), pairing the two halves of each head."""
-    cos, sin = rotation
-    first, second = x.float().chunk(2, dim=-1)
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1).to(x.dtype)
-
-
 class Attention(nn.Module):
     """Grouped-query attention."""
 
@@ -65,34 +62,21 @@ class Attention(nn.Module):
         self.head_dim = shape.head_dim
         self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
         self.qkv_proj = FusedLinear(shape.hidden_size, q_proj=queries, k_proj=keys, v_proj=keys)
+        self.qkv_bias = FusedBias(**self.qkv_proj.outputs) if shape.qkv_bias else nn.Identity()
         self.o_proj = Linear(queries, shape.hidden_size)
         self.q_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else nn.Identity()
         self.k_norm = RMSNorm(shape.head_dim, shape.eps) if shape.qk_norm else nn.Identity()
 
     def forward(self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> Tensor:
         """[rows, length, hidden size] to the same."""
-        heads = self.qkv_proj(x).unflatten(-1, (-1, self.head_dim))  # [rows, length, all heads, head_dim]
+        projected = self.qkv_bias(self.qkv_proj(x))
+        heads = projected.unflatten(-1, (-1, self.head_dim))  # [rows, length, all heads, head_dim]
         queries, keys, values = heads.split(self.head_counts, dim=2)
         # Rotated together, which compiles to one kernel in place of two.
         rotated = rotate(torch.cat([self.q_norm(queries), self.k_norm(keys)], dim=2), rotation)
         queries, keys = rotated.split(self.head_counts[:2], dim=2)
         # A copy of the values, since a view would keep all of `heads` until the backward pass.
         return self.o_proj(kernel(queries, keys, values.contiguous(), bounds).flatten(2))
-
-
-class FeedForward(nn.Module):
-    """SwiGLU (Shazeer, 2020)."""
-
-    def __init__(self, shape: ModelShape) -> None:
-        super().__init__()
-        width = shape.intermediate_size
-        self.gate_up_proj = FusedLinear(shape.hidden_size, gate_proj=width, up_proj=width)
-        self.down_proj = Linear(width, shape.hidden_size)
-
-    def forward(self, x: Tensor) -> Tensor:
-        """[rows, length, hidden size] to the same."""
-        gate, up = self.gate_up_proj(x).chunk(2, dim=-1)
-        return self.down_proj(F.silu(gate) * up)
 
 
 class Block(nn.Module):
@@ -103,12 +87,17 @@ class Block(nn.Module):
         self.input_layernorm = RMSNorm(shape.hidden_size, shape.eps)
         self.self_attn = Attention(shape)
         self.post_attention_layernorm = RMSNorm(shape.hidden_size, shape.eps)
-        self.mlp = FeedForward(shape)
+        sizes = shape.hidden_size, shape.intermediate_size
+        self.mlp = MixtureOfExperts(*sizes, shape.experts) if shape.experts else FeedForward(*sizes)
 
-    def forward(self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> Tensor:
+    def forward(self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> tuple[Tensor, Routings]:
         """[rows, length, hidden size] to the same."""
         x = x + self.self_attn(self.input_layernorm(x), rotation, bounds, kernel)
-        return x + self.mlp(self.post_attention_layernorm(x))
+        normed = self.post_attention_layernorm(x)
+        if isinstance(self.mlp, FeedForward):
+            return x + self.mlp(normed), []
+        mixed, routing = self.mlp(normed)
+        return x + mixed, [routing]
 
 
 class Decoder(nn.Module):
@@ -166,11 +155,14 @@ class Transformer(nn.Module):
         x = self.model.embed_tokens(inputs)
         if torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # a 16-bit residual stream halves its traffic
-        angles = positions[:, :, None, None] * _rope_frequencies(self.shape.head_dim, self.shape.rope_theta, x.device)
-        return x, (angles.cos(), angles.sin())
+        return x, rotation_for(positions, self.shape)
 
     def forward(self, inputs: Tensor, bounds: DocumentBounds) -> Tensor:
         """Token ids [rows, length] to the last, normalised hidden states [rows, length, hidden size]."""
+        return self.with_routings(inputs, bounds)[0]
+
+    def with_routings(self, inputs: Tensor, bounds: DocumentBounds) -> tuple[Tensor, Routings]:
+        """As `forward`, with where the tokens went."""
         x, rotation = self._embed(inputs, bounds.positions)
         kernel = self.path.kernel
         if kernel is not attention.varlen:
@@ -179,23 +171,20 @@ class Transformer(nn.Module):
             torch._dynamo.maybe_mark_dynamic(bounds.offsets, 0)  # the number of documents varies
         for tensor in (*rotation, bounds.positions):
             self._marked(tensor)
-        blocks = list(self.model.layers)
+        blocks, routings = list(self.model.layers), []
+        run, blocks_at_once = self._run_blocks, self._blocks_per_graph
         if self.gradient_checkpointing and torch.is_grad_enabled():
-            for block in blocks:
-                x = checkpoint(
-                    self._run_blocks, [block], self._marked(x), rotation, bounds, kernel, use_reentrant=False
-                )
-        else:
-            for first in range(0, len(blocks), self._blocks_per_graph):
-                group = blocks[first : first + self._blocks_per_graph]
-                x = self._run_blocks(group, self._marked(x), rotation, bounds, kernel)
-        return self._run_norm(self.model.norm, self._marked(x))
+            run, blocks_at_once = partial(checkpoint, run, use_reentrant=False), 1
+        for first in range(0, len(blocks), blocks_at_once):
+            x, routed = run(blocks[first : first + blocks_at_once], self._marked(x), rotation, bounds, kernel)
+            routings += routed
+        return self._run_norm(self.model.norm, self._marked(x)), routings
 
     def with_kernels(self, inputs: Tensor, positions: Tensor, kernels: Sequence[Kernel]) -> Tensor:
         """As `forward`, uncompiled and with an attention kernel for each layer, such as one that keeps a cache."""
         x, rotation = self._embed(inputs, positions)
         for block, kernel in zip(self.model.layers, kernels, strict=True):
-            x = block(x, rotation, DocumentBounds(positions), kernel)
+            x, _ = block(x, rotation, DocumentBounds(positions), kernel)
         return self.model.norm(x)
 
     def _marked(self, tensor: Tensor) -> Tensor:
@@ -214,10 +203,14 @@ def _blocks_per_graph(shape: ModelShape, device: torch.device, fixed_shape: bool
     return max(size for size in range(1, MAX_BLOCKS_PER_GRAPH + 1) if shape.layers % size == 0)
 
 
-def _run_blocks(blocks: list[Block], x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> Tensor:
+def _run_blocks(
+    blocks: list[Block], x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel
+) -> tuple[Tensor, Routings]:
+    routings = []
     for block in blocks:
-        x = block(x, rotation, bounds, kernel)
-    return x
+        x, routed = block(x, rotation, bounds, kernel)
+        routings += routed
+    return x, routings
 
 
 def _run_norm(norm: RMSNorm, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.frozen import SeparateModel
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.objectives.objective import LOSS, states_at_targets
@@ -31,11 +32,11 @@ class Distillation(NextToken):
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         _, teacher_states = self.frozen.at_targets(model, batch)
-        states = states_at_targets(model, batch)
+        states, routings = states_at_targets(model, batch)
         cross_entropy, kl = model.lm_head(states, batch.targets, self._both_terms, teacher_states).sum(0)
         # T^2 keeps the gradient's size as the temperature changes.
         loss = (1 - self._weight) * cross_entropy + self._weight * self._temperature**2 * kl
-        return {LOSS: loss, "cross_entropy": cross_entropy, "kl": kl}
+        return {LOSS: loss, "cross_entropy": cross_entropy, "kl": kl} | balance_sums(routings, batch)
 
     def _both_terms(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> Tensor:
         """[tokens, 2], for one chunk. All of it is in fp32: in 16 bits the divergence can come out negative."""

@@ -24,9 +24,9 @@ class SeparateModel:
         # Its weights stay in fp32. Beside a policy with 16-bit weights, autocast gives it the same arithmetic.
         dtype = policy.model.norm.weight.dtype
         if dtype == torch.float32:
-            return self.model, states_at_targets(self.model, batch)
+            return self.model, states_at_targets(self.model, batch)[0]
         with torch.autocast(policy.device.type, dtype):
-            return self.model, states_at_targets(self.model, batch)
+            return self.model, states_at_targets(self.model, batch)[0]
 
 
 class WithoutAdapters:
@@ -35,7 +35,7 @@ class WithoutAdapters:
     @torch.no_grad()
     def at_targets(self, policy: Transformer, batch: MicroBatch) -> tuple[Transformer, Tensor]:
         with adapters_off(policy):
-            return policy, states_at_targets(policy, batch)
+            return policy, states_at_targets(policy, batch)[0]
 
 
 @torch.no_grad()
@@ -48,4 +48,4 @@ def log_probabilities(frozen: FrozenModel, policy: Transformer, batch: MicroBatc
 def summed_cross_entropy(frozen: FrozenModel | None, policy: Transformer, batch: MicroBatch) -> Tensor:
     """Of both models together. Unlike a loss over pairs or groups, it is the same in any order of the segments."""
     by_frozen = log_probabilities(frozen, policy, batch).sum() if frozen else 0.0
-    return -by_frozen - policy.lm_head.log_probabilities(states_at_targets(policy, batch), batch.targets).sum()
+    return -by_frozen - policy.lm_head.log_probabilities(states_at_targets(policy, batch)[0], batch.targets).sum()

@@ -13,6 +13,7 @@ from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Sampler, Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.objective import LOSS, Objective, states_at_targets
 
 MAX_LOG_PERPLEXITY = 700  # exp overflows above it
@@ -30,7 +31,8 @@ class NextToken(Objective):
         return step.targets
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
-        return {LOSS: model.lm_head(states_at_targets(model, batch), batch.targets)}
+        states, routings = states_at_targets(model, batch)
+        return {LOSS: model.lm_head(states, batch.targets)} | balance_sums(routings, batch)
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         bits = means[LOSS] * examples.targets / math.log(2)

@@ -12,7 +12,8 @@ from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.attention import DocumentBounds
-from minimind_ds.model.transformer import Transformer
+from minimind_ds.model.transformer import Routings, Transformer
+from minimind_ds.objectives.balance import BALANCE_LOSS, BALANCE_WEIGHT
 
 LOSS = "loss"
 # Gives the whole model as it is now, for a rank to run by itself. All ranks call it, or none: it may be a collective.
@@ -53,14 +54,19 @@ class Objective(ABC):
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         """For the checks before step 1: a sum over random tokens, through the kernels that `sums` uses."""
-        return self.sums(model, batch)[LOSS]
+        return total_loss(self.sums(model, batch))
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """What an evaluation reports, from the sums over all `examples` divided by their denominators."""
         return means
 
 
-def states_at_targets(model: Transformer, batch: MicroBatch) -> Tensor:
-    """[targets, hidden size]: the last hidden states where there is a target. Prompts and padding go no further."""
-    hidden = model(batch.inputs, DocumentBounds(batch.positions, batch.offsets))  # [rows, length, hidden size]
-    return hidden.flatten(0, 1).index_select(0, batch.target_indices)
+def total_loss(sums: dict[str, Tensor]) -> Tensor:
+    """What the gradient is taken of. LOSS leaves out the experts' balance, so that it compares with a dense model's."""
+    return sums[LOSS] + BALANCE_WEIGHT * sums[BALANCE_LOSS] if BALANCE_LOSS in sums else sums[LOSS]
+
+
+def states_at_targets(model: Transformer, batch: MicroBatch) -> tuple[Tensor, Routings]:
+    """The last hidden states where there is a target, [targets, hidden size]. Prompts and padding go no further."""
+    hidden, routings = model.with_routings(batch.inputs, DocumentBounds(batch.positions, batch.offsets))
+    return hidden.flatten(0, 1).index_select(0, batch.target_indices), routings

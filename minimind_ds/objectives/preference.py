@@ -10,6 +10,7 @@ from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives import frozen
+from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.objective import LOSS, FrozenModel, Objective, states_at_targets
 
 
@@ -32,7 +33,8 @@ class Preference(Objective):
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         by_reference = frozen.log_probabilities(self.frozen, model, batch) if self.frozen else 0.0
-        by_policy = model.lm_head.log_probabilities(states_at_targets(model, batch), batch.targets)
+        states, routings = states_at_targets(model, batch)
+        by_policy = model.lm_head.log_probabilities(states, batch.targets)
         # Subtracted token by token: the difference of two long sums would lose its digits.
         rewards = self._beta * batch.sum_by_segment(by_policy - by_reference)  # [segments]
         if self._per_token:
@@ -44,6 +46,7 @@ class Preference(Objective):
             LOSS: (-F.logsigmoid(margins) * is_pair).sum(),
             "reward_margin": margins.sum(),
             "reward_accuracy": (margins > 0).float().sum(),
+            **balance_sums(routings, batch, each_segment=0.5),
         }
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:

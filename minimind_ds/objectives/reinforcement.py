@@ -14,6 +14,7 @@ from minimind_ds.data.sample.prompts import Replies
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives import frozen
+from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.objective import LOSS, FrozenModel, Objective, Policy, states_at_targets
 from minimind_ds.objectives.rollouts import Group, Rollouts
 
@@ -62,7 +63,8 @@ class Reinforcement(Objective):
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         temperature = self._rollouts.sampling.temperature  # the policy is the model as it was sampled
         by_reference = frozen.log_probabilities(self.frozen, model, batch, temperature) if self.frozen else None
-        by_policy = model.lm_head.log_probabilities(states_at_targets(model, batch), batch.targets, temperature)
+        states, routings = states_at_targets(model, batch)
+        by_policy = model.lm_head.log_probabilities(states, batch.targets, temperature)
         # The replies come from this very policy, so the ratio is 1 and needs no clipping. Only its gradient matters.
         ratios = (by_policy - by_policy.detach()).exp() * (batch.targets != IGNORE)  # [targets]
         sums = {LOSS: -(batch.sum_by_segment(ratios) * batch.segment_weights).sum(), "entropy": -by_policy.sum()}
@@ -71,7 +73,7 @@ class Reinforcement(Objective):
             # Schulman's estimate, which is never negative. The ratio makes its gradient unbiased too, as in TRL.
             sums["kl"] = (ratios * (difference.exp() - difference - 1)).sum()
             sums[LOSS] = sums[LOSS] + self._kl_weight * sums["kl"]
-        return sums
+        return sums | balance_sums(routings, batch)
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         return frozen.summed_cross_entropy(self.frozen, model, batch)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from minimind_ds.run_files import SKIP_CODES, Columns
 
 MIN_STEPS = 20
+MIN_EXPERT_LOAD = 0.1
 MIN_VARIED_GROUPS = 0.1
 
 
@@ -46,6 +47,22 @@ def _reinforcement(metrics: Columns, tenth: int) -> Iterator[tuple[str, str]]:
             "Little left to learn from",
             f"The rewards differ in only {share:.0%} of the groups, and the others teach nothing. Use prompts that "
             "the model gets right only sometimes, or raise --group-size or --temperature.",
+        )
+
+
+def collapsed_experts(load: list[list[float]]) -> Iterator[tuple[str, str]]:
+    """`load` is each expert's share of the tokens, as [layers][experts]."""
+    idle = [
+        f"expert {expert} of layer {layer}"
+        for layer, shares in enumerate(load)
+        for expert, share in enumerate(shares)
+        if share * len(shares) < MIN_EXPERT_LOAD
+    ]
+    if idle:
+        yield (
+            "Collapsed routing",
+            f"Under {MIN_EXPERT_LOAD:.0%} of an even share of the tokens goes to {', '.join(idle)}. "
+            "If that lasts, lower --lr, or raise --warmup-steps.",
         )
 
 

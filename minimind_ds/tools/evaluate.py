@@ -31,7 +31,7 @@ def evaluate_saved(
     length = max_seq_len or loaded.saved.trained.get("max_seq_len", KINDS[store.kind].max_seq_len)
     examples = stored_examples(store, length)
     require_targets(examples, "--data")
-    for message in examples.notes():
+    for message in filter(None, [*examples.notes(), loaded.saved.length_warning(length)]):
         cache.say(f"warning: {message}")
     if reference and store.kind != "pairs":
         raise InputError("--reference is for preference pairs, and --data holds none")

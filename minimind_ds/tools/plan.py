@@ -24,7 +24,8 @@ from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
-from minimind_ds.model.presets import DEFAULT_PRESET, ModelShape, named_shape
+from minimind_ds.model.presets import DEFAULT_PRESET, named_shape
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.tools import budget
 from minimind_ds.tools.step_time import ASSUMED_PEAK_SHARE, StepTime, step_time
 from minimind_ds.train.data import epoch_of, load_data, make_sampler
@@ -153,6 +154,7 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
     ways = splits(size.rows_per_step, size.ranks)
     return {
         "parameters": shape.parameters,
+        "active_parameters": shape.active_parameters,
         "trainable_parameters": job.footprint.trainable,
         "objective": method.objective,
         "ranks": size.ranks,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,9 +15,10 @@ from minimind_ds.config.units import show_seconds
 from minimind_ds.files import atomic_file
 from minimind_ds.run_files import EVENTS, METRICS, Columns, Record, as_columns, each_record, read_run
 from minimind_ds.tools.charts import Curve, colour, svg_chart
-from minimind_ds.tools.diagnosis import diagnose, series
+from minimind_ds.tools.diagnosis import collapsed_experts, diagnose, series
 
 SHOWN_EVENTS, SHOWN_SAMPLES = 100, 5
+LOAD_STEPS = 20
 # Metric, title, and the factor that gives the title's unit.
 CHARTS = (
     ("reward", "Reward", 1),
@@ -31,6 +33,7 @@ CHARTS = (
     ("valid_reward_accuracy", "Held-out pairs ranked right, %", 100),
     ("reward_margin", "Reward margin", 1),
     ("kl", "KL divergence", 1),
+    ("balance_loss", "Balance loss: 1 is even", 1),
     ("grad_norm", "Gradient norm, before clipping", 1),
     ("lr", "Learning rate", 1),
     ("tokens_per_second", "Tokens a second", 1),
@@ -50,16 +53,26 @@ class RunView:
     info: dict[str, Any]
     metrics: Columns
     events: list[Record]
+    expert_load: list[list[float]]  # [layers][experts], over the latest steps
 
     @classmethod
     def read(cls, folder: Path) -> RunView:
         events = [event for event in each_record(folder / EVENTS) if "kind" in event]
-        return cls(folder, read_run(folder), as_columns(each_record(folder / METRICS)), events)
+        loads: deque[list[list[float]]] = deque(maxlen=LOAD_STEPS)
+
+        def without_load(record: Record) -> Record:
+            if load := record.pop("expert_load", None):
+                loads.append(load)
+            return record
+
+        metrics = as_columns(map(without_load, each_record(folder / METRICS)))
+        return cls(folder, read_run(folder), metrics, events, np.mean(loads, axis=0).tolist() if loads else [])
 
     @property
     def troubles(self) -> list[tuple[str, str]]:
         """Each with its evidence and remedy."""
-        return list(diagnose(self.metrics, self.info.get("settings", {}).get("grad_norm_warning", 10.0)))
+        norm_threshold = self.info.get("settings", {}).get("grad_norm_warning", 10.0)
+        return [*diagnose(self.metrics, norm_threshold), *collapsed_experts(self.expert_load)]
 
     def curve(self, key: str, factor: float) -> Curve:
         """A metric against tokens."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from minimind_ds.config.cards import Card
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.shape import ModelShape
 
 # An assumption, not a measurement: upstream's published time on an RTX 3090 works out at 46% of its peak.
 ASSUMED_PEAK_SHARE = 0.4

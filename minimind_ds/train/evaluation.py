@@ -21,6 +21,7 @@ from minimind_ds.data.sample.sampler import Position, Sampler, Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.inference.generator import Prompt, Sampling, continuation
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.balance import without_loads
 from minimind_ds.objectives.objective import LOSS, Objective, Policy
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
@@ -92,7 +93,7 @@ def evaluate(
         max(MIN_PROMPTS_AT_ONCE if examples.kind == "prompts" else 1, micro_batch_size * cluster.size)
     )
     means = mean_sums(model, objective, steps, cluster, micro_batch_size, precision, should_stop)
-    return None if means is None else objective.held_out_figures(means, examples)
+    return None if means is None else objective.held_out_figures(without_loads(means), examples)
 
 
 def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) -> str:

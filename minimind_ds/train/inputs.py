@@ -15,7 +15,8 @@ from minimind_ds.errors import InputError, RunError
 from minimind_ds.inference.loaded_model import tokenizer_of
 from minimind_ds.model.folder import BEST, SavedModel, kept_base, open_model
 from minimind_ds.model.layers import Weights
-from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, ModelShape, named_shape
+from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, named_shape
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import initial_weights
 from minimind_ds.train.checkpoint.folders import Checkpoint
 

@@ -13,7 +13,7 @@ from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import Batching, JobSettings
 from minimind_ds.config.sizing import Epoch, Sizing
 from minimind_ds.config.stages import Stage
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.guards.memory import Footprint
 from minimind_ds.train.schedule import Schedule
@@ -64,6 +64,8 @@ def resolve_job(
 ) -> Job:
     """Flags beat the file. What neither states comes from the `saved` state, or from the defaults."""
     method = method or Method()
+    if shape.experts:
+        method = method.for_experts(settings)
     if saved:
         sized = sizing.resumed(settings, file, hardware.ranks, epoch, saved.recipe, saved.rows_per_step)
         chosen = recipe.restated(settings, file, saved.recipe)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.inference.generator import Sampling
 from minimind_ds.model.layers import Weights, saved_tensors
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.distillation import Distillation
 from minimind_ds.objectives.frozen import SeparateModel, WithoutAdapters

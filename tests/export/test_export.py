@@ -10,6 +10,7 @@ from helpers import final_weights, metrics, sentences, train
 from minimind_ds.errors import InputError
 from minimind_ds.inference.generator import Sampling
 from minimind_ds.inference.loaded_model import LoadedModel
+from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.presets import PRESETS
 
 TEXTS = [
@@ -53,7 +54,7 @@ def test_a_checkpoint_exports_in_a_chosen_dtype_and_nothing_is_overwritten(train
 
 
 def test_a_pth_goes_out_and_comes_back_with_its_tokenizer(corpus, cli, tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(replace(PRESETS["tiny"], heads=8, head_dim=4).to_config()))
+    (tmp_path / "config.json").write_text(json.dumps(to_config(replace(PRESETS["tiny"], heads=8, head_dim=4))))
     train(corpus, tmp_path / "run", model=tmp_path / "config.json", steps=2)
     assert "no upstream release" in cli("export", tmp_path / "run", "--out", tmp_path / "a.pth", "--dtype", "f32")
     assert "lm_head.weight" in torch.load(tmp_path / "a.pth", weights_only=True)
@@ -71,7 +72,7 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_continuation(
 ):
     if family.startswith("qwen3"):
         byte_level_tokenizer.save(tmp_path)
-        (tmp_path / "config.json").write_text(json.dumps(replace(PRESETS["tiny"], architecture="qwen3").to_config()))
+        (tmp_path / "config.json").write_text(json.dumps(to_config(replace(PRESETS["tiny"], architecture="qwen3"))))
         trained_run = train(corpus, tmp_path / "run", model=tmp_path, tokenizer=tmp_path, steps=60, lr=2e-2).out
     ours = LoadedModel(str(trained_run))
 

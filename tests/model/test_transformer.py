@@ -3,12 +3,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import lively
+from helpers import VARIANTS, lively
 
 from minimind_ds.errors import InputError
 from minimind_ds.model import attention
 from minimind_ds.model.folder import open_model, write_model_folder
-from minimind_ds.model.presets import PRESETS, read_shape
+from minimind_ds.model.hf_config import read_shape, to_config
+from minimind_ds.model.presets import PRESETS
+from minimind_ds.model.shape import ARCHITECTURES
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights, tensor_shapes
 
 TINY = PRESETS["tiny"]
@@ -19,20 +21,31 @@ def logits(model, inputs, positions=None, boundaries=None):
     return model.lm_head(model(inputs, attention.DocumentBounds(positions, boundaries)))
 
 
-@pytest.mark.parametrize(("name", "count"), [("26m", 25_829_888), ("64m", 63_912_192), ("104m", 104_030_976)])
+@pytest.mark.parametrize(
+    ("name", "count"),
+    [
+        ("26m", 25_829_888),
+        ("64m", 63_912_192),
+        ("104m", 104_030_976),
+        ("145m-moe", 145_029_760),
+        ("198m-moe", 198_416_640),
+    ],
+)
 def test_parameter_counts(name, count):
     assert PRESETS[name].parameters == sum(size.numel() for size in tensor_shapes(PRESETS[name]).values()) == count
 
 
 @pytest.mark.parametrize(
-    "changes", [{}, {"architecture": "qwen3", "head_dim": 16, "eps": 1e-6}, {"tied_embeddings": False}]
+    "changes",
+    [{}, {"architecture": "qwen3", "head_dim": 16, "eps": 1e-6}, {"tied_embeddings": False}, *VARIANTS.values()],
 )
 def test_logits_are_transformers_in_both_directions(tmp_path, tokenizer, changes):
     transformers = pytest.importorskip("transformers")
     shape = replace(TINY, **changes)
     write_model_folder(tmp_path, shape, lively(shape), tokenizer, [2], {})
     theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
-    assert type(theirs).__name__ == ("Qwen3ForCausalLM" if shape.qk_norm else "LlamaForCausalLM")
+    assert type(theirs).__name__ == ARCHITECTURES[shape.architecture].transformers_class
+    assert theirs.num_parameters() == shape.parameters
     theirs.save_pretrained(tmp_path / "again", max_shard_size="50KB")
     saved, inputs = open_model(tmp_path / "again"), torch.randint(512, (2, 100))
     assert saved.shape == shape
@@ -81,12 +94,13 @@ def test_the_cuda_kernels_call_on_meta_tensors(name):
     [
         {"model_type": "gpt2"},
         {"attention_bias": True},
-        {"rope_scaling": {"rope_type": "yarn"}},
+        {"rope_scaling": {"rope_type": "longrope"}},
+        {"norm_topk_prob": False, "model_type": "qwen3_moe"},
         {"hidden_size": "wide"},
     ],
 )
 def test_what_cannot_be_computed_exactly_is_refused_by_name(tmp_path, change):
-    (tmp_path / "config.json").write_text(json.dumps(TINY.to_config() | change))
+    (tmp_path / "config.json").write_text(json.dumps(to_config(TINY) | change))
     with pytest.raises(InputError, match=next(iter(change)).removesuffix("_scaling")):
         read_shape(tmp_path / "config.json")
 
@@ -103,7 +117,7 @@ def test_a_pth_is_read_strictly_and_runs_no_code(tmp_path, capsys):
     assert open_model(path).shape == shape
     for content, message in (
         (weights | {"model.extra": torch.ones(1)}, "model.extra is unknown"),
-        (weights | {"model.layers.0.mlp.experts.0.weight": torch.ones(1)}, "mixture-of-experts"),
+        (weights | {"model.layers.0.mlp.gate.weight": torch.ones(1)}, "it has no .*experts"),
         (RunsCode(), "no code in it was run"),
     ):
         torch.save(content, path)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from helpers import ds_json, metrics, settings, train
 from reference import CLIPPING, ERRORS, follows_plain_pytorch
+from stages import STAGES, stage_flags
 
 from minimind_ds.model import attention
 from minimind_ds.model.presets import PRESETS
@@ -66,3 +67,15 @@ def test_running_out_of_gpu_memory_shrinks_the_micro_batch(corpus, tmp_path, cap
         torch.cuda.set_per_process_memory_fraction(1.0)
     assert "out of memory: micro-batch" in capsys.readouterr().err
     assert metrics(tmp_path / "tight", "loss") == pytest.approx(metrics(tmp_path / "roomy", "loss"), abs=1e-4)
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_each_stages_gradient_is_plain_pytorchs(stage_files, tmp_path, stage):
+    options = stage_flags(stage, stage_files) | {"steps": 1}
+    train(out=tmp_path, **options)
+    assert first_step_errors(settings(out=tmp_path, **options)).gradient < 1e-4
+
+
+def test_the_experts_blocks_give_the_cpus_gradient(corpus, tmp_path):
+    train(corpus, tmp_path, model="tiny-moe", steps=1)
+    assert first_step_errors(settings(corpus, tmp_path, model="tiny-moe")).gradient < 1e-4

@@ -37,7 +37,9 @@ class Corpus:
         on_progress: Callable[[], None] = lambda: None,
         reader_version: int = READER_VERSION,
         as_prompts: bool = False,
+        table_columns: Sequence[str] = (),
     ) -> None:
+        self._table_columns = list(table_columns)
         self._as_prompts = as_prompts
         self.is_first_reader = reader_version == 1
         self.reader_version = reader_version
@@ -76,6 +78,16 @@ class Corpus:
                     yield found_here
         if not found:
             raise self.empty_error()
+
+    def raw_records(self) -> Iterator[tuple[str, Any]]:
+        """Each parsed value with its place, for callers that read records of their own kind."""
+        with tqdm(disable=True) as bar:
+            for file in self.files:
+                for line, value in self._values(file, bar):
+                    if isinstance(value, BadRecord):
+                        self.reject(self._place(file, line), value)
+                    elif not isinstance(value, WrapperField):
+                        yield self._place(file, line), value
 
     def check_first_record(self) -> None:
         """Raise at once what reading would raise at its very start."""
@@ -185,7 +197,7 @@ class Corpus:
             return
         if suffix in (".csv", ".tsv"):
             known = records_v1.KNOWN_FIELDS if self.is_first_reader else records.KNOWN_FIELDS
-            columns = [name.strip().lower() for name in settings.named_fields] or known
+            columns = [name.strip().lower() for name in settings.named_fields] or self._table_columns or known
             yield from formats.read_table(text, head, columns, file, records.advice_for)
         elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head):
             yield from formats.read_json(text, head, file, may_unwrap=not self.is_first_reader)

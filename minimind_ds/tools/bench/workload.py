@@ -18,7 +18,8 @@ from minimind_ds.data.sample.sampler import Position, RowOrder, Sampler, Step
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import write_json
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.hf_config import to_config
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.train.data import load_data, make_sampler
 from minimind_ds.train.inputs import find_starting_model
 
@@ -63,7 +64,7 @@ def prepare(settings: JobSettings, cache: Cache, folder: Path) -> Workload:
     if not isinstance(train, Texts) or not isinstance(data.valid, Texts):
         raise InputError("bench needs text, and enough of it to hold some out")
     folder.mkdir(parents=True)
-    write_json(folder / "config.json", start.shape.to_config())
+    write_json(folder / "config.json", to_config(start.shape))
     _write_pieces(folder / "valid.npz", list(Sampler(data.valid, 0).epoch_steps(64)))
     flags = ["--data", str(train.store.path), "--model", str(folder / "config.json")]
     flags += ["--max-seq-len", str(train.max_seq_len), "--report-to", "none"]

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from minimind_ds import files
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.model.adapter_folder import ADAPTER_WEIGHTS, read_adapters
+from minimind_ds.model.expert_names import from_disk
 from minimind_ds.model.folder import BEST, CHECKPOINT_STATE, OPTIMIZER, WEIGHTS, numbered_checkpoints, save_tensors
 from minimind_ds.model.layers import Weights
 from minimind_ds.train.checkpoint.state import RunState
@@ -40,8 +41,9 @@ class Checkpoint:
 
     def tensors(self) -> Weights:
         """The weights that are trained, and the optimizer's state."""
-        weights = read_adapters(self.path) if self.holds_adapters else load_file(self.path / WEIGHTS)
-        return weights | load_file(self.path / OPTIMIZER)
+        if self.holds_adapters:
+            return read_adapters(self.path) | load_file(self.path / OPTIMIZER)
+        return from_disk(load_file(self.path / WEIGHTS), self.state.identity.shape) | load_file(self.path / OPTIMIZER)
 
 
 def _write_state(folder: Path, state: RunState, digests: dict[str, str]) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field, model_serializer, model_validator
 
 from minimind_ds.config.settings import OptimizerName
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.shape import ModelShape
 
 SHAPE_PREFIX = "model "
 

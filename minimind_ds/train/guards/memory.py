@@ -13,8 +13,8 @@ from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.config.settings import OptimizerName
 from minimind_ds.config.units import show_bytes
 from minimind_ds.errors import InputError
-from minimind_ds.model.activations import activation_bytes, head_bytes
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.activations import activation_bytes, expert_block_bytes, head_bytes
+from minimind_ds.model.shape import ModelShape
 
 NOTHING_LEFT = "Lower --max-seq-len, choose a smaller --model, or use zero2_offload.json."
 # Positions in a micro-batch above which a device is no faster.
@@ -106,6 +106,8 @@ class Footprint:
         """For a micro-batch of `rows`."""
         value_bytes = 4 if self.precision == "fp32" else 2
         kept = activation_bytes(self.shape, rows, self.max_seq_len, value_bytes, checkpointing)
+        if device_type != "cpu":
+            kept += expert_block_bytes(self.shape, rows * self.max_seq_len, value_bytes, checkpointing)
         if self.frozen:  # it keeps nothing, so one layer's values are the most that it holds
             kept += activation_bytes(replace(self.frozen, layers=1), rows, self.max_seq_len, value_bytes, False)
         logit_bytes = BYTES_A_LOGIT_BY_TOKEN if self.loss_by_token else value_bytes

@@ -10,8 +10,9 @@ from minimind_ds.config.lora import Lora
 from minimind_ds.config.precision import Precision, number_format
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import Segment
-from minimind_ds.model.layers import INIT_STD, Weights, saved_tensors
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model import adapters
+from minimind_ds.model.layers import EMBEDDING, INIT_STD, Weights, saved_tensors
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import Transformer, initial_adapters, initial_weights
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.runtime import device as devices
@@ -27,7 +28,26 @@ def trial_weights(shape: ModelShape, lora: Lora | None) -> Weights:
     weights, generator = initial_weights(shape, seed=0), torch.Generator().manual_seed(0)
     for name, adapter in (initial_adapters(shape, lora, seed=0) if lora else {}).items():
         weights[name] = torch.randn(adapter.shape, generator=generator) * INIT_STD
+    for name, tensor in weights.items():
+        if name.endswith(".bias"):
+            tensor.normal_(std=INIT_STD, generator=generator)
+    if shape.experts:
+        _fix_routing(weights, shape.experts.count)
     return weights
+
+
+def _fix_routing(weights: Weights, experts: int) -> None:
+    """Let a token's id alone choose its experts. Else rounding would flip near ties, and pass for a wrong kernel.
+
+    The first hidden units rank the experts. The routers read only those, and no layer writes to them.
+    """
+    ids = torch.arange(len(weights[EMBEDDING]))[:, None]
+    weights[EMBEDDING][:, :experts] = (ids + torch.arange(experts)) % experts * (2 * INIT_STD / experts)
+    for name, tensor in weights.items():
+        if name.endswith("mlp.gate.weight"):
+            tensor.copy_(torch.eye(*tensor.shape))
+        elif name.endswith(("o_proj.weight", "down_proj.weight", f"o_proj.{adapters.B}")):
+            tensor[:experts] = 0
 
 
 class PathCheck:

@@ -9,7 +9,8 @@ from typing import Any
 
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.config.units import show_seconds
-from minimind_ds.model.presets import ModelShape
+from minimind_ds.model.shape import ModelShape
+from minimind_ds.objectives.balance import EXPERT_LOAD, load_table, without_loads
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.evaluation import Evaluation
 from minimind_ds.train.logs.console import Console
@@ -26,7 +27,7 @@ SHOWN_DOCUMENTS = 12
 def _step_figures(result: StepResult) -> dict[str, Any]:
     """docs/formats.md describes the keys."""
     figures: dict[str, Any] = {
-        **result.means,
+        **without_loads(result.means),
         "grad_norm": result.grad_norm,
         "lr": result.rate,
         "tokens": result.step.targets,
@@ -37,6 +38,8 @@ def _step_figures(result: StepResult) -> dict[str, Any]:
         "communication": result.communication_seconds / result.seconds,
         "context": result.step.context,
     }
+    if loads := load_table(result.means):
+        figures[EXPERT_LOAD] = loads
     if result.loss_scale is not None:
         figures["loss_scale"] = result.loss_scale
     if result.skipped:

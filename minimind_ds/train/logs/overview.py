@@ -33,6 +33,8 @@ class Overview:
         shape, job = self.spec.start.shape, self.spec.job
         schedule, recipe = job.schedule, job.schedule.recipe
         model = f"{shape.parameters:,} parameters, {shape.layers} layers, vocabulary {shape.vocab_size:,}"
+        if shape.experts:
+            model += f", {shape.experts.active} of {shape.experts.count} experts ({shape.active_parameters:,} active)"
         if self.spec.settings.init_from:
             model += f", from {self.spec.settings.init_from}"
         if lora := job.method.lora:

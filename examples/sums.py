@@ -27,7 +27,7 @@ def _records(a: int, b: int, language: tuple[str, ...]) -> dict[str, list[Record
     }
 
 
-def write_demo_sums(folder: Path) -> None:
+def write_sums(folder: Path) -> None:
     """chats.jsonl, pairs.jsonl and prompts.jsonl; and valid-chats.jsonl and so on, of sums that those lack."""
     sums = list(itertools.product(range(LARGEST + 1), repeat=2))
     random.Random(0).shuffle(sums)

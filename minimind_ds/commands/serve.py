@@ -1,0 +1,58 @@
+"""`minimind-ds serve`."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from pathlib import Path
+
+from pydantic import Field
+from tyro.conf import Positional
+
+from minimind_ds.commands.output import note
+from minimind_ds.config.settings import Settings
+from minimind_ds.errors import InputError
+from minimind_ds.files import default_cache_dir
+
+SERVER = "llama-server"
+MAX_CONTEXT = 32768  # the server allocates all of it at once
+
+
+class Flags(Settings):
+    """Serve a model through llama.cpp, with an OpenAI-compatible API and a chat page."""
+
+    model: Positional[str]
+    """A run folder, checkpoint, model folder, hub name or upstream .pth."""
+    port: int = Field(default=8080, ge=1, le=65535)
+    host: str = "127.0.0.1"
+    """0.0.0.0 lets other machines in, with no password unless LLAMA_API_KEY is set."""
+    tokenizer: str | None = None
+    """For a .pth, which comes with none."""
+    cache_dir: Path | None = None
+    """Where the exported file is kept. Default: ~/.cache/minimind-ds."""
+
+
+def run(flags: Flags) -> int:
+    """Become the server, so that signals and the exit status are its own."""
+    program = shutil.which(SERVER)
+    if program is None:
+        raise InputError(
+            f"serving needs llama.cpp's {SERVER} on the PATH. Install it with: conda install -c conda-forge llama.cpp"
+        )
+    from minimind_ds.export.formats import cached_gguf
+    from minimind_ds.inference.loaded_model import tokenizer_of
+    from minimind_ds.model.folder import open_model
+
+    model = open_model(flags.model)
+    file = cached_gguf(model, tokenizer_of(model, flags.tokenizer), flags.cache_dir or default_cache_dir())
+    if not model.may_chat:
+        note("note: this model was not fine-tuned to chat; /v1/completions continues a text")
+    note(f"serving {flags.model} at http://{flags.host}:{flags.port}, with the API under /v1")
+    options = {
+        "--model": file,
+        "--alias": Path(flags.model).absolute().name,
+        "--host": flags.host,
+        "--port": flags.port,
+        "--ctx-size": min(MAX_CONTEXT, model.context_length),
+    }
+    os.execv(program, [program, "--jinja", *(str(word) for option in options.items() for word in option)])

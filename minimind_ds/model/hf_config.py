@@ -1,0 +1,157 @@
+"""A model's shape to and from a Hugging Face config.json. What we cannot compute exactly is refused by name."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from minimind_ds.errors import InputError
+from minimind_ds.files import read_json
+from minimind_ds.model.shape import ARCHITECTURES, GRANITE_MOE, Experts, ModelShape, RopeScaling
+
+CONFIG_KEYS = {
+    "hidden_size": "hidden_size",
+    "layers": "num_hidden_layers",
+    "heads": "num_attention_heads",
+    "kv_heads": "num_key_value_heads",
+    "head_dim": "head_dim",
+    "intermediate_size": "intermediate_size",
+    "eps": "rms_norm_eps",
+    "vocab_size": "vocab_size",
+    "rope_theta": "rope_theta",
+    "tied_embeddings": "tie_word_embeddings",
+    "max_positions": "max_position_embeddings",
+}
+# The only value of each key that this transformer computes.
+REQUIRED_VALUES = {
+    "hidden_act": "silu",
+    "attention_bias": False,
+    "mlp_bias": False,
+    "use_sliding_window": False,
+    "rope_interleaved": False,
+    "partial_rotary_factor": 1.0,
+    "quantization_config": None,
+    "mscale": None,
+    "mscale_all_dim": None,
+    "truncate": True,
+}
+REQUIRED_WITH_EXPERTS: dict[str, dict[str, Any]] = {
+    "qwen3_moe": {"norm_topk_prob": True, "decoder_sparse_step": 1, "mlp_only_layers": []},
+    GRANITE_MOE: {"embedding_multiplier": 1.0, "residual_multiplier": 1.0, "logits_scaling": 1.0},
+}
+ROPE_KEYS = {
+    "linear": ("factor",),
+    "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
+    "yarn": ("factor", "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow"),
+}
+Config = dict[str, Any]
+
+
+def to_config(shape: ModelShape) -> Config:
+    """The content of config.json."""
+    config = {
+        "architectures": [ARCHITECTURES[shape.architecture].transformers_class],
+        "model_type": shape.architecture,
+        **{theirs: getattr(shape, ours) for ours, theirs in CONFIG_KEYS.items()},
+        "hidden_act": "silu",
+        "attention_bias": False,
+    }
+    if scaling := shape.rope_scaling:
+        config["rope_scaling"] = {key: getattr(scaling, key) for key in ("rope_type", *ROPE_KEYS[scaling.rope_type])}
+    if experts := shape.experts:
+        config |= {"num_experts_per_tok": experts.active, **REQUIRED_WITH_EXPERTS[shape.architecture]}
+        if shape.architecture == GRANITE_MOE:
+            config |= {"num_local_experts": experts.count, "shared_intermediate_size": experts.shared_size}
+            config["attention_multiplier"] = shape.head_dim**-0.5
+        else:
+            config |= {"num_experts": experts.count, "moe_intermediate_size": shape.intermediate_size}
+    return config
+
+
+def read_shape(path: Path) -> ModelShape:
+    """Where the file leaves a key out, it means what it means to transformers."""
+    config = {key: value for key, value in read_json(path).items() if value is not None}
+    family = config.get("model_type", "llama")
+    if not isinstance(family, str) or family not in ARCHITECTURES:
+        raise InputError(f"{path}: model_type {family} is not supported; only {', '.join(ARCHITECTURES)} are")
+    rope = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    if not isinstance(rope, dict):
+        raise InputError(f"{path}: rope_scaling must be an object, not {rope!r}")
+    config |= {"rope_type": rope.get("type", "default")} | {
+        key: value for key, value in rope.items() if value is not None
+    }
+    _require_values(config, REQUIRED_VALUES, path)
+    shape = replace(_dense_shape(config, family, path), rope_scaling=_rope_scaling(config, path))
+    return _with_experts(shape, config, path) if ARCHITECTURES[family].has_experts else shape
+
+
+def _require_values(config: Config, required: Config, path: Path) -> None:
+    if refused := [f"{key}={config[key]}" for key, ours in required.items() if config.get(key, ours) != ours]:
+        raise InputError(f"{path}: {', '.join(refused)} cannot be computed exactly here")
+
+
+def _positive(config: Config, key: str, path: Path, whole: bool = True) -> Any:
+    value = config.get(key)
+    if not isinstance(value, int if whole else (int, float)) or not value > 0:
+        raise InputError(f"{path}: {key} must be a positive number, not {value!r}")
+    return value
+
+
+def _dense_shape(config: Config, family: str, path: Path) -> ModelShape:
+    heads, hidden_size = (_positive(config, key, path) for key in ("num_attention_heads", "hidden_size"))
+    config = {
+        "rms_norm_eps": 1e-6,
+        "rope_theta": 1e4,
+        "max_position_embeddings": 2048,
+        "num_key_value_heads": heads,
+        "head_dim": ARCHITECTURES[family].default_head_dim or hidden_size // heads,
+    } | config
+    values = {
+        ours: _positive(config, theirs, path, whole=ours not in ("eps", "rope_theta"))
+        for ours, theirs in CONFIG_KEYS.items()
+        if ours != "tied_embeddings"
+    }
+    if heads % values["kv_heads"] or values["head_dim"] % 2:
+        raise InputError(f"{path}: num_key_value_heads must divide num_attention_heads, and head_dim must be even")
+    return ModelShape(architecture=family, tied_embeddings=config.get("tie_word_embeddings", False), **values)
+
+
+def _rope_scaling(config: Config, path: Path) -> RopeScaling | None:
+    kind = config["rope_type"]
+    if kind == "default":
+        return None
+    if not isinstance(kind, str) or kind not in ROPE_KEYS:
+        raise InputError(f"{path}: rope_type={kind} cannot be computed exactly here; only {', '.join(ROPE_KEYS)} can")
+    config = {
+        "original_max_position_embeddings": config.get("max_position_embeddings"),
+        "attention_factor": usual_attention_factor(_positive(config, "factor", path, whole=False)),
+        "beta_fast": RopeScaling.beta_fast,
+        "beta_slow": RopeScaling.beta_slow,
+    } | config
+    values = {key: _positive(config, key, path, whole=False) for key in ROPE_KEYS[kind]}
+    return RopeScaling(config["rope_type"], **values)
+
+
+def usual_attention_factor(factor: float) -> float:
+    """What YaRN's paper multiplies queries and keys by."""
+    return 0.1 * math.log(max(1.0, factor)) + 1
+
+
+def _with_experts(shape: ModelShape, config: Config, path: Path) -> ModelShape:
+    config = {
+        "norm_topk_prob": False,
+        "attention_multiplier": 1.0,
+        "num_local_experts": config.get("num_experts"),
+    } | config
+    _require_values(config, REQUIRED_WITH_EXPERTS[shape.architecture], path)
+    count, active = (_positive(config, key, path) for key in ("num_local_experts", "num_experts_per_tok"))
+    if active > count:
+        raise InputError(f"{path}: num_experts_per_tok is {active}, of only {count} experts")
+    if shape.architecture != GRANITE_MOE:
+        width = _positive(config, "moe_intermediate_size", path)
+        return replace(shape, intermediate_size=width, experts=Experts(count, active))
+    if not math.isclose(_positive(config, "attention_multiplier", path, whole=False), shape.head_dim**-0.5):
+        raise InputError(f"{path}: attention_multiplier must be head_dim^-0.5 to be computed exactly here")
+    return replace(shape, experts=Experts(count, active, _positive(config, "shared_intermediate_size", path)))

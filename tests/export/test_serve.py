@@ -1,0 +1,131 @@
+"""Against the real llama-server, on loopback."""
+
+import contextlib
+import json
+import shutil
+import urllib.request
+from dataclasses import replace
+
+import openai
+import psutil
+import pytest
+import torch
+from helpers import CLI, VARIANTS, environment, lively, started, train, wait_for, write_jsonl
+
+from minimind_ds.commands.main import dispatch
+from minimind_ds.errors import InputError
+from minimind_ds.model.attention import DocumentBounds
+from minimind_ds.model.folder import open_model, write_model_folder
+from minimind_ds.model.presets import PRESETS
+from minimind_ds.model.transformer import Transformer
+from minimind_ds.runtime.launch_env import free_port
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp on PATH")
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+CITY = {"type": "object", "properties": {"city": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "Today", "parameters": CITY}}]
+CALL = {"type": "function", "function": {"name": "weather", "arguments": {"city": "Oslo"}}}
+
+
+@contextlib.contextmanager
+def server(*command):
+    address = f"http://127.0.0.1:{(port := free_port())}"
+
+    def is_ready():
+        assert process.poll() is None, process.output()
+        with contextlib.suppress(OSError):
+            return DIRECT.open(f"{address}/health")
+
+    with started([*command, "--port", port], environment(LLAMA_ARG_THREADS=1), fresh=True) as process:
+        wait_for(is_ready)
+        yield address, process
+
+
+def assert_same_continuation(folder, gguf):
+    """Random weights make every detail of the positions and the routing count."""
+    saved, tokens = open_model(folder), torch.randint(300, (40,), generator=torch.Generator().manual_seed(0)).tolist()
+    request = {"prompt": tokens, "n_predict": 6, "temperature": 0, "n_probs": 1, "return_tokens": True}
+    exact = ("-c", 64, "-ctk", "f32", "-ctv", "f32", "-fa", "off", "--host", "127.0.0.1")
+    with server("llama-server", "-m", gguf, *exact) as (address, _):
+        theirs = json.load(DIRECT.open(f"{address}/completion", json.dumps(request).encode()))
+    inputs = torch.tensor([tokens + theirs["tokens"][:-1]])
+    model = Transformer(saved.shape, saved.weights())
+    ours = model.lm_head(model(inputs, DocumentBounds(torch.arange(inputs.shape[1])[None])))[0, 39:].log_softmax(-1)
+    assert theirs["tokens"] == ours.argmax(-1).tolist()
+    assert theirs["completion_probabilities"][0]["logprob"] == pytest.approx(ours[0].max().item(), abs=2e-3)
+
+
+def random_model(folder, shape, tokenizer):
+    weights = {name: tensor + (tensor.ndim == 1) for name, tensor in lively(shape).items()}
+    weights["model.embed_tokens.weight"][: tokenizer.size] *= 0.3  # the unused tokens win, and none of those stops
+    folder.mkdir()
+    write_model_folder(folder, shape, weights, tokenizer, [2], {"max_seq_len": 16, "kind": "text"})
+    return folder
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_llama_cpp_computes_the_same(variant, tokenizer, tmp_path, cli):
+    folder = random_model(tmp_path / "model", replace(PRESETS["tiny"], **VARIANTS[variant]), tokenizer)
+    cli("export", folder, "--out", tmp_path / "model.gguf", "--dtype", "f32")
+    assert_same_continuation(folder, tmp_path / "model.gguf")
+
+
+@needs_llama_cpp
+def test_a_context_extended_by_yarn(tokenizer, corpus, tmp_path, cli, capsys):
+    folder = random_model(tmp_path / "model", PRESETS["tiny"], tokenizer)
+    for out in ("long", "long.gguf"):
+        cli("export", folder, "--out", tmp_path / out, "--dtype", "f32", "--yarn-context", 256)
+    scaling = json.loads((tmp_path / "long/config.json").read_text())["rope_scaling"]
+    assert (scaling["factor"], scaling["original_max_position_embeddings"], scaling["attention_factor"]) == (16, 16, 1)
+    assert_same_continuation(tmp_path / "long", tmp_path / "long.gguf")
+    for model, warns in ((folder, True), (tmp_path / "long", False)):
+        for words in (
+            ["eval", "--data", corpus, "--max-seq-len", 32],
+            ["generate", "--prompt", "x " * 20, "--max-new-tokens", 4, "--seed", 0],
+        ):
+            assert dispatch([words[0], str(model), *map(str, words[1:])]) == 0
+            assert capsys.readouterr().err.count("past the 16 that the model was trained on") == warns
+
+
+@needs_llama_cpp
+def test_the_openai_client_gets_streams_stops_tool_calls_and_thoughts(tmp_path):
+    def chat(question, **reply):
+        return {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": "", **reply}]}
+
+    taught = [
+        chat("Hello", content="你好, one two three."),
+        chat("Think", content="Four.", reasoning_content="Two and two."),
+        chat("Weather?", tool_calls=[CALL]) | {"tools": TOOLS},
+    ]
+    data = write_jsonl(tmp_path / "taught.jsonl", taught)
+    train(
+        data, tmp_path / "run", valid=data, steps=120, optimizer="muon", lr=1e-2, max_seq_len=512, tokens_per_step=512
+    )
+    with server(*CLI, "serve", tmp_path / "run") as (address, process):
+        assert psutil.Process(process.pid).name() == "llama-server"
+        assert {one.laddr.ip for one in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
+        client = openai.OpenAI(
+            base_url=f"{address}/v1", api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False)
+        )
+
+        def ask(question, **options):
+            messages = [{"role": "user", "content": question}]
+            return client.chat.completions.create(
+                model="run", messages=messages, temperature=0, max_tokens=99, **options
+            )
+
+        chunks = [chunk.choices[0] for chunk in ask("Hello", stream=True) if chunk.choices]
+        assert "".join(chunk.delta.content or "" for chunk in chunks) == "你好, one two three."
+        assert (len(chunks) > 3, chunks[-1].finish_reason) == (True, "stop")
+        assert ask("Hello", stop=["two"]).choices[0].message.content.strip() == "你好, one"
+        thought = ask("Think").choices[0].message
+        assert (thought.reasoning_content.strip(), thought.content) == ("Two and two.", "Four.")
+        [call] = ask("Weather?", tools=TOOLS).choices[0].message.tool_calls
+        assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+
+
+def test_a_missing_server_says_how_to_get_it(cli, monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(InputError, match="conda install -c conda-forge llama"):
+        cli("serve", "runs/chat")
