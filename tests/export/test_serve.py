@@ -6,7 +6,6 @@ import shutil
 import urllib.request
 from dataclasses import replace
 
-import openai
 import psutil
 import pytest
 import torch
@@ -20,6 +19,7 @@ from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.runtime.launch_env import free_port
 
+openai = pytest.importorskip("openai")
 needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama.cpp on PATH")
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}}

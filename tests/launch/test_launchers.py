@@ -115,6 +115,17 @@ def test_the_3090_recipe_stops_on_a_signal_and_ends_in_a_gguf(corpus, chats, tmp
     )
 
 
+def test_the_3090_recipe_goes_on_through_dpo_and_grpo(corpus, tmp_path):
+    path = fake_programs(tmp_path, **{"minimind-ds": 'echo "$@"'})
+    variables = {"PAIRS": corpus, "PROMPTS": corpus, "REWARD": "answer think", "GRPO_FLAGS": "--steps 9", **path}
+    lines = run([ROOT / "launch/rtx3090.sh", corpus, corpus, "my"], env=environment(**variables)).stdout.splitlines()
+    assert lines[2:5] == [
+        f"train --data {corpus} --init-from my/chat --out my/dpo",
+        f"train --data {corpus} --reward answer think --init-from my/dpo --out my/grpo --steps 9",
+        "export my/grpo --out my/grpo.gguf",
+    ]
+
+
 ENTRYPOINT = ROOT / "docker/entrypoint.sh"
 
 

@@ -1,7 +1,6 @@
 import json
 import shutil
 
-import peft
 import pytest
 import torch
 from helpers import final_weights, metrics, same_weights, train
@@ -14,6 +13,7 @@ from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.transformer import Transformer
 
+peft = pytest.importorskip("peft")
 TOKENS = torch.arange(5, 25)[None]
 
 
