@@ -18,6 +18,10 @@ MUON_TOKENS_A_WIDTH = 4  # in a step of fewer tokens than this times the width, 
 WIDTH = 128
 RATES: dict[OptimizerName, float] = {"muon": 4e-3, "adamw": 2e-3}
 WIDTH_EXPONENTS: dict[OptimizerName, float] = {"muon": -0.25, "adamw": -0.5}
+# A step above RATE_STEP_TOKENS has less noise, and so bears a somewhat higher rate.
+RATE_STEP_TOKENS = 2048
+RATE_STEP_EXPONENT = 0.25
+MAX_STEP_FACTOR = 1.5
 MAX_RATE = 1e-2
 
 SHORT_RUN_STEPS, LONG_RUN_STEPS = 500, 10_000
@@ -38,9 +42,10 @@ def rows_per_step(run_tokens: float, max_seq_len: int, width: int, optimizer: Op
     return 1 << max(0, round(math.log2(tokens / max_seq_len)))
 
 
-def rate(optimizer: OptimizerName, width: int) -> float:
-    """The peak rate for pretraining, to two digits. The run's length acts through the step, and leaves it alone."""
-    exact = RATES[optimizer] * (width / WIDTH) ** WIDTH_EXPONENTS[optimizer]
+def rate(optimizer: OptimizerName, width: int, step_tokens: int) -> float:
+    """The peak rate for pretraining, to two digits. The run's length acts through the step."""
+    for_step = min(MAX_STEP_FACTOR, max(1.0, step_tokens / RATE_STEP_TOKENS) ** RATE_STEP_EXPONENT)
+    exact = RATES[optimizer] * (width / WIDTH) ** WIDTH_EXPONENTS[optimizer] * for_step
     return float(f"{min(MAX_RATE, exact):.2g}")
 
 

@@ -132,7 +132,7 @@ def reasons(settings: JobSettings, file: DeepSpeedFile, stage: Stage) -> list[st
     if "lr" in _stated(settings, file):
         return []
     if stage is PRETRAINING and settings.recipe_version != 1:
-        return ["the rate suits the model's width"]
+        return ["the rate suits the model's width and the step"]
     return [f"the rate is the default for {stage.name}"]
 
 
@@ -149,8 +149,10 @@ def new(settings: JobSettings, file: DeepSpeedFile, stage: Stage, run: RunSize, 
         version=settings.recipe_version or VERSION,
     )
     if stage is PRETRAINING and defaults.version > 1:
-        defaults = replace(defaults, lr=auto.rate(optimizer, width))
-        if optimizer == "muon" and not stated.get("muon_lr"):  # a JSON's own rates for Muon and AdamW stay as they are
+        given = replace(defaults, **stated)  # a rate that --lr-scaling scales is stated for the reference step
+        step_tokens = run.tokens_per_step if given.lr_scaling == "none" else given.lr_reference_tokens
+        defaults = replace(defaults, lr=auto.rate(optimizer, width, step_tokens))
+        if optimizer == "muon" and not given.muon_lr:  # a JSON's own rates for Muon and AdamW stay as they are
             defaults = replace(defaults, **auto.muon_settings(run.steps))
     return replace(defaults, **stated)
 

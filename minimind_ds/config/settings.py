@@ -216,7 +216,7 @@ class JobSettings(MethodSettings, CacheSettings):
     optimizer: OptimizerName | None = None
     """Default: muon for text, else adamw."""
     lr: PositiveFloat | None = None
-    """Peak learning rate, on AdamW's scale for both optimizers. Default: by the stage and the model."""
+    """Peak learning rate, on AdamW's scale for both optimizers. Default: by the stage, the model and the step."""
     weight_decay: NonNegativeFloat | None = None
     """Decoupled decay of all weights but the norms'. Default: 0.1."""
     schedule: ScheduleName | None = None

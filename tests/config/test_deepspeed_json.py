@@ -159,7 +159,7 @@ def test_flags_beat_the_json_and_the_json_beats_defaults(tmp_path):
 def test_muons_rate_in_a_json_stays_muons(tmp_path):
     file = loaded(tmp_path, {"optimizer": {"type": "Muon", "params": {"lr": 0.02}}})
     assert new_recipe(file).muon_lr == 0.02
-    assert new_recipe(file, optimizer="adamw").lr == auto.rate("adamw", 32)
+    assert new_recipe(file, optimizer="adamw").lr == auto.rate("adamw", 32, 100)
 
 
 @pytest.mark.parametrize(("scaling", "factor"), [("none", 1), ("sqrt", 2), ("linear", 4)])

@@ -44,7 +44,7 @@ def test_the_step_and_the_recipe_never_depend_on_the_hardware(ranks, gigabytes, 
 def test_longer_runs_get_larger_steps_and_wider_models_lower_rates():
     steps = [job(tokens=10**power).schedule.tokens_per_step for power in range(5, 12)]
     assert steps == sorted(set(steps))
-    rates = [auto.rate("muon", width) for width in (128, 512, 768)]
+    rates = [auto.rate("muon", width, 65536) for width in (128, 512, 768)]
     assert rates == sorted(set(rates), reverse=True)
 
 
