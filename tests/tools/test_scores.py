@@ -14,6 +14,8 @@ QUESTION = Item("2 + 2?", ["3", "4", "0"], 1)
         ({"question": "2 + 2?", "choices": ["3", "4", "0"], "answer": 1}, QUESTION),
         ({"question": "2 + 2?", "options": [3, 4, 0], "answer": "4"}, QUESTION),
         ({"Question": "2 + 2?", "A": "3", "B": "4", "C": 0, "Answer": "B"}, QUESTION),
+        ({"question": "2 + 2?", "choices": ["3", "4", "0"], "answer": 1.0}, QUESTION),
+        ({"question": "2 + 2?", "choices": ["3", "4", "0"], "answer": "b"}, QUESTION),
         ({"sentence_good": "It is.", "sentence_bad": "It are."}, Item("", ["It are.", "It is."], 1)),
         (
             {"premise": "他笑了。", "choice1": "他高兴。", "choice2": "他难过。", "question": "cause", "label": 0},

@@ -67,7 +67,7 @@ def _item(record: Fields) -> Item:
 
 
 def _cause_or_effect(record: Fields) -> Item:
-    premise, relation = _text(record, "premise"), _text(record, "question")
+    premise, relation = _text(record, "premise"), _text(record, "question").lower()
     if relation not in CONNECTORS:
         raise BadRecord(f"beside a premise, 'question' must be cause or effect, not {relation[:40]!r}")
     opening = premise.rstrip(".。") + CONNECTORS[relation][bool(CHINESE.search(premise))]
@@ -80,9 +80,10 @@ def _cause_or_effect(record: Fields) -> Item:
 
 def _right(answer: Any, choices: list[str]) -> int:
     """A number counts from 0. Text is a choice itself, or its letter, or that number."""
-    names = [*choices, *LETTERS[: len(choices)].ljust(len(choices), "?"), *map(str, range(len(choices)))]
-    if type(answer) is int and 0 <= answer < len(choices):
-        return answer
-    if isinstance(answer, str) and answer.strip() in names:
-        return names.index(answer.strip()) % len(choices)
+    if type(answer) in (int, float) and answer in range(len(choices)):
+        return int(answer)
+    numbers = [str(number) for number in range(len(choices))]
+    for names in (choices, list(LETTERS[: len(choices)]), list(LETTERS[: len(choices)].lower()), numbers):
+        if isinstance(answer, str) and answer.strip() in names:
+            return names.index(answer.strip())
     raise BadRecord(f"the answer {str(answer)[:40]!r} is no choice, nor its letter, nor its number from 0")
