@@ -48,6 +48,11 @@ class Method:
             return cls("GRPO", lora, **options)
         return cls("distillation" if settings.teacher else "next token", lora, **options)
 
+    @classmethod
+    def of_saved(cls, objective: Any, options: dict[str, Any]) -> Method:
+        """A checkpoint's."""
+        return replace(cls.from_flags(MethodSettings(), options), objective=objective)
+
     def for_data(self, kind: Kind, settings: MethodSettings, from_model: bool) -> Method:
         """`from_model` is whether the run starts from trained weights."""
         if kind != "pairs":

@@ -50,6 +50,10 @@ def _several(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
 
 
+def _are_several(value: Any) -> bool:
+    return isinstance(value, list | tuple) and len(value) > 1
+
+
 def _whole_if_possible(value: float) -> float:
     return int(value) if value.is_integer() else value
 
@@ -251,7 +255,10 @@ class JobSettings(MethodSettings, CacheSettings):
     @classmethod
     def _merged(cls, given: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
         """A flag also replaces the saved ones that set the same thing."""
-        replaced = {"data_weights"} if "data" in given else set()
+        replaced = {"data_order"} if given.get("data_weights") else set()
+        # A mixture's files may lie elsewhere now, and keep their weights. One source alone is no mixture.
+        if "data" in given and not (_are_several(given["data"]) and _are_several(saved.get("data_weights"))):
+            replaced.add("data_weights")
         for rivals in (*RIVALS, (*WAYS_TO_READ, "reply_template")):
             if any(given.get(name) is not None for name in rivals):
                 replaced.update(rivals)

@@ -23,17 +23,7 @@ Flags = dict[str, Any]
 OF_ONE_CALL = ("settings", "out", "resume", "stop_after", "time_limit")
 # run.json has the values that a machine made of these. Another machine should choose again, unless they were given.
 OF_ONE_MACHINE = ("micro_batch_size", "precision", "compile", "gradient_checkpointing")
-MAY_BE_PATHS = (
-    "data",
-    "valid",
-    "deepspeed_config",
-    "model",
-    "init_from",
-    "tokenizer",
-    "cache_dir",
-    "teacher",
-    "reward",
-)
+MAY_BE_PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir", "teacher")
 
 
 def read_flags(path: Path, known: Mapping[str, FieldInfo]) -> Flags:
@@ -108,15 +98,29 @@ def flags_of_run(folder: Path, known: Collection[str]) -> Flags:
     elif flags["precision"] == "bf16-weights":  # only a JSON can ask for that
         flags["precision"] = None
     for name in MAY_BE_PATHS:
-        if flags.get(name) and "directory" in run:
+        is_preset = name == "model" and not _is_config(Path(run.get("directory", ""), flags.get(name) or ""))
+        if flags.get(name) and "directory" in run and not is_preset:
             flags[name] = _seen_from(Path(run["directory"]), flags[name])
+    if "directory" in run and flags.get("reward"):
+        flags["reward"] = [
+            str(Path(run["directory"], one)) if _has_file(Path(run["directory"]), one) else one
+            for one in flags["reward"]
+        ]
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def _is_config(path: Path) -> bool:
+    return path.is_file() or (path / "config.json").is_file()
+
+
+def _has_file(directory: Path, reward: str) -> bool:
+    """A user's own reward is FILE.py:FUNCTION."""
+    return (directory / reward.rpartition(":")[0]).is_file()
 
 
 def _seen_from(directory: Path, name: Any) -> Any:
     """A relative path means what it meant where the run was started, if it is still there."""
     if isinstance(name, list):
         return [_seen_from(directory, one) for one in name]
-    file = name.rpartition(":")[0] if ".py:" in name else name  # a reward is FILE.py:FUNCTION
-    is_there = (directory / file).exists() or glob.glob(name, root_dir=directory, recursive=True)
+    is_there = (directory / name).exists() or glob.glob(name, root_dir=directory, recursive=True)
     return str(directory / name) if is_there and directory != Path.cwd() else name

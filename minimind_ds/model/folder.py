@@ -159,7 +159,10 @@ def kept_base(path: Path) -> Path | None:
     """The `base` folder of the run that a model or a checkpoint lies in, if there is one."""
     run = path.resolve().parent
     run = run.parent if run.name == "checkpoints" else run
-    return run / BASE if (run / BASE / CHECKSUMS).is_file() else None
+    with suppress(InputError):  # a user's own model may be called base too
+        if "copy_of" in read_json(run / BASE / "config.json").get(OUR_KEY, {}):
+            return run / BASE
+    return None
 
 
 def _open_adapter(folder: Path) -> SavedModel:

@@ -23,7 +23,8 @@ ANSWER_COLUMNS = (
     "target",
 )
 # A minus that follows a digit is a subtraction, and no sign.
-NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?(?:/\d+)?")
+NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
+LONE_CAPITAL = re.compile(r"(?<![A-Za-z])[A-Z](?![A-Za-z'])")
 MARKED_ANSWER = re.compile(r"####\s*([^\n]+)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>([^<]*)</answer>")
 THOUGHT_THEN_ANSWER = re.compile(r"\s*(<think>)?(?P<thought>.*)</think>(?P<answer>.*)", re.DOTALL)
 WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as one
@@ -44,6 +45,7 @@ def expected_answers(columns: dict[str, Any]) -> list[str]:
 def _final_part(text: str) -> str:
     """What follows a thought. If that marks its answer, as GSM8K does, only the answer."""
     text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").rpartition("</think>")[2]
+    text = text.partition("<think>")[0]  # a thought that was cut off before it closed
     marked = MARKED_ANSWER.findall(text)
     return ("".join(marked[-1]) if marked else text).strip()
 
@@ -53,11 +55,13 @@ def _value(number: str) -> Decimal | str:
 
 
 def _is_right(reply: str, expected: str, alone: bool) -> bool:
-    """A lone number must be the reply's last one, or listing many would win. Other answers must be in the reply."""
+    """A lone number or letter must be the reply's last, or listing many would win. Words need only be in it."""
     final = _final_part(reply)
-    if number := NUMBER.fullmatch(expected.strip("$% .")):
+    if number := NUMBER.fullmatch(expected.rstrip("% .").lstrip("$ ")):
         numbers = NUMBER.findall(final)
         return _value(number[0]) in map(_value, numbers[-1:] if alone else numbers)
+    if alone and LONE_CAPITAL.fullmatch(expected):  # the letter of a choice
+        return LONE_CAPITAL.findall(final)[-1:] == [expected]
     return re.search(rf"(?<![a-z0-9]){re.escape(expected.casefold())}(?![a-z0-9])", final.casefold()) is not None
 
 

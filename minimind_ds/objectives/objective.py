@@ -52,6 +52,10 @@ class Objective(ABC):
         Return statistics, and keep none: a micro-batch may be computed twice.
         """
 
+    def uninterrupted(self) -> Objective:
+        """One whose `prepare` no stop request cuts short, for a guard whose verdict may undo steps."""
+        return self
+
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         """For the checks before step 1: a sum over random tokens, through the kernels that `sums` uses."""
         return total_loss(self.sums(model, batch))

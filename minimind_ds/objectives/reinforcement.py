@@ -75,6 +75,9 @@ class Reinforcement(Objective):
             sums[LOSS] = sums[LOSS] + self._kl_weight * sums["kl"]
         return sums | balance_sums(routings, batch)
 
+    def uninterrupted(self) -> Objective:
+        return Reinforcement(replace(self._rollouts, should_stop=lambda: None), self.frozen, self._kl_weight)
+
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         return frozen.summed_cross_entropy(self.frozen, model, batch)
 

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from minimind_ds.config.settings import JobSettings, flag_name
 from minimind_ds.config.units import parse_count, show_count
 from minimind_ds.data.read import sources
+from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.store.cache import prepared_store_path
 from minimind_ds.files import read_json
 from minimind_ds.model.presets import PRESETS
@@ -53,6 +55,16 @@ class CorpusSize:
     @property
     def tokenising_seconds(self) -> float:
         return self.tokens / TOKENISED_A_SECOND if self.needs_tokenising else 0.0
+
+
+def are_text(settings: JobSettings) -> bool:
+    """Whether the data begins with text, or is not at hand."""
+    if not settings.data or settings.tokens:
+        return True
+    if store := prepared_store_path(settings.data[:1]):
+        return bool(read_json(store / "store.json").get("kind") == "text")
+    with closing(Corpus(settings.data[:1], settings).documents("reading")) as documents:  # type: ignore[type-var]
+        return isinstance(next(documents)[1], str)
 
 
 # Gives the plan for a model (None is the settings' own) and a length in tokens.

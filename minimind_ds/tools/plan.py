@@ -182,6 +182,8 @@ def plan_for_hours(
     settings: JobSettings, cache: Cache, ranks: int | None, card_name: str, hours: float, data_bytes: float | None
 ) -> dict[str, Any]:
     """The plan of the run that suits that time, with a `recommendation`. Here --tokens is how many the data has."""
+    if settings.reward or settings.lora_rank or settings.teacher or not (data_bytes or budget.are_text(settings)):
+        raise InputError("--hours plans pretraining on text. For the time of any other run, leave it out.")
     corpus: budget.CorpusSize | None = None
     if settings.tokens:
         corpus = budget.CorpusSize(settings.tokens)

@@ -5,12 +5,15 @@ from __future__ import annotations
 import math
 import time
 from contextlib import ExitStack, closing, nullcontext
+from typing import Any
 
 import torch
 
 from minimind_ds.config import engine_config
 from minimind_ds.config.cards import find_card
 from minimind_ds.config.method import Method
+from minimind_ds.config.settings_file import flags_of_run
+from minimind_ds.errors import InputError
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.runtime import device as devices
@@ -85,11 +88,14 @@ class Assembly:
         self._show(overview, resumed)
         if self._folder:
             timing = {"warm_up_seconds": warm_up_seconds, "ready_at": round(time.time(), 1)}
-            self._folder.update(**overview.for_run_json(config), **timing)
+            record = overview.for_run_json(config)
+            if resumed:
+                record["settings"] |= self._first_model_flags()
+            self._folder.update(**record, **timing)
         journal.continue_from(state.step)
 
         feed = self._cleanup.enter_context(closing(Feed(spec.sampler, job.batching, cluster.rank, cluster.device)))
-        probe = Probe(spec.sampler, objective, engine.model_copy, job.precision, self.memory, cluster)
+        probe = Probe(spec.sampler, objective.uninterrupted(), engine.model_copy, job.precision, self.memory, cluster)
         return Loop(
             state=state,
             stop_after=spec.settings.stop_after or math.inf,
@@ -100,6 +106,15 @@ class Assembly:
             saver=saver,
             journal=journal,
         )
+
+    def _first_model_flags(self) -> dict[str, Any]:
+        """Those that this resume has left out. Whoever repeats the run from its run.json needs them."""
+        settings = self._spec.settings
+        try:
+            earlier = flags_of_run(settings.out, type(settings).model_fields)
+        except InputError:  # run.json was lost
+            return {}
+        return {name: earlier.get(name) for name in ("init_from", "model", "tokenizer") if not getattr(settings, name)}
 
     def _peak_flops(self) -> float | None:
         device = self._cluster.device

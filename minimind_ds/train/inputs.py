@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from minimind_ds.config.method import Method
 from minimind_ds.config.recipe import Recipe
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.read.sources import expand
@@ -13,7 +14,7 @@ from minimind_ds.data.store.cache import Cache, prepared_store_path
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.inference.loaded_model import tokenizer_of
-from minimind_ds.model.folder import BEST, SavedModel, kept_base, open_model
+from minimind_ds.model.folder import BASE, BEST, SavedModel, open_model
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, named_shape
 from minimind_ds.model.shape import ModelShape
@@ -93,12 +94,14 @@ def _base(settings: JobSettings, resumed: Checkpoint | None) -> SavedModel | Non
         return open_model(name) if name else None
     # A resumed run has its own weights, so it may have moved to a machine without the first ones.
     is_there = name is not None and _is_still_there(name)
-    if copy := kept_base(resumed.path):
+    if Method.of_saved(resumed.state.identity.objective, resumed.state.identity.method).keeps_base:
         try:
-            kept = open_model(copy)
-        except InputError:  # a damaged copy is made anew, if the original is still what it was
+            kept = open_model(resumed.path.parents[1] / BASE)
+        except InputError as error:  # a lost or damaged copy is made anew, if the original is still what it was
             if not name:
-                raise
+                raise InputError(
+                    f"the run's copy of its base is lost: {error} Name the original as --init-from."
+                ) from None
             return open_model(name)
         # The original may have been trained on since. Another name is opened, and must be the same model.
         if not is_there or lasting_name(str(name)) == kept.trained.get("copied_from"):

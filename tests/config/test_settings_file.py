@@ -80,3 +80,21 @@ def test_out_alone_resumes_from_any_directory_and_a_run_folder_repeats_its_run(c
 def test_out_alone_needs_a_run(tmp_path):
     with pytest.raises(InputError, match="--data is required"):
         parsed("--out", tmp_path)
+
+
+def test_a_mixture_keeps_its_weights_when_its_files_move(tmp_path):
+    file = tmp_path / "a.yaml"
+    file.write_text("data: [a, b]\ndata-weights: [9, 1]\nout: run\n")
+    assert parsed("--settings", file, "--data", "c", "d").data_weights == [9, 1]
+    assert parsed("--settings", file, "--data", "c").data_weights == []
+    with pytest.raises(InputError, match="3 entries and --data-weights 2"):
+        parsed("--settings", file, "--data", "c", "d", "e")
+
+
+def test_a_run_remembers_its_first_model_from_any_directory(corpus, trained_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    train(corpus, "tiny", steps=3, stop_after=1, init_from=trained_run)
+    train(corpus, "tiny", model=None, stop_after=2)
+    monkeypatch.chdir("tiny")
+    again = TrainSettings(settings=".", out="again")
+    assert (again.model, again.init_from) == ("tiny", str(trained_run))

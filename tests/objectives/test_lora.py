@@ -118,3 +118,8 @@ def test_muon_gives_the_narrow_matrix_an_update_of_the_usual_size(stage_files, t
     for name, tensor in read_adapters(tmp_path / "adapter").items():
         if "lora_B" in name:
             assert 0.1 < tensor.square().mean().sqrt() / 0.01 < 0.3
+
+
+def test_a_neighbour_called_base_is_not_its_base(run, stage_files, tmp_path, cli):
+    cli("export", stage_files / "pretrained", "--out", tmp_path / "base")
+    assert open_model(shutil.copytree(run / "adapter", tmp_path / "adapter")).base.path == run / "base"

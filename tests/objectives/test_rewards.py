@@ -4,6 +4,7 @@ from stages import stage_flags
 
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.objectives.built_in_rewards import named
+from minimind_ds.objectives.reinforcement import Reinforcement
 from minimind_ds.run_files import read_lines
 from minimind_ds.tools.report import write_report
 
@@ -19,6 +20,13 @@ GSM8K = "She makes 9 * 2 = $<<9*2=18>>18 every day.\n#### 1,018"
         (GSM8K, "<think>1018</think>No idea", 0),
         (7, "答案是７。", 1),
         (7, "17", 0),
+        (7, "<think>maybe it is 7", 0),
+        (".5", "It is 0.5", 1),
+        (".5", "5", 0),
+        (5, "Done.5", 1),
+        ("A", "It is a cat, so C", 0),
+        ("A", "A B C D", 0),
+        ("A", "答案是A。", 1),
         (7, "-7", 0),
         (0, "3-3=0", 1),
         ("Paris", "It is paris.", 1),
@@ -80,6 +88,32 @@ def test_a_failing_function_stops_the_run_with_a_checkpoint(stage_files, tmp_pat
         train(out=tmp_path / out, **options | {"reward": failing_reward(tmp_path, failure, 1000)})
     assert metrics(tmp_path / "run", "grad_norm") == metrics(tmp_path / "straight", "grad_norm")
     assert metrics(tmp_path / "run")[1]["valid_reward"] == metrics(tmp_path / "straight")[1]["valid_reward"]
+
+
+def test_a_signal_in_the_last_evaluation_pauses_and_is_no_blow_up(stage_files, tmp_path, monkeypatch):
+    probed, original = [], Reinforcement.prepare
+
+    def watched(self, step, policy):
+        probed.append(original(self, step, policy))
+        return probed[-1]
+
+    monkeypatch.setattr(Reinforcement, "prepare", watched)
+    reward = failing_reward(tmp_path, "len(calls) == 11 and __import__('signal').raise_signal(15)", 10)
+    options = stage_flags("grpo", stage_files) | {"reward": reward}
+    assert train(out=tmp_path / "run", **options).status == "paused"
+    assert probed[-1].figures["reply_tokens"] > 2  # the guard judged whole replies
+    assert saved_steps(tmp_path / "run") == [2]
+    assert train(out=tmp_path / "run", **options).status == "finished"
+
+
+def test_the_base_of_a_failed_start_is_not_the_next_runs(stage_files, corpus, tmp_path):
+    with pytest.raises(RunError, match="ZeroDivisionError"):
+        train(
+            out=tmp_path / "run", **stage_flags("grpo", stage_files) | {"reward": failing_reward(tmp_path, "1 / 0", 0)}
+        )
+    for stop in (1, None):
+        train(corpus, tmp_path / "run", steps=2, stop_after=stop)
+    assert not (tmp_path / "run/base").exists()
 
 
 def fail_on_one_rank(files, out, reward):

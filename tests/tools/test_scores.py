@@ -16,6 +16,7 @@ QUESTION = Item("2 + 2?", ["3", "4", "0"], 1)
         ({"Question": "2 + 2?", "A": "3", "B": "4", "C": 0, "Answer": "B"}, QUESTION),
         ({"question": "2 + 2?", "choices": ["3", "4", "0"], "answer": 1.0}, QUESTION),
         ({"question": "2 + 2?", "choices": ["3", "4", "0"], "answer": "b"}, QUESTION),
+        ({"question": "Type?", "A": "O", "B": "A", "C": "B", "answer": "B"}, Item("Type?", ["O", "A", "B"], 1)),
         ({"sentence_good": "It is.", "sentence_bad": "It are."}, Item("", ["It are.", "It is."], 1)),
         (
             {"premise": "他笑了。", "choice1": "他高兴。", "choice2": "他难过。", "question": "cause", "label": 0},
@@ -32,6 +33,12 @@ def test_a_table_and_a_wrong_answer(tmp_path):
     assert read_items(str(tmp_path / "test.csv"), ReadSettings()) == [QUESTION]
     file = write_jsonl(tmp_path / "test.jsonl", [{"question": "?", "choices": ["a", "b"], "answer": 2}])
     with pytest.raises(InputError, match="line 1: the answer '2' is no choice"):
+        read_items(str(file), ReadSettings())
+
+
+def test_an_answer_with_two_readings_is_refused(tmp_path):
+    file = write_jsonl(tmp_path / "test.jsonl", [{"question": "?", "choices": [1, 2, 3], "answer": "1"}])
+    with pytest.raises(InputError, match="one choice's text, and another's letter or number"):
         read_items(str(file), ReadSettings())
 
 

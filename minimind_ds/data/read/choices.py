@@ -63,7 +63,10 @@ def _item(record: Fields) -> Item:
     choices = [as_words(choice, "a choice") for choice in listed] or [_text(record, one.lower()) for one in lettered]
     if len(choices) < 2 or not all(choice.strip() for choice in choices):
         raise BadRecord("a question needs two or more choices that are not empty: as 'choices', or as A, B and so on")
-    return Item(_text(record, "question"), choices, _right(record.take("answer", "label"), choices))
+    answer = record.take("answer", "label")
+    if not listed and isinstance(answer, str) and answer.strip().upper() in lettered:  # also if a choice is that letter
+        return Item(_text(record, "question"), choices, lettered.index(answer.strip().upper()))
+    return Item(_text(record, "question"), choices, _right(answer, choices))
 
 
 def _cause_or_effect(record: Fields) -> Item:
@@ -82,8 +85,13 @@ def _right(answer: Any, choices: list[str]) -> int:
     """A number counts from 0. Text is a choice itself, or its letter, or that number."""
     if type(answer) in (int, float) and answer in range(len(choices)):
         return int(answer)
-    numbers = [str(number) for number in range(len(choices))]
-    for names in (choices, list(LETTERS[: len(choices)]), list(LETTERS[: len(choices)].lower()), numbers):
-        if isinstance(answer, str) and answer.strip() in names:
-            return names.index(answer.strip())
+    text, letters = answer.strip() if isinstance(answer, str) else None, LETTERS[: len(choices)]
+    namings = (choices, list(letters), list(letters.lower()), [str(number) for number in range(len(choices))])
+    readings = {names.index(text) for names in namings if text is not None and text in names}
+    if len(readings) > 1:
+        raise BadRecord(
+            f"the answer {text!r} is one choice's text, and another's letter or number. Give the number, unquoted"
+        )
+    if readings:
+        return readings.pop()
     raise BadRecord(f"the answer {str(answer)[:40]!r} is no choice, nor its letter, nor its number from 0")

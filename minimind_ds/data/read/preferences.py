@@ -37,6 +37,8 @@ def read_pair(record: Fields, chosen_name: str, rejected_name: str) -> Pair | No
     """None if a side has no reply of its own. All that the two sides share is prompt."""
     context = ConversationBuilder()
     add_context(context, record)
+    if any(isinstance(record.peek(name), bool) for name in (chosen_name, rejected_name)):
+        raise BadRecord(f"'{chosen_name}' and '{rejected_name}' must be replies, not true or false")
     if chosen_name == "messages":  # the context is the chosen side, and the rejected reply replaces its last
         chosen = copy.deepcopy(context)
         del context.messages[-1:]
@@ -44,11 +46,15 @@ def read_pair(record: Fields, chosen_name: str, rejected_name: str) -> Pair | No
     elif not context.messages and not holds_turns(record.peek(chosen_name)):
         sides = _split_at_common_start(*(record.take_text(name) for name in (chosen_name, rejected_name)))
     else:
+        if context.messages and context.messages[-1]["role"] == "assistant":  # the sides stand in for this reply
+            del context.messages[-1]
         sides = [_side(record, name, context) for name in (chosen_name, rejected_name)]
     first, second = (side.finish(record) for side in sides)
     if first is None or second is None:
         return None
     shared = len(os.path.commonprefix([list(map(repr, side.messages)) for side in (first, second)]))  # type: ignore[type-var]
+    if any(side.messages[0]["role"] == "assistant" for side in (first, second)):
+        raise BadRecord("one side of this pair has no prompt. Give a 'prompt', or both sides as whole conversations")
     if first.messages == second.messages:
         return Pair(first, second)
     first, second = _after(shared, first), _after(shared, second)

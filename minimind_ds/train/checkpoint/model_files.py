@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -16,7 +17,14 @@ from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
 from minimind_ds.files import atomic_folder
 from minimind_ds.model.adapters import merged
-from minimind_ds.model.folder import BASE, open_model, write_adapter_folder, write_checksums, write_model_folder
+from minimind_ds.model.folder import (
+    BASE,
+    kept_base,
+    open_model,
+    write_adapter_folder,
+    write_checksums,
+    write_model_folder,
+)
 from minimind_ds.model.layers import Weights
 from minimind_ds.train.inputs import lasting_name
 from minimind_ds.train.run_spec import RunSpec
@@ -51,6 +59,9 @@ class ModelFiles:
         """Copy the model of --init-from into the run folder once, so that the run outlives it."""
         start, path = self.spec.start, self.spec.settings.out / BASE
         if not self.spec.job.method.keeps_base or start.base is None:
+            # A run that failed here before its first checkpoint may have left one, which `eval` would take for ours.
+            if kept_base(path) and not (start.base and start.base.path.resolve() == path.resolve()):
+                shutil.rmtree(path)
             return
         with suppress(InputError):
             if open_model(path).trained.get("copy_of") == start.base_digest:

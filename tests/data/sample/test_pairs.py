@@ -9,6 +9,7 @@ from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.pairs import Pairs
 from minimind_ds.data.sample.sampler import Sampler
 from minimind_ds.data.store.cache import Cache
+from minimind_ds.errors import InputError
 
 QUESTION, GOOD, BAD = (
     {"role": role, "content": text}
@@ -25,6 +26,7 @@ FORMS = {
         "chosen": {"from": "gpt", "value": "reads"},
         "rejected": {"from": "gpt", "value": "x"},
     },
+    "a conversation with its reply": {"messages": [QUESTION, GOOD], "chosen": "reads", "rejected": "x"},
     "Alpaca": {"instruction": "the model", "input": "", "output": "reads", "chosen": "reads", "rejected": "x"},
 }
 
@@ -47,7 +49,7 @@ def test_every_form_gives_the_same_pair(form, tokenizer, tmp_path):
     [(chosen, rejected)] = sides_of(Pairs(store_of(tmp_path, [FORMS[form]], tokenizer), 128))
     assert (reply(chosen, tokenizer), reply(rejected, tokenizer)) == ("reads", "x")
     assert (chosen.weight, rejected.weight) == (1, -1)
-    assert "the model" in tokenizer.decode(chosen.inputs.tolist())
+    assert tokenizer.decode(chosen.inputs.tolist()).endswith("user\nthe model<|im_end|>\n<|im_start|>assistant\nreads")
 
 
 def test_replies_that_both_sides_share_are_prompt(tokenizer, tmp_path):
@@ -78,4 +80,21 @@ def test_no_cut_empties_a_reply_and_all_are_counted(uneven, length):
 def test_prepare_shows_both_sides(tmp_path, cli, trained_run):
     data = write_jsonl(tmp_path / "pairs.jsonl", [FORMS["MiniMind"]])
     shown = cli("prepare", data, "--tokenizer", trained_run / "model", "--show", 1)
-    assert shown.index("chosen") < shown.index("reads") < shown.index("rejected")
+    assert shown.rindex("chosen") < shown.index("⟦reads") < shown.rindex("rejected") < shown.index("⟦x")
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"chosen": [QUESTION, GOOD], "rejected": "x"}, "has no prompt"),
+        ({"prompt": "?", "chosen": True, "rejected": False}, "not true or false"),
+    ],
+)
+def test_malformed_pairs_are_refused(record, message, tokenizer, tmp_path):
+    with pytest.raises(InputError, match=message):
+        store_of(tmp_path, [record], tokenizer)
+
+
+def test_hours_are_not_planned_for_pairs(cli, tmp_path):
+    with pytest.raises(InputError, match="--hours plans pretraining"):
+        cli("plan", "--card", 3090, "--hours", 1, "--data", write_jsonl(tmp_path / "pairs.jsonl", [FORMS["MiniMind"]]))

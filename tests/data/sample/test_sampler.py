@@ -32,6 +32,9 @@ class NumberedStore(SimpleNamespace):
     def __len__(self):
         return len(self.offsets) - 1
 
+    def span_of(self, document):
+        return slice(int(self.offsets[document]), int(self.offsets[document + 1]))
+
 
 def targets_of(layouts, documents):
     batches = [collate(layout, documents) for layout in layouts]
