@@ -42,8 +42,9 @@ def test_the_step_and_the_recipe_never_depend_on_the_hardware(ranks, gigabytes, 
 
 
 def test_longer_runs_get_larger_steps_and_wider_models_lower_rates():
-    steps = [job(tokens=10**power).schedule.tokens_per_step for power in range(5, 12)]
+    steps = [job(tokens=10**power).schedule.tokens_per_step for power in range(6, 12)]
     assert steps == sorted(set(steps))
+    assert job(tokens=10**5).schedule.tokens_per_step == 4 * 512  # below that, Muon's own work would be most of a step
     rates = [auto.rate("muon", width, 65536) for width in (128, 512, 768)]
     assert rates == sorted(set(rates), reverse=True)
 
