@@ -31,7 +31,9 @@ SHORT_AND_LONG = {
     "beta2": (0.99, 0.95),
     "query_key_rate_factor": (2.5, 1.0),
 }
-EMBEDDING = {"embedding_std": 0.08, "embedding_rate_factor": 4.0}
+# For a model of WIDTH: how many times larger the embedding starts, and how many times faster it learns.
+EMBEDDING_BOOST = 4.0
+USUAL_EMBEDDING_STD = 0.02
 
 
 def rows_per_step(run_tokens: float, max_seq_len: int, width: int, optimizer: OptimizerName) -> int:
@@ -49,7 +51,7 @@ def rate(optimizer: OptimizerName, width: int, step_tokens: int) -> float:
     return float(f"{min(MAX_RATE, exact):.2g}")
 
 
-def muon_settings(steps: int) -> dict[str, Any]:
+def muon_settings(steps: int, width: int) -> dict[str, Any]:
     """The rest of the recipe for pretraining with Muon, in a run of that many steps.
 
     A short run gains from shorter averages, and from attention that sharpens early. In a long run the latter could
@@ -57,4 +59,6 @@ def muon_settings(steps: int) -> dict[str, Any]:
     """
     longness = min(1.0, max(0.0, math.log(steps / SHORT_RUN_STEPS, LONG_RUN_STEPS / SHORT_RUN_STEPS)))
     blended = {name: round(short + (long - short) * longness, 3) for name, (short, long) in SHORT_AND_LONG.items()}
-    return blended | EMBEDDING
+    # The embedding is the head too, where a logit is a sum over the width. So a wider model gets less of the boost.
+    boost = round(min(EMBEDDING_BOOST, max(1.0, EMBEDDING_BOOST * WIDTH / width)), 3)
+    return blended | {"embedding_std": round(USUAL_EMBEDDING_STD * boost, 5), "embedding_rate_factor": boost}

@@ -153,7 +153,7 @@ def new(settings: JobSettings, file: DeepSpeedFile, stage: Stage, run: RunSize, 
         step_tokens = run.tokens_per_step if given.lr_scaling == "none" else given.lr_reference_tokens
         defaults = replace(defaults, lr=auto.rate(optimizer, width, step_tokens))
         if optimizer == "muon" and not given.muon_lr:  # a JSON's own rates for Muon and AdamW stay as they are
-            defaults = replace(defaults, **auto.muon_settings(run.steps))
+            defaults = replace(defaults, **auto.muon_settings(run.steps, width))
     return replace(defaults, **stated)
 
 

@@ -176,3 +176,9 @@ def test_the_report_warns_of_losses_that_do_not_compare(corpus, trained_run, tmp
     for name, words in (("same", None), ("data", "different data"), ("tokenizer", "different tokenizers")):
         warnings = cli("report", trained_run, tmp_path / name, "--out", tmp_path / "r.html", "--json")["warnings"]
         assert (words in warnings[0] and words in (tmp_path / "r.html").read_text()) if words else not warnings
+
+
+def test_only_narrow_models_get_a_larger_and_faster_embedding():
+    chosen = [auto.muon_settings(100, width) for width in (32, 128, 256, 512, 768)]
+    assert [one["embedding_rate_factor"] for one in chosen] == [4, 4, 2, 1, 1]
+    assert [one["embedding_std"] for one in chosen] == [0.08, 0.08, 0.04, 0.02, 0.02]
