@@ -53,17 +53,17 @@ def main(folder: Path) -> None:
     gains["pretraining"] = f"loss on Python's documentation {steps[0]['loss']:.2f} -> {steps[-1]['valid_loss']:.2f}"
 
     # A model this small has all of arithmetic to learn, so it takes far higher rates than the defaults.
-    train("chat", f"{chats} --init-from pretrained --optimizer muon --lr 2e-3 --epochs 3")
+    train("chat", f"{chats} --init-from pretrained --optimizer muon --lr 2e-3 --epochs 4")
     train("lora", f"{chats} --init-from chat --lora-rank 16 --epochs 1")
     losses = [held_out(model, "valid-chats.jsonl") for model in ("pretrained", "chat", "lora")]
     gains["chat"] = f"loss on replies to sums {losses[0]:.2f} -> {losses[1]:.2f}"
     gains["LoRA"] = f"loss on those replies {losses[1]:.2f} -> {losses[2]:.2f}"
 
-    steps = train("dpo", "--data pairs.jsonl --valid valid-pairs.jsonl --init-from lora --steps 20")
+    steps = train("dpo", "--data pairs.jsonl --valid valid-pairs.jsonl --init-from lora --steps 20 --lr 3e-5")
     gains["DPO"] = f"a whole sentence has gained on a curt reply in {steps[-1]['valid_reward_accuracy']:.0%} of pairs"
 
     before = train("before-grpo", f"{REWARD} --init-from dpo --steps 1 --lr 1e-12")[-1]["valid_reward"]
-    after = train("grpo", f"{REWARD} --init-from dpo --steps 60 --lr 2e-4")[-1]["valid_reward"]
+    after = train("grpo", f"{REWARD} --init-from dpo --steps 150 --optimizer muon --lr 3e-4")[-1]["valid_reward"]
     gains["GRPO"] = f"right sums {before:.0%} -> {after:.0%}"
 
     if not Path("sums.gguf").exists():
