@@ -6,7 +6,7 @@ import zipfile
 from importlib import import_module
 
 import pytest
-from helpers import CLI, ROOT, environment, run
+from helpers import CLI, ROOT, environment, pairs, run, write_jsonl
 
 from minimind_ds.commands.main import COMMANDS, dispatch, main, without_launcher_flags
 from minimind_ds.commands.parsing import parse
@@ -113,7 +113,12 @@ def documented_commands(path):
 
 
 @pytest.mark.parametrize("path", DOCUMENTS, ids=lambda path: path.name)
-def test_documented_commands_parse_and_links_lead_somewhere(path):
+def test_documented_commands_parse_and_links_lead_somewhere(path, trained_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs").mkdir()
+    for name in ("runs/first", "runs/mixed", "their-run"):  # some commands take their flags from a run
+        (tmp_path / name).symlink_to(trained_run)
+    (tmp_path / "mixture.toml").write_text("".join(re.findall(r"```toml\n(.*?)```", path.read_text(), re.DOTALL)))
     assert all(parsed(line) for line in documented_commands(path))
     links = re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text())
     assert [link for link in links if not (path.parent / link).exists()] == []
@@ -123,10 +128,16 @@ def test_the_readmes_tour_runs(cli, corpus, chats, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus.jsonl").symlink_to(corpus)
     (tmp_path / "chats.jsonl").symlink_to(chats)
-    tour = [line for line in documented_commands(ROOT / "README.md") if not line.startswith("check")]
+    write_jsonl(tmp_path / "pairs.jsonl", pairs(9))
+    write_jsonl(tmp_path / "prompts.jsonl", [{"question": "1 + 1?", "answer": 2}])
+    stages = re.findall(r"\| `(--data .*)` \|", (ROOT / "README.md").read_text())
+    outs = ("first", "chat", "large", "dpo", "grpo", "student")  # the third is the last one's teacher
+    tour = [f"train {flags} --out runs/{out}" for flags, out in zip(stages, outs, strict=True)]
+    tour += [line for line in documented_commands(ROOT / "README.md") if not line.startswith(("check", "serve"))]
     assert {"plan", "train", "generate", "export", "report"} <= {line.split()[0] for line in tour}
     for line in tour:
         small = "--model tiny --max-seq-len 64 --micro-batch-size 2 --steps 2 --no-compile" * line.startswith("train")
+        small += " --max-new-tokens 4" * ("--reward" in line)
         assert cli(*shlex.split(line, comments=True), *small.split())
 
 
