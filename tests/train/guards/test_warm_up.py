@@ -27,7 +27,11 @@ def wrong_weight_gradient(*arguments):
 
 
 def miscompile(function, **options):
-    return (lambda *inputs: function(*inputs).flip(1)) if function.__name__ == "_run_blocks" else function
+    def with_positions_reversed(*arguments):
+        hidden, routings = function(*arguments)
+        return hidden.flip(1), routings
+
+    return with_positions_reversed if function is transformer._run_blocks else function
 
 
 @pytest.mark.parametrize(
