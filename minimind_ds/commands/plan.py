@@ -59,13 +59,14 @@ def run(flags: Flags) -> int:
         return 0
     if flags.hours:
         _print_recommendation(plan["recommendation"])
+    unknown_fill = "depends on the replies" if flags.reward else "give --data"
     rows = [
         ("model", f"{plan['parameters']:,} parameters, {plan['precision']}, ZeRO-{plan['stage']}"),
         ("batch", f"{plan['batch']}; {plan['tokens_per_step']:,} tokens"),
         ("rate", f"{plan['lr']:.3g}, {plan['optimizer']}"),
         ("steps", f"{plan['steps']:,}" if plan["steps"] else "give --data, --tokens or --steps"),
         ("reductions", f"{plan['reductions_per_step']} a step"),
-        ("fill", ", ".join(f"{mode} {share:.1%}" for mode, share in plan["fill"].items()) or "give --data"),
+        ("fill", ", ".join(f"{mode} {share:.1%}" for mode, share in plan["fill"].items()) or unknown_fill),
         ("memory a rank", ", ".join(f"{part} {show_bytes(size)}" for part, size in plan["memory_bytes"].items())),
     ]
     if timing := plan["step_time"]:
