@@ -62,6 +62,6 @@ def first_step_errors(settings: TrainSettings) -> Errors:
     got = torch.cat([recorded_gradient(checkpoint, saved.name, tensors).flatten() for saved in trainable])
     return Errors(
         gradient=float((got - wanted).norm() / wanted.norm()),
-        norm=abs((logged["grad_norm"] or 0) / norm - 1),
+        norm=abs((logged["grad_norm"] or 0) - norm) / max(norm, 1e-30),
         loss=abs((logged["loss"] or 0) - loss.item()) / max(abs(loss.item()), 0.1),
     )
