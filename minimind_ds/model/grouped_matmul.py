@@ -12,19 +12,21 @@ from torch import Tensor
 
 # More blocks waste less on padding, and copy the weights more often.
 BLOCKS_AN_EXPERT = 4
+# A CPU builds a 16-bit matmul kernel for each new shape, which can take longer than the matmul. So it gets few shapes.
+CPU_SHAPES = 64
 
 
 class Grouping(NamedTuple):
     """Where the tokens lie in a buffer that is sorted by expert."""
 
     slots: Tensor  # [tokens]: each token's row
-    counts: Tensor  # [experts]: each expert's rows, padding included
+    counts: Tensor  # [experts]: each expert's rows, padding included. The buffer's last rows may be nobody's.
     rows: int
     block_experts: Tensor | None  # [blocks, experts], one-hot, if the buffer is cut into equal blocks
 
 
 def uses_blocks(device: torch.device) -> bool:
-    """A CPU reads the counts at no cost, and needs no padding."""
+    """A CPU reads the counts at no cost, and multiplies expert by expert."""
     return device.type != "cpu"
 
 
@@ -32,18 +34,18 @@ def group(chosen: Tensor, experts: int) -> Grouping:
     """`chosen` [tokens] is each token's expert. No token is dropped, however uneven that is."""
     numbers = torch.arange(experts, device=chosen.device)
     is_chosen = (numbers[:, None] == chosen).long()  # [experts, tokens]
-    counts, rows, block_experts = is_chosen.sum(1), len(chosen), None
-    if uses_blocks(chosen.device):
-        # Each expert's rows are padded to whole blocks, which takes less than one more block for each.
-        block_rows = (len(chosen) - 1) // (BLOCKS_AN_EXPERT * experts) + 1
-        blocks = torch.arange((BLOCKS_AN_EXPERT + 1) * experts - 1, device=chosen.device)[:, None]
-        own_blocks = (counts + block_rows - 1) // block_rows
-        ends = own_blocks.cumsum(0)
-        counts, rows = own_blocks * block_rows, len(blocks) * block_rows
-        block_experts = (ends - own_blocks <= blocks) & (blocks < ends)
-    starts = counts.cumsum(0) - counts
-    slots = ((starts[:, None] + is_chosen.cumsum(1) - 1) * is_chosen).sum(0)
-    return Grouping(slots, counts, rows, block_experts)
+    in_blocks = uses_blocks(chosen.device)
+    # Each expert's rows are padded to whole blocks, which takes less than one more block for each.
+    block_rows = (len(chosen) - 1) // (BLOCKS_AN_EXPERT * experts if in_blocks else CPU_SHAPES) + 1
+    own_blocks = (is_chosen.sum(1) + block_rows - 1) // block_rows  # [experts]
+    ends = own_blocks.cumsum(0)
+    starts = ends - own_blocks
+    slots = ((starts[:, None] * block_rows + is_chosen.cumsum(1) - 1) * is_chosen).sum(0)
+    counts = own_blocks * block_rows
+    if not in_blocks:
+        return Grouping(slots, counts, len(chosen) + experts * (block_rows - 1), None)
+    blocks = torch.arange((BLOCKS_AN_EXPERT + 1) * experts - 1, device=chosen.device)[:, None]
+    return Grouping(slots, counts, len(blocks) * block_rows, (starts <= blocks) & (blocks < ends))
 
 
 def grouped_linear(x: Tensor, weights: Tensor, grouping: Grouping) -> Tensor:
@@ -56,19 +58,26 @@ def grouped_linear(x: Tensor, weights: Tensor, grouping: Grouping) -> Tensor:
     return (x.unflatten(0, (len(by_block), -1)) @ by_block.mT).flatten(0, 1)
 
 
+def _split(rows: Tensor, counts: Tensor) -> tuple[Tensor, ...]:
+    """Each expert's rows."""
+    sizes = counts.tolist()
+    return rows[: sum(sizes)].split(sizes)
+
+
 # Custom operators, which the compiler calls without looking inside.
 @torch.library.custom_op("minimind_ds::by_expert", mutates_args=())
 def _by_expert(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
-    output, sizes = x.new_empty(len(x), weights.shape[1]), counts.tolist()
-    for tokens, weight, result in zip(x.split(sizes), weights, output.split(sizes), strict=True):
+    output = x.new_empty(len(x), weights.shape[1])
+    for tokens, weight, result in zip(_split(x, counts), weights, _split(output, counts), strict=True):
         torch.mm(tokens, weight.T, out=result)
+    output[int(counts.sum()) :] = 0
     return output
 
 
 @torch.library.custom_op("minimind_ds::expert_gradients", mutates_args=())
 def _expert_gradients(x: Tensor, output_gradient: Tensor, counts: Tensor) -> Tensor:
-    gradients, sizes = x.new_empty(len(counts), output_gradient.shape[1], x.shape[1]), counts.tolist()
-    for tokens, incoming, result in zip(x.split(sizes), output_gradient.split(sizes), gradients, strict=True):
+    gradients = x.new_empty(len(counts), output_gradient.shape[1], x.shape[1])
+    for tokens, incoming, result in zip(_split(x, counts), _split(output_gradient, counts), gradients, strict=True):
         torch.mm(incoming.T, tokens, out=result)
     return gradients
 

@@ -37,9 +37,9 @@ def test_the_active_parameters_are_upstreams():
     assert [PRESETS[name].active_parameters for name in ("145m-moe", "198m-moe")] == [91_945_600, 63_936_768]
 
 
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=70), st.booleans())
-def test_both_kernels_give_each_token_its_own_expert(chosen, in_blocks):
-    chosen, generator = torch.tensor(chosen), torch.Generator().manual_seed(0)
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=70), st.integers(1, 5), st.booleans())
+def test_both_kernels_give_each_token_its_own_expert(chosen, repeats, in_blocks):
+    chosen, generator = torch.tensor(chosen * repeats), torch.Generator().manual_seed(0)
     x, weights = inputs = [
         torch.randn(size, generator=generator).requires_grad_() for size in ((len(chosen), 3), (4, 5, 3))
     ]
@@ -53,6 +53,12 @@ def test_both_kernels_give_each_token_its_own_expert(chosen, in_blocks):
     torch.testing.assert_close(
         *(torch.autograd.grad(one.square().sum(), inputs) for one in (got, wanted)), atol=1e-4, rtol=1e-4
     )
+
+
+def test_a_cpu_meets_few_matmul_shapes_and_pads_little():
+    groupings = [grouped_matmul.group((torch.arange(2048) < first).long(), 4) for first in range(0, 2048, 7)]
+    assert len({count for grouping in groupings for count in grouping.counts.tolist()}) <= 65
+    assert max(grouping.rows for grouping in groupings) < 2048 * 1.07
 
 
 def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(tokenizer):
