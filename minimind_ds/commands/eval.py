@@ -46,7 +46,10 @@ def _print_scores(flags: Flags) -> None:
         print_json({"scores": scores})
         return
     rows = [["task", "metric", "score", "standard error", "chance", "items"]]
+    scored = {row["task"] for row in scores}
     for row in scores:
+        if row["group"] in scored:  # C-Eval has 52 subjects; --json has their rows
+            continue
         figures = ["-" if row[key] is None else f"{row[key]:.3f}" for key in ("score", "standard_error", "chance")]
         rows.append([row["task"], row["metric"], *figures, f"{row['items']:,}"])
     print_table(rows)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import statistics
 import sys
 import tempfile
@@ -22,7 +23,7 @@ from minimind_ds.runtime import device as devices
 
 try:
     import datasets
-    import lm_eval
+    import lm_eval.evaluator
     import transformers
     from lm_eval.api.task import ConfigurableTask
     from lm_eval.models.huggingface import HFLM
@@ -40,12 +41,10 @@ def score(
     """A row for each metric of each task. `tasks` are the harness's names, or local files."""
     files = {name: read_items(name, settings) for name in tasks if Path(name).expanduser().is_file()}
     named = [name for name in tasks if name not in files]
+    _quieten_the_harness()
     manager = TaskManager(include_defaults=bool(named))  # listing its thousands of tasks takes a while
     for name in named:
-        if name not in manager.all_tasks:
-            raise InputError(
-                f"--tasks {name} is no file, and no task of the harness{suggestion(name, manager.all_tasks)}"
-            )
+        _fetch(name, manager)
     # Other people's models say that they chat by having a template.
     chats = model.may_chat if model.trained_on else tokenizer.own_chat_template is not None
     scores: list[Score] = []
@@ -59,16 +58,31 @@ def score(
             theirs = _transformers_tokenizer(folder, tokenizer, adds_bos)
             wrapped = HFLM(network, tokenizer=theirs, batch_size=BATCH_SIZE, prefix_token_id=tokenizer.bos_id)
             task = name if name in named else _local_task(name, files[name])
-            try:
-                results = lm_eval.simple_evaluate(
-                    wrapped, tasks=[task], task_manager=manager, apply_chat_template=as_chat
-                )
-            except OSError as error:
-                raise RunError(
-                    f"the harness cannot fetch the data of {name} ({first_line(error)}). Set HF_ENDPOINT to a mirror."
-                ) from None
+            results = lm_eval.simple_evaluate(wrapped, tasks=[task], task_manager=manager, apply_chat_template=as_chat)
+            if warning := model.length_warning(_longest_request(results, theirs)):
+                say(f"warning: in {name}, {warning}")
             scores += _rows(results)
     return scores
+
+
+def _quieten_the_harness() -> None:
+    """It warns about being handed a loaded model, and asks git about the working folder. Neither concerns a user."""
+    logging.getLogger(HFLM.__module__).addFilter(lambda record: "`pretrained`" not in record.getMessage())
+    lm_eval.evaluator.get_git_commit_hash = lambda: None
+
+
+def _fetch(name: str, manager: Any) -> None:
+    """Put a task's data in the harness's cache. If that fails, it does so before hours are spent on other tasks."""
+    if name not in manager.all_tasks:
+        raise InputError(f"--tasks {name} is no file, and no task of the harness{suggestion(name, manager.all_tasks)}")
+    try:
+        manager.load([name])
+    except (OSError, RuntimeError, ValueError, ImportError) as error:
+        advice = "Set HF_ENDPOINT to a mirror, or give" if isinstance(error, OSError) else "Give"
+        raise RunError(
+            f"the harness cannot load the data of {name} ({first_line(error)}). "
+            f"{advice} --tasks a file of the questions."
+        ) from None
 
 
 def _transformers_tokenizer(folder: str, tokenizer: Tokenizer, adds_bos: bool) -> Any:
@@ -97,7 +111,15 @@ def _local_task(name: str, items: list[Item]) -> Any:
     return ConfigurableTask(config=config)
 
 
+def _longest_request(results: Any, tokenizer: Any) -> int:
+    """In tokens. A request is a context, and then either a choice or the options for generating."""
+    requests = (request for task in results["samples"].values() for sample in task for request in sample["arguments"])
+    texts = ["".join(part for part in request if isinstance(part, str)) for request in requests]
+    return max(map(len, tokenizer(texts, verbose=False).input_ids))
+
+
 def _rows(results: Any) -> Iterator[Score]:
+    groups = {member: group for group, members in results.get("group_subtasks", {}).items() for member in members}
     for task, figures in results["results"].items():
         choices = list(_choice_counts(results, task))
         for key, value in figures.items():
@@ -108,6 +130,7 @@ def _rows(results: Any) -> Iterator[Score]:
             is_choice = metric in ("acc", "acc_norm") and min(choices, default=0) > 1
             yield {
                 "task": task,
+                "group": groups.get(task),
                 "metric": metric if kind == "none" else key,
                 "score": float(value),
                 "standard_error": error if isinstance(error, float) else None,

@@ -5,11 +5,14 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import final_weights, metrics, sentences, train
+from helpers import final_weights, lively, metrics, sentences, train
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from minimind_ds.data.tokenize.tokenizer import load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.inference.generator import Sampling
 from minimind_ds.inference.loaded_model import LoadedModel
+from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.presets import PRESETS
 
@@ -65,7 +68,42 @@ def test_a_pth_goes_out_and_comes_back_with_its_tokenizer(corpus, cli, tmp_path)
     assert metrics(tmp_path / "from-pth", "loss") == metrics(tmp_path / "from-run", "loss")
 
 
-@pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on PATH")
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reason="needs llama.cpp on PATH")
+
+
+def llama(program, gguf, text, *options):
+    command = [program, "-m", gguf, "-p", text, "--no-escape", *options]
+    # On a busy machine llama.cpp may exit before its printing thread has written everything.
+    runs = [subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL) for _ in range(3)]
+    return max((run.stdout for run in runs), key=len).decode()
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("digits", "ignore_merges"), [("{1,3}", True), ("", False)], ids=["Llama 3", "Qwen2"])
+def test_llama_cpp_splits_words_as_these_tokenizers_do(digits, ignore_merges, tmp_path, cli):
+    text = "I'LL pay $1234567, they've said:\r\n\n  2026年，你好！ (the model)\tunmerged   x"
+    words = rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}"
+    splitter = pre_tokenizers.Split(Regex(words + r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"), "isolated")
+    engine = Tokenizer(models.BPE(ignore_merges=ignore_merges))
+    engine.pre_tokenizer = pre_tokenizers.Sequence([splitter, pre_tokenizers.ByteLevel(False, use_regex=False)])
+    engine.decoder = decoders.ByteLevel()
+    specials, alphabet = ["<|im_start|>", "<|im_end|>"], pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(vocab_size=400, special_tokens=specials, initial_alphabet=alphabet)
+    engine.train_from_iterator([text.replace("unmerged", "")], trainer)
+    spec = json.loads(engine.to_str())
+    spec["model"]["vocab"]["ĉunmerged"] = engine.get_vocab_size()  # Llama 3 has words that no merge makes
+    (tmp_path / "tokenizer.json").write_text(json.dumps(spec))
+    tokenizer = load_tokenizer(tmp_path)
+    (tmp_path / "model").mkdir()
+    write_model_folder(tmp_path / "model", PRESETS["tiny"], lively(PRESETS["tiny"]), tokenizer, [1], {})
+
+    cli("export", tmp_path / "model", "--out", tmp_path / "model.gguf")
+    ids = json.loads(llama("llama-tokenize", tmp_path / "model.gguf", text, "--ids", "--no-bos"))
+    assert ids == tokenizer.encode(text)
+    assert (engine.get_vocab_size() in ids) == ignore_merges
+
+
+@needs_llama_cpp
 @pytest.mark.parametrize("family", ["llama, our tokenizer", "qwen3, a tokenizer.json"])
 def test_llama_cpp_gives_the_same_ids_and_greedy_continuation(
     family, trained_run, corpus, byte_level_tokenizer, cli, tmp_path
@@ -76,24 +114,29 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_continuation(
         trained_run = train(corpus, tmp_path / "run", model=tmp_path, tokenizer=tmp_path, steps=60, lr=2e-2).out
     ours = LoadedModel(str(trained_run))
 
-    def llama(program, text, *options):
-        command = [program, "-m", gguf, "-p", text, "--no-escape", *options]
-        # On a busy machine llama.cpp may exit before its printing thread has written everything.
-        runs = [subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL) for _ in range(3)]
-        return max((run.stdout for run in runs), key=len).decode()
-
     for dtype in ("f16", "q8_0"):
         gguf = tmp_path / f"{dtype}.gguf"
         cli("export", trained_run, "--out", gguf, "--dtype", dtype)
         wanted = "".join(ours.continue_text("the model", Sampling(max_new_tokens=12, temperature=0)))
         assert len(wanted) > 20
         got = llama(
-            "llama-completion", "the model", "-n", "12", "--temp", "0", "-c", "64", "-t", "1", "--no-display-prompt"
+            "llama-completion",
+            gguf,
+            "the model",
+            "-n",
+            "12",
+            "--temp",
+            "0",
+            "-c",
+            "64",
+            "-t",
+            "1",
+            "--no-display-prompt",
         )
         assert got.rstrip("\n") == wanted
     for text in TEXTS:
         assert (
-            json.loads(llama("llama-tokenize", text, "--ids", "--no-bos"))
+            json.loads(llama("llama-tokenize", gguf, text, "--ids", "--no-bos"))
             == ours.tokenizer.with_specials.encode(text).ids
         )
     assert (tmp_path / "q8_0.Modelfile").read_text().startswith('FROM "./q8_0.gguf"')

@@ -1,9 +1,12 @@
+import json
+
 import pytest
 from helpers import write_jsonl
 
+from minimind_ds.commands.main import dispatch
 from minimind_ds.config.settings import ReadSettings
 from minimind_ds.data.read.choices import Item, read_items
-from minimind_ds.errors import InputError
+from minimind_ds.errors import InputError, RunError
 
 QUESTION = Item("2 + 2?", ["3", "4", "0"], 1)
 
@@ -67,3 +70,36 @@ def test_the_harness_scores_local_files_beside_chance(trained_run, stage_files, 
     contexts.clear()
     assert "chance" in cli("eval", stage_files / "chat", "--tasks", *files)
     assert set(contexts) == {"<|im_start|>", "<|im_start|>user\nthe model reads a row<|im_end|>\n<|im_start|>assistant"}
+
+
+def test_a_named_group_a_long_question_and_data_that_cannot_be_loaded(trained_run, tmp_path, monkeypatch, capfd):
+    from minimind_ds.tools import scores
+
+    # The harness takes a folder of the data set's name in place of the hub's.
+    monkeypatch.chdir(tmp_path)
+    (xcopa := tmp_path / "cambridgeltl/xcopa").mkdir(parents=True)
+    item = {"premise": "the model " * 60, "question": "cause", "choice1": "reads a row", "choice2": "x def 1 def + x a"}
+    write_jsonl(xcopa / "items.jsonl", [item | {"label": 0}] * 2)
+    splits = [{"split": split, "path": "items.jsonl"} for split in ("validation", "test")]
+    languages = ["et", "ht", "id", "it", "qu", "sw", "ta", "th", "tr", "vi", "zh"]
+    card = {"configs": [{"config_name": language, "data_files": splits} for language in languages]}
+    (xcopa / "README.md").write_text(f"---\n{json.dumps(card)}\n---\n")
+    (tmp_path / "haonan-li/cmmlu").mkdir(parents=True)
+    (tmp_path / "haonan-li/cmmlu/cmmlu.py").touch()
+    manager = scores.TaskManager()  # once, since it is slow
+    monkeypatch.setattr(scores, "TaskManager", lambda include_defaults: manager)
+    command = ["eval", str(trained_run), "--tasks"]
+
+    assert dispatch([*command, "xcopa"]) == 0
+    printed = capfd.readouterr()
+    [_, row] = printed.out.splitlines()
+    assert row.split() == ["xcopa", "acc", "1.000", "0.000", "0.500", "22"]
+    assert "that the model was trained on" in printed.err
+    assert "git repository" not in printed.err
+
+    for name, advice in {"cmmlu_arts": r"scripts.*Give --tasks a file", "piqa": "HF_ENDPOINT"}.items():
+        with pytest.raises(RunError, match=advice):
+            dispatch([*command, "xcopa_zh", name])
+        assert "as plain text" not in capfd.readouterr().err  # nothing was scored first
+    with pytest.raises(InputError, match="did you mean hellaswag"):
+        dispatch([*command, "helaswag"])
