@@ -79,7 +79,11 @@ def parse(
         if not end.code:
             raise
         _refuse_unknown_flag(model, arguments)
-        raise InputError(_unboxed(complaint.getvalue())) from None
+        message = _unboxed(complaint.getvalue())
+        if stray := re.search("Unrecognized options: (.*)", message):
+            hint = "A prompt goes after --prompt" if "prompt" in model.model_fields else "--help lists the flags"
+            message = f"{stray[1]} belongs to no flag. {hint}."
+        raise InputError(message) from None
     values = {name: value for name, value in vars(parsed).items() if name not in groups}
     for title in groups:
         values |= vars(getattr(parsed, title))

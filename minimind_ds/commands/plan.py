@@ -36,7 +36,8 @@ class Flags(JobSettings):
 
 
 def _print_recommendation(best: dict[str, Any]) -> None:
-    length = f"{show_count(best['tokens'])} tokens, {best['tokens_per_parameter']:,.1f} a parameter"
+    ratio = f"{best['tokens_per_parameter']:,.1f}" if best["tokens_per_parameter"] >= 0.1 else "under 0.1"
+    length = f"{show_count(best['tokens'])} tokens, {ratio} a parameter"
     rows = [("recommended", f"{best['model']} for {length}")]
     if best["data_tokens"] is not None:
         rows.append(("data", f"about {show_count(best['data_tokens'])} tokens, seen {best['epochs']:.2g} times"))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+import socket
 from pathlib import Path
 
 from pydantic import Field
@@ -32,6 +33,15 @@ class Flags(Settings):
     """Where the exported file is kept. Default: ~/.cache/minimind-ds."""
 
 
+def _require_free_port(host: str, port: int) -> None:
+    try:
+        socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET).close()
+    except OSError as error:
+        raise InputError(
+            f"cannot listen on port {port} of {host}: {error.strerror}. Give another --port or --host."
+        ) from None
+
+
 def run(flags: Flags) -> int:
     """Become the server, so that signals and the exit status are its own."""
     program = shutil.which(SERVER)
@@ -39,6 +49,7 @@ def run(flags: Flags) -> int:
         raise InputError(
             f"serving needs llama.cpp's {SERVER} on the PATH. Install it with: conda install -c conda-forge llama.cpp"
         )
+    _require_free_port(flags.host, flags.port)
     from minimind_ds.export.formats import cached_gguf
     from minimind_ds.inference.loaded_model import tokenizer_of
     from minimind_ds.model.folder import open_model

@@ -21,7 +21,7 @@ GROUPS = {
     ],
     "recipe": [
         *("steps", "epochs", "tokens", "optimizer", "lr", "weight_decay", "schedule", "warmup_steps"),
-        *("lr_scaling", "lr_reference_tokens", "seed", "data_order", "recipe_version"),
+        *("lr_scaling", "lr_reference_tokens", "seed", "recipe_version"),
     ],
     "operation": [
         *("out", "settings", "resume", "stop_after", "time_limit", "save_every", "eval_every", "target_perplexity"),

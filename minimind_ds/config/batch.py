@@ -43,6 +43,10 @@ class BatchSize:
         """The cap, lowered so that the micro-batches are even: 9 rows under a cap of 8 go as 5 and 4."""
         return ceil_div(self.rows_per_rank, self.accumulation_steps)
 
+    @property
+    def rows_in_words(self) -> str:
+        return "1 row" if self.rows_per_step == 1 else f"{self.rows_per_step} rows"
+
     def capped(self, rows: int) -> BatchSize:
         """The same step, in micro-batches of at most `rows`."""
         return replace(self, micro_batch_cap=min(rows, self.micro_batch_cap))
@@ -52,7 +56,7 @@ class BatchSize:
         product = self.micro_batch_size * self.accumulation_steps * self.ranks
         terms = f"micro-batch {self.micro_batch_size} x accumulation {self.accumulation_steps} x ranks {self.ranks}"
         filler = f", less {product - self.rows_per_step} of filler" if product != self.rows_per_step else ""
-        return f"{self.rows_per_step} rows a step = {terms}{filler}"
+        return f"{self.rows_in_words} a step = {terms}{filler}"
 
 
 def _stated(file: DeepSpeedFile) -> list[int | None]:

@@ -6,6 +6,7 @@ import json
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 from minimind_ds.config import batch, deepspeed_file
@@ -60,10 +61,18 @@ def lint(file: DeepSpeedFile) -> list[Finding]:
 def load_checked(name: str) -> tuple[DeepSpeedFile, list[Finding]]:
     """The file with its warnings and notes. Errors are raised."""
     file = deepspeed_file.load(name)
-    findings = lint(file)
+    findings = lint_name(name) + lint(file)
     if errors := [finding.message for finding in findings if finding.level == "error"]:
         raise InputError(f"{file.path}: " + "\n  ".join(errors))
     return file, findings
+
+
+def lint_name(name: str) -> list[Finding]:
+    """A shipped file stands in for a missing ds_configs/NAME. Whoever has such a folder may have lost a file."""
+    path = Path(name).expanduser()
+    if path.exists() or path.parent == Path() or not path.parent.is_dir():
+        return []
+    return [Finding("warning", f"{name} does not exist, so the shipped file of that name is taken")]
 
 
 def lint_batch(file: DeepSpeedFile, ranks: int) -> list[Finding]:

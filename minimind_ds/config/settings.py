@@ -229,10 +229,8 @@ class JobSettings(MethodSettings, CacheSettings):
     """Steps over which the rate rises to its peak. Default: 2% of the run for pretraining, else 10%."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Seeds the weights and the order of the data. Default: 0."""
-    data_order: Literal[1, 2] | None = None
-    """2 (default) spreads a long document's pieces over the epoch. 1 keeps them together, as the first release did."""
     recipe_version: Literal[1, 2] | None = None
-    """2 is the default. 1 has the first release's rates, first weights and optimizer."""
+    """Only to repeat an old result: 1 has the first release's rates, first weights and order of the data."""
     lr_scaling: RateScaling | None = None
     """Scale the rate with the step size. Default: none."""
     lr_reference_tokens: Count | None = None
@@ -248,14 +246,16 @@ class JobSettings(MethodSettings, CacheSettings):
         if given.get("settings"):
             saved = read_flags(Path(given["settings"]), TrainSettings.model_fields)
             given = cls._merged(given, saved)
-        if not given.get("data") and isinstance(given.get("out"), str | Path) and Path(given["out"], RUN).is_file():
+        if not given.get("data") and isinstance(given.get("out"), str | Path):
+            if not Path(given["out"], RUN).is_file():
+                raise ValueError(f"--data is required, since {given['out']} holds no run to resume")
             given = cls._merged(given, flags_of_run(Path(given["out"]), cls.model_fields))
         return given
 
     @classmethod
     def _merged(cls, given: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
         """A flag also replaces the saved ones that set the same thing."""
-        replaced = {"data_order"} if given.get("data_weights") else set()
+        replaced: set[str] = set()
         # A mixture's files may lie elsewhere now, and keep their weights. One source alone is no mixture.
         if "data" in given and not (_are_several(given["data"]) and _are_several(saved.get("data_weights"))):
             replaced.add("data_weights")
@@ -271,8 +271,6 @@ class JobSettings(MethodSettings, CacheSettings):
                 f"--data has {len(self.data)} entries and --data-weights {len(self.data_weights)}. "
                 "Give one weight for each entry, and quote a glob so that it stays one entry."
             )
-        if self.data_weights and self.data_order == 1:
-            raise ValueError("--data-order 1 is for one source; leave it out with --data-weights")
         return self
 
     @model_validator(mode="after")
@@ -324,7 +322,7 @@ class TrainSettings(JobSettings):
     divergence_guard: bool = True
     """Roll a diverging run back, and refuse to end with a model that has blown up."""
     grad_norm_warning: PositiveFloat = 10.0
-    """Warn when the gradient norm, before clipping, is above this."""
+    """Warn when the gradient norm, before clipping, is above this. For DPO the default is 100."""
     target_perplexity: Annotated[float, Field(gt=1)] | None = None
     """Report when the held-out perplexity first falls to this."""
     stop_at_target: bool = False

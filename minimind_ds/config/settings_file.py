@@ -86,8 +86,8 @@ def flags_of_run(folder: Path, known: Collection[str]) -> Flags:
     run = read_run(folder)
     if "settings" not in run:
         raise InputError(f"the run in {folder} ended before it recorded its settings. Give its whole command again.")
-    # The first release had only one order and one recipe, and did not record them.
-    settled = {"data_order": 1, "recipe_version": 1} | run["settings"]
+    # The first release had only one recipe, and did not record it.
+    settled = {"recipe_version": 1} | run["settings"]
     flags = {name: value for name, value in settled.items() if name in known and name not in OF_ONE_CALL}
     flags |= {"steps": None, "epochs": None, "tokens": None, settled["length_unit"]: settled["length"]}
     flags["accumulation_steps"] = None  # tokens_per_step stands for it

@@ -77,7 +77,7 @@ def new(settings: JobSettings, file: DeepSpeedFile, ranks: int, epoch: Epoch, st
     is_auto = batch.step_is_auto(file, settings)
     if not is_auto or (length.unit == "steps" and not stage.examples_per_step):
         size = _stated_size(settings, file, ranks, epoch, None)
-        reasons = ["the step is not chosen by the run's length, which is given in steps"] if is_auto else []
+        reasons = ["with --steps the step grows with the ranks; --tokens-per-step fixes it"] if is_auto else []
         return Sizing(size, _run_size(length, size.rows_per_step, epoch), by_rule=False, reasons=reasons)
 
     if stage.examples_per_step:

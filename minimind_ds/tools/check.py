@@ -11,7 +11,7 @@ from typing import Any
 
 from minimind_ds.config import batch, deepspeed_file
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
-from minimind_ds.config.lint import Finding, lint, lint_batch
+from minimind_ds.config.lint import Finding, lint, lint_batch, lint_name
 from minimind_ds.config.precision import number_format, stated_precision
 from minimind_ds.errors import InputError
 from minimind_ds.files import read_json, write_json
@@ -64,7 +64,9 @@ def _lint(name: str, ranks: int | None, lint_only: bool) -> tuple[Verdict, dict[
         file = deepspeed_file.load(name)
     except InputError as error:
         return Verdict(name, [Finding("error", str(error))]), None
-    verdict = Verdict(name, lint(file))
+    verdict = Verdict(name, lint_name(name) + lint(file))
+    if file.path != Path(name).expanduser():
+        verdict.findings.append(Finding("note", f"this is {file.path}"))
     if not verdict.passed():
         return verdict, None
     ranks = ranks or batch.implied_ranks(file) or 1

@@ -212,6 +212,11 @@ def plan_for_hours(
         plan["notes"].append("tokenising is not counted: give --tokens, --data-size or --data")
     elif plan["estimated_seconds"] < 0.9 * seconds:
         plan["notes"].append(f"the data is too little for that time: more than {budget.MAX_EPOCHS} passes add little")
+    if tokens < plan["parameters"] and not settings.init_from:
+        plan["notes"].append(
+            f"with fewer tokens than parameters it will learn little; about {budget.TOKENS_A_PARAMETER} a parameter "
+            "suit a model. Take more data or time, or try --model demo"
+        )
     plan["recommendation"] = {
         "model": model or settings.init_from,
         "tokens": tokens,

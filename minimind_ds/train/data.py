@@ -14,7 +14,7 @@ from minimind_ds.config.sizing import Epoch
 from minimind_ds.data.sample.examples import Examples, require_targets
 from minimind_ds.data.sample.held_out import held_out_documents
 from minimind_ds.data.sample.mixture import MixtureSampler
-from minimind_ds.data.sample.sampler import BY_PIECE, RowOrder, Sampler
+from minimind_ds.data.sample.sampler import BY_EXAMPLE, BY_PIECE, RowOrder, Sampler
 from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.store.token_store import TokenStore
@@ -179,15 +179,17 @@ def _mixture(settings: JobSettings, cache: Cache, start: StartingModel, stores: 
 
 
 def make_sampler(settings: JobSettings, data: Data, saved: RunIdentity | None) -> RowOrder:
-    """The seed and the order are the flags', or else the checkpoint's, or else the defaults."""
-    seed, order = (saved.seed, saved.data_order) if saved else (0, BY_PIECE)
+    """A resumed run keeps its order, and its seed unless a flag states one."""
+    seed, order = 0, BY_EXAMPLE if settings.recipe_version == 1 else BY_PIECE
+    if saved:
+        seed, order = saved.seed, saved.data_order
     if settings.seed is not None:
         seed = settings.seed
     if data.mixed_sources:
         return MixtureSampler(
             [source.train for source in data.sources], [source.share for source in data.sources], seed
         )
-    return Sampler(data.sources[0].train, seed, order=settings.data_order or order)
+    return Sampler(data.sources[0].train, seed, order=order)
 
 
 def epoch_of(sampler: RowOrder, data: Data) -> Epoch:

@@ -102,7 +102,7 @@ def resolve_job(
     if fits_micro_batch:
         cap = footprint.rows_that_fit(hardware.memory_limit, settings.gradient_checkpointing, hardware.device_type)
         size = replace(size, micro_batch_cap=cap)
-        reasons.append("the micro-batch is as large as the device holds and gains from")
+        reasons.append("the micro-batch suits the device's memory, and changes no result")
     if not saved:
         reasons += recipe.reasons(settings, file, stage)
     warnings = [
@@ -132,7 +132,7 @@ def _idle_ranks_warning(sized: Sizing, max_seq_len: int) -> str | None:
     if size.rows_per_step >= size.ranks and (not sized.by_rule or size.rows_per_step / room >= MIN_RANK_FILL):
         return None
     return (
-        f"a step of {size.rows_per_step} rows is too small to fill {size.ranks} ranks: "
+        f"a step of {size.rows_in_words} is too small to fill {size.ranks} ranks: "
         f"{1 - size.rows_per_step / room:.0%} of their work is filler. "
         f"Use fewer ranks, or --tokens-per-step {room * max_seq_len}, which changes the update."
     )

@@ -29,6 +29,7 @@ from minimind_ds.train.guards.memory import require_host_memory
 from minimind_ds.train.inputs import StartingModel, find_starting_model
 from minimind_ds.train.job import Hardware, Job, resolve_job
 
+DPO_NORM_WARNING = 100.0
 # Settings that steer the loop, and so must agree between ranks for their collectives to match.
 LOOP_SETTINGS = (
     "batching",
@@ -126,7 +127,8 @@ def specify_run(
             method,
             start.teacher.shape if start.teacher else None,
         )
-        return RunSpec(settings, file, start, data, sampler, rewards, job, cache.reader_version, memory_limit)
+        settled = _with_norm_warning(settings, method)
+        return RunSpec(settled, file, start, data, sampler, rewards, job, cache.reader_version, memory_limit)
 
     spec = cluster.run_on_all(on_this_rank)
     cluster.require_same(
@@ -145,6 +147,13 @@ def specify_run(
     return spec
 
 
+def _with_norm_warning(settings: TrainSettings, method: Method) -> TrainSettings:
+    """DPO's loss is for a whole reply and not for a token, so a healthy run's gradient is larger."""
+    if method.objective != "DPO" or "grad_norm_warning" in settings.model_fields_set:
+        return settings
+    return settings.model_copy(update={"grad_norm_warning": DPO_NORM_WARNING})
+
+
 def _memory_limit(settings: TrainSettings, cluster: Cluster) -> int:
     """--memory-limit in bytes."""
     if settings.memory_limit > 1:
@@ -155,12 +164,16 @@ def _memory_limit(settings: TrainSettings, cluster: Cluster) -> int:
 def _require_same_run(spec: RunSpec, resumed: Checkpoint) -> None:
     saved, now = resumed.state, spec.first_state.identity
     changes = now.changes_from(saved.identity)
-    if now.data != saved.identity.data:
+    if any(change.startswith("data was") for change in changes):
         changes.append(f"so {', '.join(spec.settings.data)} is not what the run began with")
     if not changes and saved.plan_hash and spec.sampler.digest(saved.position) != saved.plan_hash:
         changes = ["the plan of the coming rows no longer has the checkpoint's hash"]
     if changes:
+        # Whoever names a model to start from does not want another one.
+        going_on = (
+            "" if spec.settings.init_from else f" (and --init-from {spec.settings.out}, to go on from its weights)"
+        )
         raise InputError(
             f"cannot resume {resumed.path}: {'; '.join(changes)}. "
-            f"Restore that, or start a new run with another --out (and --init-from {spec.settings.out})."
+            f"Restore that, or start a new run with another --out{going_on}."
         )

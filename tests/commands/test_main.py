@@ -60,6 +60,13 @@ def test_bad_flags_are_named_together(flags, message):
         parsed(f"train --data a --out o {flags}")
 
 
+def test_a_stray_prompt_and_a_mistyped_run_are_named():
+    with pytest.raises(InputError, match=r"你好 belongs to no flag\. A prompt goes after --prompt"):
+        parsed("generate runs/chat 你好")
+    with pytest.raises(InputError, match="runs/frist holds no run to resume"):
+        parsed("train --out runs/frist")
+
+
 def test_a_rank_number_after_a_bare_deepspeed_flag_is_taken():
     assert parsed("train --data a --out o --deepspeed --local_rank 0").deepspeed_config == "zero2_auto.json"
 
@@ -131,7 +138,7 @@ def test_the_readmes_tour_runs(cli, corpus, chats, tmp_path, monkeypatch):
     write_jsonl(tmp_path / "pairs.jsonl", pairs(9))
     write_jsonl(tmp_path / "prompts.jsonl", [{"question": "1 + 1?", "answer": 2}])
     stages = re.findall(r"\| `(--data .*)` \|", (ROOT / "README.md").read_text())
-    outs = ("first", "chat", "large", "dpo", "grpo", "student")  # the third is the last one's teacher
+    outs = ("first", "chat", "lora", "dpo", "grpo", "student")
     tour = [f"train {flags} --out runs/{out}" for flags, out in zip(stages, outs, strict=True)]
     tour += [line for line in documented_commands(ROOT / "README.md") if not line.startswith(("check", "serve"))]
     assert {"plan", "train", "generate", "export", "report"} <= {line.split()[0] for line in tour}

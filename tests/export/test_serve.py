@@ -105,6 +105,8 @@ def test_the_openai_client_gets_streams_stops_tool_calls_and_thoughts(tmp_path):
     with server(*CLI, "serve", tmp_path / "run") as (address, process):
         assert psutil.Process(process.pid).name() == "llama-server"
         assert {one.laddr.ip for one in psutil.Process(process.pid).net_connections()} == {"127.0.0.1"}
+        with pytest.raises(InputError, match=r"already in use.*another --port"):
+            dispatch(["serve", str(tmp_path / "run"), "--port", address.rpartition(":")[2]])
         client = openai.OpenAI(
             base_url=f"{address}/v1", api_key="none", http_client=openai.DefaultHttpxClient(trust_env=False)
         )

@@ -65,6 +65,7 @@ def test_in_16_bits_equal_models_still_agree(stage_files, tmp_path, precision):
     assert 0 <= metrics(tmp_path / "kl", "kl")[0] < 1e-4
     train(out=tmp_path / "dpo", **stage_flags("dpo", stage_files) | shared)
     assert metrics(tmp_path / "dpo", "loss")[0] == pytest.approx(0.6931, abs=1e-3)
+    assert read_run(tmp_path / "dpo")["settings"]["grad_norm_warning"] == 100
 
 
 @pytest.mark.parametrize("stage", ["dpo", "dpo with lora"])

@@ -52,6 +52,14 @@ def test_check_fails_on_bad_files_hangs_and_no_files(cli, tmp_path):
     assert "counts as a hang" in cli("check", warned, "--timeout", 0.5, status=1)
 
 
+def test_a_shipped_config_does_not_quietly_stand_in_for_a_lost_one(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    command = ("check", "ds_configs/zero2.json", "--lint-only", "--strict")
+    assert "note: this is /" in cli(*command)
+    (tmp_path / "ds_configs").mkdir()
+    assert "ds_configs/zero2.json does not exist" in cli(*command, status=1)
+
+
 def test_a_cluster_file_is_scaled_down(cli, tmp_path):
     name = ds_json(
         tmp_path / "a.json", train_batch_size=512, train_micro_batch_size_per_gpu=16, gradient_accumulation_steps=2

@@ -54,10 +54,20 @@ class RunIdentity(BaseModel):
         return saved
 
     def changes_from(self, earlier: RunIdentity) -> list[str]:
-        """In words, for the message that refuses a resume."""
+        """In words, for the message that refuses a resume. What follows from another change is left out."""
+        if self.initial_weights != earlier.initial_weights:
+            if earlier.initial_weights is None:
+                return ["it began from random weights, and --init-from is new"]
+            return ["--init-from has other initial weights than the run began with"]
+        if self.objective != earlier.objective:
+            return [f"objective was {earlier.objective} and is now {self.objective}"]
         if self.data != earlier.data:
-            earlier = earlier.model_copy(update={"held_out": self.held_out})  # that follows from the data
+            earlier = earlier.model_copy(update={"held_out": self.held_out})
+        if self.tokenizer != earlier.tokenizer:
+            earlier = earlier.model_copy(update={"data": self.data})
         was, now = (one.as_saved() | {"method": None} | one.method for one in (earlier, self))
         return [
-            f"{key} was {was.get(key)} and is now {now.get(key)}" for key in was | now if was.get(key) != now.get(key)
+            f"{key} was {was.get(key, 'not set')} and is now {now.get(key, 'not set')}"
+            for key in was | now
+            if was.get(key) != now.get(key)
         ]

@@ -11,6 +11,7 @@ from minimind_ds import __version__
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import low_precision_sum_warning
+from minimind_ds.config.stages import FINE_TUNING
 from minimind_ds.model.transformer import ComputePath
 from minimind_ds.train.data import Source
 from minimind_ds.train.run_spec import RunSpec
@@ -99,7 +100,15 @@ class Overview:
             if self._passes(source) > MANY_PASSES
         ]
         low_precision = low_precision_sum_warning(self.spec.file, job.precision, self.size.accumulation_steps)
-        return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, [low_precision])]
+        return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, [low_precision, self._no_base_warning()])]
+
+    def _no_base_warning(self) -> str | None:
+        if self.spec.job.training_stage is not FINE_TUNING or self.spec.start.base_digest:
+            return None
+        return (
+            "there is no --init-from, so this fine-tunes random weights, which learn little from conversations alone. "
+            "Name a pretrained model as --init-from, with another --out."
+        )
 
     def for_run_json(self, engine_config: dict[str, Any]) -> dict[str, Any]:
         """With the config that DeepSpeed was given."""
@@ -109,7 +118,6 @@ class Overview:
             **job.method.options(),
             "recipe_version": job.schedule.recipe.version,
             "seed": spec.sampler.seed,
-            "data_order": spec.sampler.order,
             "max_seq_len": job.max_seq_len,
             "tokens_per_step": job.schedule.tokens_per_step,
             "micro_batch_size": self.size.micro_batch_size,

@@ -89,12 +89,13 @@ def test_what_would_change_the_run_is_refused_by_name(corpus, stopped, tmp_path,
     byte_level_tokenizer.save(tmp_path)
     before = {file: file.read_bytes() for file in stopped.rglob("*") if file.is_file()}
     changes = {
-        "data was": {"data": write_jsonl(tmp_path / "other.jsonl", sentences(200, seed=1))},
+        "other.jsonl is not what the run began with": {
+            "data": write_jsonl(tmp_path / "other.jsonl", sentences(200, seed=1))
+        },
         "tokenizer was": {"tokenizer": tmp_path},
         "model hidden_size was 32 and is now 128": {"model": "demo"},
         "seed was 0 and is now 1": {"seed": 1},
         "max_seq_len was 32 and is now 64": {"max_seq_len": 64},
-        "data_order was 2 and is now 1": {"data_order": 1},
         "optimizer was": {"optimizer": "adamw"},
     }
     for message, change in changes.items():
@@ -104,6 +105,19 @@ def test_what_would_change_the_run_is_refused_by_name(corpus, stopped, tmp_path,
     with pytest.raises(InputError, match="plan"):
         train(corpus, stopped, **SIX_STEPS)
     assert {file: file.read_bytes() for file in before} == before
+
+
+def test_a_forgotten_flag_is_named_and_the_data_is_not_blamed(chats, stage_files, tmp_path, capsys):
+    base = {"init_from": stage_files / "chat", "model": None}
+    train(chats, tmp_path / "random", steps=1, max_seq_len=96)
+    assert "fine-tunes random weights" in capsys.readouterr().err
+    with pytest.raises(InputError, match=r"began from random weights, and --init-from is new.* with another --out\.$"):
+        train(chats, tmp_path / "random", steps=1, max_seq_len=96, **base)
+
+    train(chats, tmp_path / "chat", steps=1, max_seq_len=96, **base)
+    assert "random weights" not in capsys.readouterr().err
+    with pytest.raises(InputError, match=r": objective was next token and is now GRPO\. .* with another --out\.$"):
+        train(chats, tmp_path / "chat", steps=1, max_seq_len=96, reward=["think"], max_new_tokens=4, **base)
 
 
 def test_length_rate_and_step_size_may_change_and_are_logged(corpus, stopped):

@@ -95,7 +95,7 @@ def test_harder_data_is_not_divergence(tmp_path):
     hard = " ".join(f"{number * 7919 % 10007:x}" for number in range(9000))
     data = write_jsonl(tmp_path / "a.jsonl", [*easy[:9], hard, *easy[9:]])
     for seed in range(9):
-        options = {"data_order": 1, "seed": seed, "max_seq_len": 64, "tokens_per_step": 4096, "lr": 2e-2}
+        options = {"recipe_version": 1, "seed": seed, "max_seq_len": 64, "tokens_per_step": 4096, "lr": 2e-2}
         train(data, tmp_path / str(seed), valid=write_jsonl(tmp_path / "v.jsonl", easy[:3]), **options)
         assert guard_at(tmp_path / str(seed), saved_steps(tmp_path / str(seed))[-1]).rollbacks == 0
         if "harder data" in (tmp_path / str(seed) / "events.jsonl").read_text():
