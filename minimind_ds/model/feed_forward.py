@@ -10,6 +10,9 @@ from minimind_ds.model.grouped_matmul import Grouping, group, grouped_linear
 from minimind_ds.model.layers import FusedLinear, Layer, Linear
 from minimind_ds.model.shape import Experts
 
+# How much of the gradient for a lone expert's weight reaches its probability. All of it would unsettle the routing.
+STRAIGHT_THROUGH_SHARE = 0.25
+
 
 def _swiglu(gate_and_up: Tensor) -> Tensor:
     gate, up = gate_and_up.chunk(2, dim=-1)
@@ -105,5 +108,5 @@ class MixtureOfExperts(nn.Module):
     def _weights(self, top: Tensor) -> Tensor:
         if self.active > 1:
             return top / top.sum(-1, keepdim=True)
-        # A lone weight is always 1, which would leave the router no gradient. This is 1 too, with the probability's.
-        return top - top.detach() + 1
+        # A lone weight is always 1, which would leave the router no gradient. This is 1 too, but passes one on.
+        return 1 + STRAIGHT_THROUGH_SHARE * (top - top.detach())

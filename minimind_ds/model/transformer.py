@@ -225,12 +225,23 @@ def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:
 def initial_weights(shape: ModelShape, seed: int, embedding_std: float = INIT_STD) -> Weights:
     """Random weights, the same on every machine."""
     generator = torch.Generator().manual_seed(seed)
+    tensors = list(saved_tensors(Transformer(shape, None, "meta")))
     weights = {}
-    for saved in saved_tensors(Transformer(shape, None, "meta")):
+    for saved in sorted(tensors, key=lambda saved: _is_beyond_dense(saved.name, shape)):
         weights[saved.name] = saved.layer.initial_value(saved.shape, generator)
         if isinstance(saved.layer, Embedding):
             weights[saved.name] *= embedding_std / INIT_STD
-    return weights
+    return {saved.name: weights[saved.name] for saved in tensors}
+
+
+def _is_beyond_dense(name: str, shape: ModelShape) -> bool:
+    """Routers and further experts are drawn last. So for one seed, a mixture starts with the same attention as the
+    dense model of its active size, and the luck of that draw does not decide between the two.
+    """
+    if shape.experts is None:
+        return False
+    further = (f".experts.{number}." for number in range(shape.experts.active, shape.experts.count))
+    return any(part in name for part in (".mlp.gate.", *further))
 
 
 def initial_adapters(shape: ModelShape, lora: Lora, seed: int) -> Weights:

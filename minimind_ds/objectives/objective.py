@@ -13,7 +13,7 @@ from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.transformer import Routings, Transformer
-from minimind_ds.objectives.balance import BALANCE_LOSS, BALANCE_WEIGHT
+from minimind_ds.objectives.balance import GENTLE_WEIGHTS
 
 LOSS = "loss"
 # Gives the whole model as it is now, for a rank to run by itself. All ranks call it, or none: it may be a collective.
@@ -36,6 +36,7 @@ class Objective(ABC):
     name: str
     watched = LOSS  # the sum whose mean rises when the model is wrecked; the divergence guard follows it
     frozen: FrozenModel | None = None  # a reference or a teacher
+    routing_weights = GENTLE_WEIGHTS  # for a mixture of experts
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         """The step to train on. An objective with rollouts generates them here."""
@@ -52,22 +53,22 @@ class Objective(ABC):
         Return statistics, and keep none: a micro-batch may be computed twice.
         """
 
+    def total_loss(self, sums: dict[str, Tensor]) -> Tensor:
+        """What the gradient is taken of. LOSS leaves out the routers' losses, so it compares with a dense model's."""
+        for_routers = [weight * sums[name] for name, weight in self.routing_weights.items() if name in sums]
+        return sum(for_routers, start=sums[LOSS])
+
     def uninterrupted(self) -> Objective:
         """One whose `prepare` no stop request cuts short, for a guard whose verdict may undo steps."""
         return self
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         """For the checks before step 1: a sum over random tokens, through the kernels that `sums` uses."""
-        return total_loss(self.sums(model, batch))
+        return self.total_loss(self.sums(model, batch))
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """What an evaluation reports, from the sums over all `examples` divided by their denominators."""
         return means
-
-
-def total_loss(sums: dict[str, Tensor]) -> Tensor:
-    """What the gradient is taken of. LOSS leaves out the experts' balance, so that it compares with a dense model's."""
-    return sums[LOSS] + BALANCE_WEIGHT * sums[BALANCE_LOSS] if BALANCE_LOSS in sums else sums[LOSS]
 
 
 def states_at_targets(model: Transformer, batch: MicroBatch) -> tuple[Tensor, Routings]:

@@ -14,7 +14,7 @@ from minimind_ds.data.sample.sampler import Position
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.objective import LOSS, total_loss
+from minimind_ds.objectives.objective import LOSS
 from minimind_ds.run_files import METRICS, read_lines
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.folders import Checkpoint, read_checkpoint
@@ -53,7 +53,7 @@ def first_step_errors(settings: TrainSettings) -> Errors:
     for piece in each_piece(step.pieces):
         alone = batch_of([step.examples.read(piece)], height=1, width=piece.length)
         sums = objective.sums(model, alone)
-        (total_loss(sums) / objective.denominator(step)).backward()
+        (objective.total_loss(sums) / objective.denominator(step)).backward()
         loss += sums[LOSS].detach() / objective.denominator(step)
     norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), state.recipe.gradient_clipping or torch.inf))
     tensors, logged = checkpoint.tensors(), read_lines(settings.out / METRICS)[0]

@@ -34,6 +34,7 @@ CHARTS = (
     ("reward_margin", "Reward margin", 1),
     ("kl", "KL divergence", 1),
     ("balance_loss", "Balance loss: 1 is even", 1),
+    ("router_entropy", "Router entropy: 0 is certain", 1),
     ("grad_norm", "Gradient norm, before clipping", 1),
     ("lr", "Learning rate", 1),
     ("tokens_per_second", "Tokens a second", 1),

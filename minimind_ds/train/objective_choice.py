@@ -9,6 +9,7 @@ from minimind_ds.inference.generator import Sampling
 from minimind_ds.model.layers import Weights, saved_tensors
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.objectives.balance import routing_weights
 from minimind_ds.objectives.distillation import Distillation
 from minimind_ds.objectives.frozen import SeparateModel, WithoutAdapters
 from minimind_ds.objectives.next_token import NextToken
@@ -22,6 +23,12 @@ from minimind_ds.train.run_spec import RunSpec
 
 def choose_objective(spec: RunSpec, cluster: Cluster, should_stop: Callable[[], object] = lambda: None) -> Objective:
     """Every rank calls it."""
+    objective = _build(spec, cluster, should_stop)
+    objective.routing_weights = routing_weights(spec.start.shape.experts, from_model=bool(spec.start.base_digest))
+    return objective
+
+
+def _build(spec: RunSpec, cluster: Cluster, should_stop: Callable[[], object]) -> Objective:
     method, start = spec.job.method, spec.start
     if start.teacher:
         teacher = _on_every_rank(start.teacher.shape, start.teacher.weights, cluster)

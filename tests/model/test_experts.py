@@ -14,11 +14,13 @@ from minimind_ds.data.sample.examples import Segment
 from minimind_ds.errors import InputError
 from minimind_ds.model import grouped_matmul
 from minimind_ds.model.attention import DocumentBounds
+from minimind_ds.model.feed_forward import STRAIGHT_THROUGH_SHARE
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.presets import PRESETS
-from minimind_ds.model.transformer import Transformer
+from minimind_ds.model.transformer import Transformer, initial_weights
+from minimind_ds.objectives import balance
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.tools.diagnosis import collapsed_experts
 from minimind_ds.tools.reference import first_step_errors
@@ -73,9 +75,39 @@ def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(toke
     routings = model.with_routings(torch.tensor(tokens[:1]), DocumentBounds(torch.arange(20)[None]))[1]
     usual = [4 * (routing[:, 0].mean(0) * routing[:, 1].mean(0)).sum() for routing in routings]
     torch.testing.assert_close(tight["balance_loss"] / 20, sum(usual) / 2)
+    entropies = [torch.distributions.Categorical(routing[:, 0]).entropy().mean() for routing in routings]
+    torch.testing.assert_close(tight["router_entropy"] / 20, sum(entropies) / 2)
 
     tight["loss"].backward()
-    assert all(saved.gradient().norm() > 0.1 for saved in saved_tensors(model) if saved.layer.role == "routers")
+    routers = [saved for saved in saved_tensors(model) if saved.layer.role == "routers"]
+    assert all(router.gradient().norm() / STRAIGHT_THROUGH_SHARE > 0.1 for router in routers)
+
+
+def test_a_certain_router_has_a_finite_gradient(tokenizer):
+    weights = lively(PRESETS["tiny-moe"])
+    weights["model.layers.0.mlp.gate.weight"] *= 1e5
+    model, objective = Transformer(PRESETS["tiny-moe"], weights), NextToken(tokenizer)
+    objective.routing_weights = balance.NEW_TOP_1_WEIGHTS
+    tokens = torch.arange(40).view(2, 20).numpy()
+    objective.total_loss(objective.sums(model, batch_of([[Segment(*tokens)]], 1, 24))).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
+
+
+def test_a_new_top_1_router_commits_and_stays_in_balance(corpus, tmp_path, monkeypatch):
+    train(corpus, tmp_path / "ours", model="tiny-moe", steps=40)
+    monkeypatch.setattr(balance, "NEW_TOP_1_WEIGHTS", balance.NEW_TOP_1_WEIGHTS | {"router_entropy": 0})
+    train(corpus, tmp_path / "balance alone", model="tiny-moe", steps=40)
+    ours, plain = (metrics(tmp_path / name)[-1] for name in ("ours", "balance alone"))
+    assert ours["router_entropy"] < 0.7 * plain["router_entropy"]
+    assert not list(collapsed_experts(ours["expert_load"]))
+    assert balance.routing_weights(PRESETS["tiny-moe"].experts, from_model=True) == {"balance_loss": 0.01}
+
+
+@pytest.mark.parametrize("shape", [PRESETS["tiny-moe"], SHARED])
+def test_a_mixture_starts_with_the_dense_models_attention(shape):
+    dense = initial_weights(replace(PRESETS["tiny"], intermediate_size=shape.active_width), seed=3)
+    mixture = initial_weights(shape, seed=3)
+    assert all(mixture[name].equal(tensor) for name, tensor in dense.items() if ".mlp." not in name)
 
 
 def runs(corpus, files, folder):
@@ -104,14 +136,14 @@ def test_every_objective_has_the_same_update_on_any_split(corpus, chats, stage_f
         steps=2,
         max_seq_len=96,
     )
-    on_ranks(2, on_other_layouts, corpus, stage_files, tmp_path)
+    on_ranks(3, on_other_layouts, corpus, stage_files, tmp_path)
     for name, options in runs(corpus, stage_files, tmp_path).items():
         train(out=tmp_path / name, **options, save_every=1)
         assert first_step_errors(settings(out=tmp_path / name, **options)).gradient < 1e-5
         others = list(tmp_path.glob(f"{name}-?"))
         assert others
         for other in others:
-            for key in ("loss", "balance_loss", "grad_norm"):
+            for key in ("loss", "balance_loss", "router_entropy", "grad_norm"):
                 assert metrics(other, key) == pytest.approx(metrics(tmp_path / name, key), rel=1e-4, abs=1e-6), other
     adapters = read_checkpoint(tmp_path / "dpo with lora/checkpoints/step-2").tensors()
     assert all("self_attn" in name for name in adapters if "lora" in name)

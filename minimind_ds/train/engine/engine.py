@@ -16,7 +16,7 @@ from minimind_ds.config.recipe import Recipe
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.model.layers import Weights, saved_tensors
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.objective import Objective, total_loss
+from minimind_ds.objectives.objective import Objective
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.engine import zero_internals
 from minimind_ds.train.engine.optimizer import ShardOptimizer
@@ -52,6 +52,7 @@ class Engine:
 
         zero_internals.prepare_deepspeed(cluster.device)
         self._model = model
+        self._objective = objective
         self._cluster = cluster
         self._optimizer = ShardOptimizer(model, recipe, muon_dtype)
         self._deepspeed, *_ = deepspeed.initialize(
@@ -90,7 +91,8 @@ class Engine:
         self._deepspeed.set_gradient_accumulation_boundary(is_last)
         sums = self._deepspeed(batch.to(self._cluster.device))
         # DeepSpeed averages over the ranks, where we want their sum.
-        self._deepspeed.backward(total_loss(sums) * (self._cluster.size / denominator), scale_wrt_gas=False)
+        loss = self._objective.total_loss(sums) * (self._cluster.size / denominator)
+        self._deepspeed.backward(loss, scale_wrt_gas=False)
         return {name: value.detach() for name, value in sums.items()}
 
     def set_gradient_checkpointing(self, enabled: bool) -> None:
