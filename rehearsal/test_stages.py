@@ -54,3 +54,15 @@ def test_experts_compile_whole_and_wait_in_no_layer(machine, preset):
     run = machine.train({"run": ""})["run"]
     run.assert_smooth(FLASH)
     assert run.most_in_a_step("waits") == 1
+
+
+def test_experts_with_changing_shapes_in_fp16_and_at_stage_3(machine):
+    machine.shallow_model.write_text(json.dumps(to_config(replace(PRESETS["198m-moe"], layers=1))))
+    engines = {
+        "--batching bucketed --stop-after 12": FLASH,
+        "--deepspeed-config zero2_fp16.json": "fp16, varlen attention, compiled",
+        "--deepspeed-config zero3.json": "bf16, varlen attention, not compiled",
+    }
+    runs = machine.train({str(number): flags for number, flags in enumerate(engines)})
+    for run, engine in zip(runs.values(), engines.values(), strict=True):
+        run.assert_smooth(engine)

@@ -81,8 +81,7 @@ def parse(
         _refuse_unknown_flag(model, arguments)
         message = _unboxed(complaint.getvalue())
         if stray := re.search("Unrecognized options: (.*)", message):
-            hint = "A prompt goes after --prompt" if "prompt" in model.model_fields else "--help lists the flags"
-            message = f"{stray[1]} belongs to no flag. {hint}."
+            message = f"{stray[1]} belongs to no flag. {_advice_on_stray_words(model, stray[1])}."
         raise InputError(message) from None
     values = {name: value for name, value in vars(parsed).items() if name not in groups}
     for title in groups:
@@ -111,6 +110,12 @@ def _refuse_unknown_flag(model: type[BaseModel], arguments: list[str]) -> None:
         if flag not in known:
             hint = f"; did you mean {OTHER_NAMES[flag]}?" if OTHER_NAMES.get(flag) in known else suggestion(flag, known)
             raise InputError(f"there is no flag {flag}{hint or '; --help lists them'}")
+
+
+def _advice_on_stray_words(model: type[BaseModel], words: str) -> str:
+    if words.lower() in ("true", "false", "yes", "no", "0", "1"):
+        return "A switch takes no value: give it alone, leave it out, or give its --no- form"
+    return "A prompt goes after --prompt" if "prompt" in model.model_fields else "--help lists the flags"
 
 
 def _unboxed(panel: str) -> str:

@@ -69,6 +69,9 @@ def stage_of(kind: Kind, from_model: bool, settings: JobSettings, lora: bool = F
     """`from_model` is whether the run starts from trained weights."""
     for_text = CONTINUED_PRETRAINING if from_model and (lora or settings.recipe_version != 1) else PRETRAINING
     stage = BY_KIND.get(kind, for_text)
+    # Conversations alone, from random weights, keep fine-tuning's defaults as released, and get a warning.
+    if stage is FINE_TUNING and not from_model and (settings.data_weights or settings.teacher):
+        stage = PRETRAINING
     if not lora:
         return stage
     rate = float(f"{stage.rates['adamw'] * LORA_RATE_FACTOR:.2g}")

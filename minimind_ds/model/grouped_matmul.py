@@ -13,7 +13,7 @@ from torch import Tensor
 # More blocks waste less on padding, and copy the weights more often.
 BLOCKS_AN_EXPERT = 4
 # A CPU builds a 16-bit matmul kernel for each new shape, which can take longer than the matmul. So it gets few shapes.
-CPU_SHAPES = 64
+CPU_BLOCKS_AN_EXPERT = 16
 
 
 class Grouping(NamedTuple):
@@ -30,13 +30,22 @@ def uses_blocks(device: torch.device) -> bool:
     return device.type != "cpu"
 
 
+def _block_count(experts: int) -> int:
+    return (BLOCKS_AN_EXPERT + 1) * experts - 1
+
+
+def padding_share(experts: int) -> float:
+    """What a GPU's blocks add to the experts' work."""
+    return _block_count(experts) / (BLOCKS_AN_EXPERT * experts) - 1
+
+
 def group(chosen: Tensor, experts: int) -> Grouping:
     """`chosen` [tokens] is each token's expert. No token is dropped, however uneven that is."""
     numbers = torch.arange(experts, device=chosen.device)
     is_chosen = (numbers[:, None] == chosen).long()  # [experts, tokens]
     in_blocks = uses_blocks(chosen.device)
     # Each expert's rows are padded to whole blocks, which takes less than one more block for each.
-    block_rows = (len(chosen) - 1) // (BLOCKS_AN_EXPERT * experts if in_blocks else CPU_SHAPES) + 1
+    block_rows = (len(chosen) - 1) // ((BLOCKS_AN_EXPERT if in_blocks else CPU_BLOCKS_AN_EXPERT) * experts) + 1
     own_blocks = (is_chosen.sum(1) + block_rows - 1) // block_rows  # [experts]
     ends = own_blocks.cumsum(0)
     starts = ends - own_blocks
@@ -44,7 +53,7 @@ def group(chosen: Tensor, experts: int) -> Grouping:
     counts = own_blocks * block_rows
     if not in_blocks:
         return Grouping(slots, counts, len(chosen) + experts * (block_rows - 1), None)
-    blocks = torch.arange((BLOCKS_AN_EXPERT + 1) * experts - 1, device=chosen.device)[:, None]
+    blocks = torch.arange(_block_count(experts), device=chosen.device)[:, None]
     return Grouping(slots, counts, len(blocks) * block_rows, (starts <= blocks) & (blocks < ends))
 
 

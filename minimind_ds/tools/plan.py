@@ -215,7 +215,7 @@ def plan_for_hours(
     if tokens < plan["parameters"] and not settings.init_from:
         plan["notes"].append(
             f"with fewer tokens than parameters it will learn little; about {budget.TOKENS_A_PARAMETER} a parameter "
-            "suit a model. Take more data or time, or try --model demo"
+            "suit a model"
         )
     plan["recommendation"] = {
         "model": model or settings.init_from,

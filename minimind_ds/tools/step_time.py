@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from minimind_ds.config.cards import Card
+from minimind_ds.model.grouped_matmul import padding_share
 from minimind_ds.model.shape import ModelShape
 
 # An assumption, not a measurement: upstream's published time on an RTX 3090 works out at 46% of its peak.
@@ -27,6 +28,15 @@ class StepTime:
         return max(self.device_seconds, self.host_seconds)
 
 
+def _flops_on_a_card(shape: ModelShape, context: float) -> float:
+    """For a token, with the padding that its experts compute."""
+    flops = shape.flops_per_token(context)
+    if shape.experts:
+        routed_weights = shape.layers * shape.experts.active * 3 * shape.hidden_size * shape.intermediate_size
+        flops += 6 * routed_weights * padding_share(shape.experts.count)
+    return flops
+
+
 def step_time(
     shape: ModelShape,
     card: Card,
@@ -45,9 +55,9 @@ def step_time(
     """
     # The forward pass, the activations' gradient and the weights' gradient are each a third of the work.
     passes = 4 / 3 if checkpointing else 1.0
-    flops = positions * shape.flops_per_token(context) * (passes - 1 / 3 if adapters_only else passes)
+    flops = positions * _flops_on_a_card(shape, context) * (passes - 1 / 3 if adapters_only else passes)
     if frozen:
-        flops += positions * frozen.flops_per_token(context) / 3
+        flops += positions * _flops_on_a_card(frozen, context) / 3
         passes += frozen.layers / shape.layers / 3
     pass_seconds = COMPILED_PASS_SECONDS if compiled else UNCOMPILED_PASS_SECONDS
     return StepTime(

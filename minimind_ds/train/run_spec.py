@@ -169,10 +169,10 @@ def _require_same_run(spec: RunSpec, resumed: Checkpoint) -> None:
     if not changes and saved.plan_hash and spec.sampler.digest(saved.position) != saved.plan_hash:
         changes = ["the plan of the coming rows no longer has the checkpoint's hash"]
     if changes:
-        # Whoever names a model to start from does not want another one.
-        going_on = (
-            "" if spec.settings.init_from else f" (and --init-from {spec.settings.out}, to go on from its weights)"
-        )
+        is_same_model = (now.shape, now.tokenizer) == (saved.identity.shape, saved.identity.tokenizer)
+        going_on = ""
+        if is_same_model and not spec.settings.init_from:
+            going_on = f" (and --init-from {spec.settings.out}, to go on from its weights)"
         raise InputError(
             f"cannot resume {resumed.path}: {'; '.join(changes)}. "
             f"Restore that, or start a new run with another --out{going_on}."

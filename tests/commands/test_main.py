@@ -52,6 +52,7 @@ def test_launcher_flags_underscores_and_units():
         ("--steps 5 --epochs 1", "--steps and --epochs set the same thing"),
         ("--time-limit soon", "90s, 45m"),
         ("--stpes 5", "--stpes; did you mean --steps"),
+        ("--compile false", "A switch takes no value"),
         ("--learning_rate 1e-3", "did you mean --lr"),
     ],
 )

@@ -61,6 +61,7 @@ def test_a_cpu_meets_few_matmul_shapes_and_pads_little():
     groupings = [grouped_matmul.group((torch.arange(2048) < first).long(), 4) for first in range(0, 2048, 7)]
     assert len({count for grouping in groupings for count in grouping.counts.tolist()}) <= 65
     assert max(grouping.rows for grouping in groupings) < 2048 * 1.07
+    assert grouped_matmul.group(torch.arange(4096) % 128, 128).rows < 4096 * 1.07
 
 
 def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(tokenizer):
@@ -149,6 +150,22 @@ def test_every_objective_has_the_same_update_on_any_split(corpus, chats, stage_f
     assert all("self_attn" in name for name in adapters if "lora" in name)
     with pytest.raises(InputError, match="only attention takes adapters"):
         train(out=tmp_path / "no", **runs(corpus, stage_files, tmp_path)["dpo with lora"], lora_targets=["up_proj"])
+
+
+def test_the_plan_counts_all_experts_and_their_padding(cli):
+    dense, mixture = (
+        cli("plan", "--model", name, "--card", 3090, "--tokens", "1B", "--json") for name in ("64m", "198m-moe")
+    )
+    assert mixture["memory_bytes"]["weights"] == 4 * 198_416_640
+    assert 1.1 < mixture["estimated_seconds"] / dense["estimated_seconds"] < 1.19
+
+
+def test_the_memory_guard_and_offload_change_no_loss(corpus, tmp_path, capsys):
+    options = {"model": "tiny-moe", "steps": 3, "tokens_per_step": 128, "micro_batch_size": 4}
+    train(corpus, tmp_path / "plain", **options)
+    train(corpus, tmp_path / "tight", **options, memory_limit="1MB", deepspeed_config="zero2_offload.json")
+    assert "gradient checkpointing" in capsys.readouterr().err
+    assert metrics(tmp_path / "tight", "loss") == pytest.approx(metrics(tmp_path / "plain", "loss"), rel=1e-4)
 
 
 def test_a_resume_is_exact_and_the_report_shows_the_load(corpus, tmp_path):

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from minimind_ds.config import auto, deepspeed_file
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.config.sizing import Epoch
-from minimind_ds.config.stages import CONTINUED_PRETRAINING, FINE_TUNING, PRETRAINING
+from minimind_ds.config.stages import CONTINUED_PRETRAINING, FINE_TUNING, PRETRAINING, stage_of
 from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import PRESETS
@@ -96,6 +96,12 @@ def test_a_small_fine_tune_gets_enough_steps_and_a_large_one_an_epoch():
     assert job(stage=FINE_TUNING, epoch=small).schedule.total_steps >= FINE_TUNING.min_steps
     assert job(stage=FINE_TUNING, epoch=small, epochs=1).schedule.total_steps == 7
     assert job(stage=FINE_TUNING).schedule.recipe.length == 1
+
+
+@pytest.mark.parametrize("flags", [{"data": ["text", "chats"], "data_weights": [1, 9]}, {"teacher": "runs/chat"}])
+def test_a_new_model_is_pretrained_even_if_conversations_prevail(flags):
+    assert stage_of("chat", False, JobSettings(**flags)) is PRETRAINING
+    assert stage_of("chat", True, JobSettings(**flags)) is FINE_TUNING
 
 
 def test_the_first_recipe_is_the_first_releases():

@@ -63,6 +63,8 @@ def test_a_source_is_cached_by_itself(corpus, chats, unbroken, tmp_path, capsys)
 def test_what_is_refused(corpus, chats, unbroken, tmp_path, cli):
     with pytest.raises(InputError, match=r"data_weights was \[0.75, 0.25\] and is now \[0.5, 0.5\]"):
         train([corpus, chats], unbroken, **MIX | {"data_weights": [1, 1], "steps": 9})
+    with pytest.raises(InputError, match=r"step-\d+: it began with --data-weights\. Restore"):
+        train(corpus, unbroken, **MIX | {"data_weights": [], "steps": 9})
     with pytest.raises(InputError, match="hold the same data"):
         train([corpus, corpus], tmp_path / "a", **MIX)
     with pytest.raises(InputError, match="--data-weights"):

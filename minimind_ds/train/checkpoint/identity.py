@@ -61,6 +61,8 @@ class RunIdentity(BaseModel):
             return ["--init-from has other initial weights than the run began with"]
         if self.objective != earlier.objective:
             return [f"objective was {earlier.objective} and is now {self.objective}"]
+        if bool(self.data_weights) != bool(earlier.data_weights):
+            return [f"it began {'with' if earlier.data_weights else 'without'} --data-weights"]
         if self.data != earlier.data:
             earlier = earlier.model_copy(update={"held_out": self.held_out})
         if self.tokenizer != earlier.tokenizer:

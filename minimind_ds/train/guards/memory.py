@@ -110,6 +110,8 @@ class Footprint:
             kept += expert_block_bytes(self.shape, rows * self.max_seq_len, value_bytes, checkpointing)
         if self.frozen:  # it keeps nothing, so one layer's values are the most that it holds
             kept += activation_bytes(replace(self.frozen, layers=1), rows, self.max_seq_len, value_bytes, False)
+            if device_type != "cpu":
+                kept += expert_block_bytes(replace(self.frozen, layers=1), rows * self.max_seq_len, value_bytes, False)
         logit_bytes = BYTES_A_LOGIT_BY_TOKEN if self.loss_by_token else value_bytes
         return kept + head_bytes(self.shape, rows * self.max_seq_len, logit_bytes, device_type)
 
