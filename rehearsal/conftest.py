@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import sys
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -73,7 +74,9 @@ class Machine:
         """`runs` gives the further flags for each run folder's name. They follow each other in one process."""
         asked = [{"flags": self.flags(name, more), "ballast_bytes": ballast_bytes} for name, more in runs.items()]
         result = self.folder / "result.json"
-        self.run([sys.executable, ROOT / "rehearsal/observed.py", result, json.dumps(asked)], card, **variables)
+        command = [sys.executable, ROOT / "rehearsal/observed.py", result, json.dumps(asked)]
+        output = self.run(command, card, **variables).stdout
+        assert not re.search(r"_inductor/.*UserWarning", output), output
         counts = json.loads(result.read_text())
         return {name: Observed(self.folder / name, own) for name, own in zip(runs, counts, strict=True)}
 

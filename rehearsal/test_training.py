@@ -34,7 +34,10 @@ def test_every_shipped_config(machine):
 
 @pytest.mark.parametrize("batching", ["bucketed", "padded"])
 def test_changing_shapes_compile_only_in_the_warm_up(machine, batching):
-    machine.train({"run": f"--batching {batching} --stop-after 12"})["run"].assert_smooth(FLASH)
+    flags = (
+        f"--batching {batching} --tokens-per-step 16384 --stop-after 12"  # on both sides of the compiler's thresholds
+    )
+    machine.train({"run": flags})["run"].assert_smooth(FLASH)
 
 
 def test_gradient_checkpointing_and_adamw(machine):

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -31,6 +33,8 @@ from minimind_ds.model.shape import ModelShape
 
 MAX_BLOCKS_PER_GRAPH = 8
 SLOW_CPU_BLOCK_PARAMETERS = 100_000
+# The compiler chooses these GPU optimisations by a batch's size. Another size would be compiled anew, and unchecked.
+FOR_CHANGING_SHAPES = {"triton.mix_order_reduction": False, "shape_padding": False}
 Routings = list[Tensor]  # what each `MixtureOfExperts` did; empty for a dense model
 
 
@@ -140,13 +144,17 @@ class Transformer(nn.Module):
     def use(self, path: ComputePath) -> None:
         """Compute by `path` from now on."""
 
-        def prepared(function: Callable) -> Callable:
+        def prepared(function: Callable, options: dict[str, Any] | None = None) -> Callable:
             # Shapes are fixed unless `forward` marks them as changing.
-            return torch.compile(function, dynamic=False) if path.compiled else function
+            return torch.compile(function, dynamic=False, options=options) if path.compiled else function
 
+        if path.compiled and self.shape.experts:
+            # Advice that does not apply to a router: it is meant to be fp32, and its softmax is tiny.
+            warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax is disabled")
+        options = None if path.fixed_shape else FOR_CHANGING_SHAPES
         self.path = path
-        self._run_norm = prepared(_run_norm)
-        self._run_blocks = prepared(_run_blocks)
+        self._run_norm = prepared(_run_norm, options)
+        self._run_blocks = prepared(_run_blocks, options)
         self._blocks_per_graph = _blocks_per_graph(self.shape, self.device, path.fixed_shape)
         self.lm_head.run_chunk = prepared(chunk_losses_and_gradients) if path.chunked_head else None
 
