@@ -30,7 +30,7 @@ def newton_schulz(matrix):
 
 def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=1e-3, steps=3, **changes):
     """`changes` must name a DeepSpeed file that clips at CLIPPING."""
-    chosen = settings(corpus, out, **changes)
+    chosen = settings(corpus, out, recipe_version=1, **changes)
     recipe = {"lr": RATE, "schedule": "constant", "warmup_steps": 0, "weight_decay": DECAY, "optimizer": optimizer}
     train(
         corpus,

@@ -83,7 +83,7 @@ def test_a_run_outlives_its_base(stage_files, chats, tmp_path, stage):
     train(out=tmp_path / "run", **options, stop_after=4)
     other = base.rename(tmp_path / "trained on")
     moved = (tmp_path / "run").rename(tmp_path / "moved")
-    with pytest.raises(InputError, match="initial weights was"):
+    with pytest.raises(InputError, match="other initial weights than"):
         train(out=moved, **options | {"init_from": other})
     train(out=moved, **options)
     assert metrics(moved, "loss") == metrics(tmp_path / "straight", "loss")
