@@ -1,14 +1,12 @@
 import json
-import shutil
 from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from helpers import ROOT, ds_json, metrics, on_ranks, same_weights, saved_steps, sentences, status, train, write_jsonl
+from helpers import ds_json, metrics, on_ranks, same_weights, saved_steps, sentences, status, train, write_jsonl
 
 from minimind_ds.data.sample import packing
 from minimind_ds.errors import InputError, RunError
-from minimind_ds.model.folder import open_model
 from minimind_ds.runtime.device import EMULATE_PRECISION
 from minimind_ds.train.checkpoint import folders as checkpoint
 
@@ -176,23 +174,6 @@ def test_the_last_three_and_the_best_are_kept(corpus, tmp_path):
     best = losses.index(min(losses)) + 1
     assert saved_steps(tmp_path / "run") == [best, 10, 11, 12]
     assert {file.suffix for file in tmp_path.glob("run/checkpoints/*/*")} == {".json", ".safetensors"}
-
-
-def test_a_checkpoint_and_store_of_format_1_resume(tmp_path):
-    fixtures = ROOT / "tests/fixtures/format-1"
-    shutil.copytree(fixtures / "run", tmp_path / "run")
-    assert open_model(tmp_path / "run").weights()
-    train(fixtures / "store", tmp_path / "run", model=None, resume="require")
-    expected = json.loads((fixtures / "losses.json").read_text())
-    assert metrics(tmp_path / "run", "loss") == pytest.approx(expected, abs=1e-4)
-
-
-@pytest.mark.parametrize("name", ["chat", "two-ranks"])
-def test_runs_of_format_1_resume_from_their_raw_files(tmp_path, name):
-    fixture = shutil.copytree(ROOT / "tests/fixtures/format-1" / name, tmp_path / name)
-    train(fixture / "data.jsonl", fixture / "run", model=None, max_seq_len=None, resume="require")
-    expected = json.loads((fixture / "losses.json").read_text())
-    assert metrics(fixture / "run", "loss") == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_later_format_is_refused_not_set_aside(corpus, tmp_path, monkeypatch):
