@@ -9,7 +9,7 @@ from typing import Any
 import peer
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments
+from transformers import DataCollatorWithFlattening, Trainer, TrainerCallback, TrainingArguments, training_args
 
 ZERO2 = {
     **dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps", "gradient_clipping"), "auto"),
@@ -67,6 +67,8 @@ def main() -> None:
         from minimind_ds.train.engine.zero_internals import prepare_deepspeed
 
         prepare_deepspeed(torch.device("cuda" if on_gpu else "cpu"))
+        # transformers allows bf16 on a CPU only under `use_cpu`, which would turn DeepSpeed off.
+        training_args.is_torch_bf16_gpu_available = lambda: True
     model = peer.model(args.workload, args.seed)
     if on_gpu and args.layout == "flattened":
         model.set_attn_implementation("flex_attention")  # else one long row costs its length squared

@@ -14,7 +14,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from minimind_ds.objectives.built_in_rewards import no_repetition
+from minimind_ds.rewards.built_in import no_repetition
 
 
 class Timing(TrainerCallback):

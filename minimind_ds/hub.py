@@ -28,6 +28,6 @@ def locate(name: str | Path, patterns: list[str]) -> Path:
             return Path(snapshot_download(str(name), allow_patterns=patterns))
     except Exception as error:
         raise InputError(
-            f"{name} is no local path, and the hub did not supply it ({type(error).__name__}). "
+            f"{name} does not exist here, and the hub did not supply it ({type(error).__name__}). "
             "Check the name, or set HF_ENDPOINT to a mirror."
         ) from None

@@ -18,6 +18,7 @@ from minimind_ds.files import read_json, require_format
 FORMAT_VERSION = 1
 RUN, METRICS, EVENTS = "run.json", "metrics.jsonl", "events.jsonl"
 PRODUCER = "minimind-ds"
+WORSE_ADVICE = "Take RUN/best, or train again with a lower --lr or fewer steps."
 LINES_AT_ONCE = 10_000
 Record = dict[str, Any]
 # Each metric's value at every step, with NaN where it has none. Far smaller than the records.

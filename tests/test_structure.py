@@ -9,11 +9,11 @@ PACKAGE = ROOT / "minimind_ds"
 # Lowest first. A part may import from itself and from lower lines.
 LAYERS = [
     ["errors", "interrupts", "terminal"],
-    ["files", "hub"],
+    ["files", "hub", "worker"],
     ["run_files"],
     ["config"],
     ["data", "model", "runtime"],
-    ["inference"],
+    ["inference", "rewards"],
     ["objectives"],
     ["train", "export"],
     ["tools"],

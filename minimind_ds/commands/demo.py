@@ -8,6 +8,7 @@ from minimind_ds.config.settings import Settings, TrainSettings
 from minimind_ds.config.units import Count
 from minimind_ds.errors import Paused
 from minimind_ds.files import default_cache_dir
+from minimind_ds.terminal import printable
 
 PROMPTS = ("Return the", "This module provides")
 
@@ -46,6 +47,6 @@ def run(flags: Flags) -> int:
 
         model, sampling = LoadedModel(str(flags.out)), Sampling(max_new_tokens=60, temperature=0.6)
         for prompt in PROMPTS:
-            print(f"\nsample: {prompt}{''.join(model.continue_text(prompt, sampling, seed=0))}")
+            print(printable(f"\nsample: {prompt}{''.join(model.continue_text(prompt, sampling, seed=0))}"))
         print(f"\nThe curves are in {flags.out / 'report.html'}")
     return 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pydantic import Field, PositiveInt, model_validator
 from tyro.conf import Positional
 
-from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
+from minimind_ds.commands.output import JsonFlag, note, print_json, print_table, warn
 from minimind_ds.config.settings import CacheSettings
 
 
@@ -36,12 +36,10 @@ class Flags(CacheSettings):
 
 
 def _print_scores(flags: Flags) -> None:
-    from minimind_ds.inference.loaded_model import tokenizer_of
-    from minimind_ds.model.folder import open_model
+    from minimind_ds.inference.loaded_model import open_with_tokenizer
     from minimind_ds.tools.scores import score
 
-    model = open_model(flags.model)
-    scores = score(model, tokenizer_of(model, flags.tokenizer), flags.tasks, flags, note)
+    scores = score(*open_with_tokenizer(flags.model, flags.tokenizer, warn), flags.tasks, flags, note)
     if flags.as_json:
         print_json({"scores": scores})
         return
@@ -65,7 +63,11 @@ def run(flags: Flags) -> int:
     from minimind_ds.tools.evaluate import evaluate_saved
 
     figures = evaluate_saved(
-        LoadedModel(flags.model, flags.tokenizer), flags.data, Cache(flags, note), flags.max_seq_len, flags.reference
+        LoadedModel(flags.model, flags.tokenizer, warn),
+        flags.data,
+        Cache(flags, note),
+        flags.max_seq_len,
+        flags.reference,
     )
     if flags.as_json:
         print_json(figures)

@@ -8,6 +8,7 @@ from typing import Literal
 from pydantic import PositiveInt
 from tyro.conf import Positional
 
+from minimind_ds.commands.output import warn
 from minimind_ds.config.settings import Settings
 from minimind_ds.errors import InputError
 
@@ -32,16 +33,16 @@ class Flags(Settings):
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     from minimind_ds.export.formats import export, with_longer_context
-    from minimind_ds.inference.loaded_model import tokenizer_of
-    from minimind_ds.model.folder import open_model
+    from minimind_ds.inference.loaded_model import open_with_tokenizer
 
     ending = flags.out.suffix.lower()[1:]
     if not flags.format and ending.isalpha() and ending not in ("gguf", "pth"):
         raise InputError(
             f"--out {flags.out} ends in neither .gguf nor .pth. For a folder of that name, pass --format hf."
         )
-    model, kind = open_model(flags.model), flags.format or (ending if ending.isalpha() else "hf")
+    model, tokenizer = open_with_tokenizer(flags.model, flags.tokenizer, warn)
+    kind = flags.format or (ending if ending.isalpha() else "hf")
     if flags.yarn_context:
         model = with_longer_context(model, flags.yarn_context)
-    print("\n".join(export(model, tokenizer_of(model, flags.tokenizer), kind, flags.dtype, flags.out)))
+    print("\n".join(export(model, tokenizer, kind, flags.dtype, flags.out)))
     return 0

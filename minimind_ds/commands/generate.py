@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
 from tyro.conf import Positional
 
-from minimind_ds.commands.output import note
+from minimind_ds.commands.output import note, warn
 from minimind_ds.config.settings import Settings
 from minimind_ds.terminal import printable
 
@@ -67,14 +67,16 @@ def run(flags: Flags) -> int:
     from minimind_ds.inference.generator import Sampling
     from minimind_ds.inference.loaded_model import LoadedModel
 
-    model = LoadedModel(flags.model, flags.tokenizer, lambda warning: note(f"\nwarning: {warning}"))
+    model = LoadedModel(flags.model, flags.tokenizer, warn)
     sampling = Sampling(flags.max_new_tokens, flags.temperature, flags.top_k, flags.top_p)
     prompt = _valid_unicode(flags.prompt or "")
     trained_on = model.saved.trained_on
     if trained_on and trained_on.uses_chat_template != flags.chat:
         note("note: this model was not fine-tuned to chat" if flags.chat else "note: this model is meant for --chat")
     if not flags.chat:
-        print(prompt, end="")
+        if flags.system:
+            warn("--system has no effect without --chat")
+        print(printable(prompt), end="")
         _print_stream(model.continue_text(prompt, sampling, flags.seed))
         return 0
     opening = [{"role": "system", "content": _valid_unicode(flags.system)}] if flags.system else []

@@ -20,6 +20,11 @@ def note(message: str) -> None:
     print(printable(message), file=sys.stderr, flush=True)
 
 
+def warn(message: str) -> None:
+    """As `note`, marked as a warning."""
+    note(f"warning: {message}")
+
+
 def _finite(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _finite(item) for key, item in value.items()}

@@ -6,9 +6,10 @@ from pathlib import Path
 
 from tyro.conf import Positional
 
-from minimind_ds.commands.output import JsonFlag, note, print_json
+from minimind_ds.commands.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import Settings
 from minimind_ds.errors import InputError
+from minimind_ds.terminal import printable
 
 
 class Flags(Settings):
@@ -33,14 +34,18 @@ def run(flags: Flags) -> int:
     runs = write_report(flags.runs, out)
     if flags.as_json:
         troubles = {str(run.folder): dict(run.troubles) for run in runs}
-        print_json({"report": out, "troubles": troubles, "warnings": comparison_warnings(runs)})
+        figures = {str(run.folder): run.figures() for run in runs}
+        print_json({"report": out, "runs": figures, "troubles": troubles, "warnings": comparison_warnings(runs)})
         return 0
     for warning in comparison_warnings(runs):
         note(f"warning: {warning}")
+    headlines = [run.headline() for run in runs]
+    rows = [[name, *(headline[name] for headline in headlines)] for name in headlines[0]]
+    print_table([["", *(run.folder for run in runs)], *(row for row in rows if set(row[1:]) != {"-"})])
     for run in runs:
         if best := run.best_step():
             print(f"{run.folder}: step {best[0]} had the best held-out loss, {best[1]:.4f}")
         for trouble, advice in run.troubles:
-            print(f"{run.folder}: {trouble}. {advice}")
+            print(printable(f"{run.folder}: {trouble}. {advice}"))
     print(f"wrote {out}")
     return 0

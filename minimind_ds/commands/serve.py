@@ -10,13 +10,14 @@ from pathlib import Path
 from pydantic import Field
 from tyro.conf import Positional
 
-from minimind_ds.commands.output import note
+from minimind_ds.commands.output import note, warn
 from minimind_ds.config.settings import Settings
 from minimind_ds.errors import InputError
 from minimind_ds.files import default_cache_dir
 
 SERVER = "llama-server"
-MAX_CONTEXT = 32768  # the server allocates all of it at once
+MAX_CONTEXT = 32768  # for all requests together; the server allocates it at once
+MAX_SLOTS = 4
 
 
 class Flags(Settings):
@@ -51,19 +52,21 @@ def run(flags: Flags) -> int:
         )
     _require_free_port(flags.host, flags.port)
     from minimind_ds.export.formats import cached_gguf
-    from minimind_ds.inference.loaded_model import tokenizer_of
-    from minimind_ds.model.folder import open_model
+    from minimind_ds.inference.loaded_model import may_chat, open_with_tokenizer
 
-    model = open_model(flags.model)
-    file = cached_gguf(model, tokenizer_of(model, flags.tokenizer), flags.cache_dir or default_cache_dir())
-    if not model.may_chat:
+    model, tokenizer = open_with_tokenizer(flags.model, flags.tokenizer, warn)
+    file = cached_gguf(model, tokenizer, flags.cache_dir or default_cache_dir())
+    if not may_chat(model, tokenizer):
         note("note: this model was not fine-tuned to chat; /v1/completions continues a text")
     note(f"serving {flags.model} at http://{flags.host}:{flags.port}, with the API under /v1")
+    context = min(MAX_CONTEXT, model.context_length)
+    slots = min(MAX_SLOTS, MAX_CONTEXT // context)  # further requests wait for one
     options = {
         "--model": file,
         "--alias": Path(flags.model).absolute().name,
         "--host": flags.host,
         "--port": flags.port,
-        "--ctx-size": min(MAX_CONTEXT, model.context_length),
+        "--ctx-size": slots * context,  # the slots divide it
+        "--parallel": slots,
     }
     os.execv(program, [program, "--jinja", *(str(word) for option in options.items() for word in option)])

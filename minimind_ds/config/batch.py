@@ -27,11 +27,12 @@ class BatchSize:
     rows_per_step: int
     micro_batch_cap: int
     ranks: int
+    rows_each: int = 1  # the most rows that one of the step's rows becomes, as a prompt does with its replies
 
     @property
     def rows_per_rank(self) -> int:
         """On the fullest rank."""
-        return ceil_div(self.rows_per_step, self.ranks)
+        return ceil_div(self.rows_per_step * self.rows_each, self.ranks)
 
     @property
     def accumulation_steps(self) -> int:
@@ -55,6 +56,8 @@ class BatchSize:
         """The arithmetic, in words."""
         product = self.micro_batch_size * self.accumulation_steps * self.ranks
         terms = f"micro-batch {self.micro_batch_size} x accumulation {self.accumulation_steps} x ranks {self.ranks}"
+        if self.rows_each > 1:
+            return f"{self.rows_per_step} prompts a step, whose replies fill at most {terms}"
         filler = f", less {product - self.rows_per_step} of filler" if product != self.rows_per_step else ""
         return f"{self.rows_in_words} a step = {terms}{filler}"
 

@@ -9,6 +9,7 @@ from typing import Any, Literal
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.lora import ATTENTION_PROJECTIONS, PROJECTIONS, Lora
 from minimind_ds.config.settings import DEPENDENTS, MethodSettings
+from minimind_ds.config.watch import Watch
 from minimind_ds.errors import InputError
 
 ObjectiveName = Literal["next token", "DPO", "distillation", "GRPO"]
@@ -17,6 +18,20 @@ OPTIONS: dict[ObjectiveName, tuple[str, ...]] = {
     "DPO": ("dpo_beta", "dpo_loss"),
     "distillation": DEPENDENTS["teacher"],
     "GRPO": DEPENDENTS["reward"],
+}
+WATCHES: dict[ObjectiveName, Watch] = {
+    # DPO's own loss falls even as the model is ruined, so long as the rejected replies suffer more.
+    "DPO": Watch("chosen_loss", "loss on the chosen replies", tolerance=0.1),
+    # GRPO's loss stays near 0 however the model fares, and its entropy may rise or fall for good reasons.
+    "GRPO": Watch(
+        "reward",
+        "reward",
+        higher_is_better=True,
+        tolerance=0,
+        margin_share=0.5,
+        least_margin=0,
+        deviation="reward_deviation",
+    ),
 }
 
 
@@ -75,6 +90,11 @@ class Method:
             )
         targets = tuple(name for name in self.lora.targets if name in ATTENTION_PROJECTIONS)
         return replace(self, lora=replace(self.lora, targets=targets))
+
+    @property
+    def watch(self) -> Watch:
+        """What the guards judge the model by."""
+        return WATCHES.get(self.objective, Watch())
 
     @property
     def has_reference(self) -> bool:

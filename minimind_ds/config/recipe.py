@@ -17,7 +17,7 @@ LengthUnit = Literal["steps", "epochs", "tokens"]
 OPTIMIZERS: dict[str, OptimizerName] = {"Adam": "adamw", "AdamW": "adamw", "Muon": "muon"}
 SCHEDULERS: dict[str, ScheduleName] = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
 
-VERSION = 2
+VERSION = 3
 MAX_WARMUP_STEPS = 500
 WSD_DECAY_SHARE = 0.4
 

@@ -23,7 +23,7 @@ from pydantic import (
 from minimind_ds.config.field_template import field_names
 from minimind_ds.config.lora import Projection
 from minimind_ds.config.settings_file import flags_of_run, read_flags
-from minimind_ds.config.units import Count, CountOrAuto, Memory, Seconds
+from minimind_ds.config.units import Count, CountOrAuto, Memory, Seconds, Weights
 from minimind_ds.run_files import RUN
 
 Batching = Literal["packed", "bucketed", "padded"]
@@ -31,6 +31,7 @@ OptimizerName = Literal["adamw", "muon"]
 ScheduleName = Literal["cosine", "linear", "wsd", "constant"]
 RateScaling = Literal["none", "linear", "sqrt"]
 PrecisionFlag = Literal["auto", "bf16", "fp16", "fp32"]
+MIN_DATA_SHARE = 1e-12
 # Each group sets one thing.
 RIVALS = (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step"))
 WAYS_TO_READ = ("text_field", "text_template", "prompt_template")
@@ -48,10 +49,6 @@ def _text(value: Any) -> Any:
 
 def _several(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
-
-
-def _are_several(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) > 1
 
 
 def _whole_if_possible(value: float) -> float:
@@ -111,8 +108,8 @@ class ReadSettings(Settings):
 
     @model_validator(mode="after")
     def _one_way_to_read(self) -> ReadSettings:
-        needs_no_reply = self.prompt_template and getattr(self, "reward", None)
-        if (self.prompt_template is None) != (self.reply_template is None) and not needs_no_reply:
+        # For prompts, each is of use alone: one builds the question, the other the right answer.
+        if (self.prompt_template is None) != (self.reply_template is None) and not getattr(self, "reward", None):
             raise ValueError("--prompt-template and --reply-template go together")
         ways = [flag_name(name) for name in WAYS_TO_READ if getattr(self, name)]
         if len(ways) > 1:
@@ -187,8 +184,8 @@ class JobSettings(MethodSettings, CacheSettings):
     """A DeepSpeed JSON file, or the name of a shipped one."""
     data: Names = Field(default_factory=list)
     """Training data: files, folders, globs, or one prepared store."""
-    data_weights: list[PositiveFloat] = Field(default_factory=list)
-    """One for each --data entry: its share of the target tokens, such as 0.8 0.2. A small source repeats."""
+    data_weights: Weights = Field(default_factory=list)
+    """Each --data entry's share of the target tokens or of the pairs, such as 0.8 0.2. A small source repeats."""
     valid: Names = Field(default_factory=list)
     """Held-out data. Without it a small part of --data is held out."""
     model: Name | None = None
@@ -229,8 +226,8 @@ class JobSettings(MethodSettings, CacheSettings):
     """Steps over which the rate rises to its peak. Default: 2% of the run for pretraining, else 10%."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Seeds the weights and the order of the data. Default: 0."""
-    recipe_version: Literal[1, 2] | None = None
-    """Only to repeat an old result: 1 has the first release's rates, first weights and order of the data."""
+    recipe_version: Annotated[int, Field(ge=1, le=3)] | None = None
+    """Only to repeat an old result: 1 or 2 has the defaults and the order of the data of that release."""
     lr_scaling: RateScaling | None = None
     """Scale the rate with the step size. Default: none."""
     lr_reference_tokens: Count | None = None
@@ -257,12 +254,18 @@ class JobSettings(MethodSettings, CacheSettings):
         """A flag also replaces the saved ones that set the same thing."""
         replaced: set[str] = set()
         # A mixture's files may lie elsewhere now, and keep their weights. One source alone is no mixture.
-        if "data" in given and not (_are_several(given["data"]) and _are_several(saved.get("data_weights"))):
+        if "data" in given and not all(len(_several(flags.get("data") or [])) > 1 for flags in (given, saved)):
             replaced.add("data_weights")
         for rivals in (*RIVALS, (*WAYS_TO_READ, "reply_template")):
             if any(given.get(name) is not None for name in rivals):
                 replaced.update(rivals)
         return {name: saved[name] for name in saved if name in cls.model_fields and name not in replaced} | given
+
+    @property
+    def data_shares(self) -> list[float]:
+        """--data-weights, adding up to 1. They are rounded, so that 8 2 is the same as 0.8 0.2."""
+        weights = [weight / max(self.data_weights) for weight in self.data_weights]  # their own sum could overflow
+        return [float(f"{weight / sum(weights):.9g}") for weight in weights]
 
     @model_validator(mode="after")
     def _one_weight_a_source(self) -> JobSettings:
@@ -270,6 +273,10 @@ class JobSettings(MethodSettings, CacheSettings):
             raise ValueError(
                 f"--data has {len(self.data)} entries and --data-weights {len(self.data_weights)}. "
                 "Give one weight for each entry, and quote a glob so that it stays one entry."
+            )
+        if min(self.data_shares, default=1) < MIN_DATA_SHARE:
+            raise ValueError(
+                f"--data-weights {min(self.data_weights):g} is too small beside the others to ever be drawn"
             )
         return self
 
@@ -327,7 +334,9 @@ class TrainSettings(JobSettings):
     """Report when the held-out perplexity first falls to this."""
     stop_at_target: bool = False
     """End the run at --target-perplexity."""
-    report_to: list[Literal["tensorboard", "wandb", "swanlab", "none"]] = ["tensorboard"]
+    report_to: Annotated[list[Literal["tensorboard", "wandb", "swanlab", "none"]], BeforeValidator(_several)] = [
+        "tensorboard"
+    ]
     """Where curves go besides metrics.jsonl."""
 
     @model_validator(mode="after")

@@ -42,7 +42,9 @@ def read_flags(path: Path, known: Mapping[str, FieldInfo]) -> Flags:
             raise InputError(f"{path}: there is no setting {name}{suggestion(name, set(known) - {'settings'})}")
         if any(isinstance(item, dict | list) for item in (value if type(value) is list else [value])):
             raise InputError(f"{path}: {name} must be one value, or a list of them")
-        if isinstance(value, bool) and known[name].annotation is not bool:  # else true would pass for 1
+        if (isinstance(value, bool) or str(value).lower() in ("true", "false", "yes")) and known[
+            name
+        ].annotation is not bool:
             raise InputError(f"{path}: {name} takes a value, not true or false")
     return {name: value for name, value in pairs if value is not None}
 
@@ -51,11 +53,21 @@ class _Pairs(list[tuple[Any, Any]]):
     """A mapping in which a key that is given twice still shows."""
 
 
-class _YamlLoader(yaml.SafeLoader):
-    pass
+class _YamlLoader(yaml.BaseLoader):
+    """Leaves each value as text, to be read as a flag's is. To YAML itself 010 is eight, and 1:30 is ninety."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        return _Pairs(self.construct_pairs(node, True))
+
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        if "python/" in node.tag:
+            raise yaml.YAMLError(f"the tag {node.tag} asks for a Python object")
+        return super().construct_object(node, deep)
+
+    def construct_scalar(self, node: Any) -> Any:
+        return None if node.style is None and node.value in ("", "~", "null", "Null", "NULL") else node.value
 
 
-_YamlLoader.add_constructor("tag:yaml.org,2002:map", lambda loader, node: _Pairs(loader.construct_pairs(node, True)))
 PARSERS = {
     ".toml": lambda text: _Pairs(tomli.loads(text).items()),
     ".json": lambda text: hjson.loads(text, object_pairs_hook=_Pairs),

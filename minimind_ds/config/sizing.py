@@ -95,6 +95,17 @@ def new(settings: JobSettings, file: DeepSpeedFile, ranks: int, epoch: Epoch, st
     return Sizing(size, _run_size(length, rows, epoch), by_rule=True, reasons=reasons)
 
 
+def few_steps_warning(sized: Sizing, stage: Stage) -> str | None:
+    """For a small data set under a step that a file or a flag has fixed."""
+    run = sized.run
+    if sized.by_rule or run.length.unit == "steps" or run.steps >= stage.min_steps / 2:
+        return None
+    return (
+        f"steps of {run.tokens_per_step:,} tokens leave this run only {run.steps}, and {stage.name} needs about "
+        f"{stage.min_steps} to learn. --tokens-per-step auto chooses a step and a length that give enough."
+    )
+
+
 def step_size_warning(run: RunSize, width: int, stage: Stage) -> str | None:
     """For a step far from the one that "auto" takes. A length in steps grows with the step, so nothing suits it."""
     suited = auto.rows_per_step(run.positions, run.max_seq_len, width, stage.optimizer) * run.max_seq_len

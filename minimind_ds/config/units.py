@@ -50,6 +50,20 @@ def parse_size(value: Any) -> Any:
     return _quantity(value, SIZE_UNITS, "600MB or 1.5GB")
 
 
+def parse_weights(value: Any) -> Any:
+    """Such as 0.7 0.3, 0.7,0.3, 7:3 or 70% 30%."""
+    words = []
+    for item in value if isinstance(value, list | tuple) else [value]:
+        words += re.findall(r"[^\s,，:]+", item) if isinstance(item, str) else [item]
+    try:
+        return [
+            float(word.removesuffix("%")) / (100 if word.endswith("%") else 1) if isinstance(word, str) else word
+            for word in words
+        ]
+    except ValueError:
+        raise ValueError("write numbers, like 0.7 0.3 or 70% 30%") from None
+
+
 def _count_or_auto(value: Any) -> Any:
     if isinstance(value, str) and value.strip().lower() == "auto":
         return "auto"
@@ -75,6 +89,17 @@ CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto), _
 Size = Annotated[float, Field(gt=0), BeforeValidator(parse_size), _flag("SIZE")]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _flag("TIME")]
 Memory = Annotated[float, Field(gt=0), BeforeValidator(parse_memory), _flag("SHARE|SIZE")]
+Weights = Annotated[
+    list[Annotated[float, Field(gt=0)]],
+    BeforeValidator(parse_weights),
+    PrimitiveConstructorSpec(
+        nargs="*",
+        metavar="X [X ...]",
+        instance_from_str=list,
+        is_instance=lambda value: isinstance(value, list),
+        str_from_instance=lambda values: list(map(str, values)),
+    ),
+]
 
 
 def show_count(count: float) -> str:

@@ -13,13 +13,13 @@ from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError, first_line
 from minimind_ds.files import atomic_file, atomic_folder, json_digest, locked
+from minimind_ds.inference.loaded_model import may_chat
 from minimind_ds.model.folder import LINEAGE, SavedModel, write_checksums, write_model_folder
 from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.shape import ModelShape, RopeScaling
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
-UPSTREAM_YARN_POSITIONS = 2048  # what upstream takes its models to be trained on
 # The first of each is the default.
 FORMAT_DTYPES = {"hf": ("f32", "f16", "bf16"), "pth": ("f16", "f32", "bf16"), "gguf": ("f16", "q8_0", "f32")}
 UPSTREAM_GENERATION = {
@@ -30,7 +30,7 @@ UPSTREAM_GENERATION = {
 
 def with_longer_context(model: SavedModel, positions: int) -> SavedModel:
     """By YaRN with no training, and as upstream does it: attention is not sharpened."""
-    trained = UPSTREAM_YARN_POSITIONS if model.path.is_file() else model.context_length
+    trained = model.context_length
     if model.shape.rope_scaling:
         raise InputError(f"{model.path} has {model.shape.rope_scaling.rope_type} RoPE scaling already")
     if positions <= trained:
@@ -59,8 +59,16 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
 
 def cached_gguf(model: SavedModel, tokenizer: Tokenizer, cache_dir: Path) -> Path:
     """The model in f16, exported once."""
-    content = [model.digest(), model.shape.to_dict(), model.may_chat, tokenizer.fingerprint, tokenizer.chat_template]
-    path = cache_dir / "served" / f"{json_digest([__version__, *content])[:24]}.gguf"
+    content = [
+        model.digest(),
+        model.shape.to_dict(),
+        may_chat(model, tokenizer),
+        tokenizer.fingerprint,
+        tokenizer.chat_template,
+    ]
+    path = (
+        cache_dir / "served" / f"{json_digest([__version__, tokenizer.bos_id, tokenizer.adds_bos, *content])[:24]}.gguf"
+    )
     with locked(path):
         if not path.is_file():
             export(model, tokenizer, "gguf", "f16", path)
@@ -81,8 +89,9 @@ def _write(model: SavedModel, weights: Weights, tokenizer: Tokenizer, kind: str,
         return _write_upstream(out, model.shape, weights, tokenizer)
     with atomic_folder(out) as folder:
         trained = {key: value for key, value in model.trained.items() if key not in LINEAGE}
-        stop_ids = stop_ids_of(tokenizer, model.may_chat)
-        write_model_folder(folder, model.shape, weights, tokenizer, stop_ids, trained)
+        with_template = bool(model.trained_on) or may_chat(model, tokenizer)  # else ours would pass for its own
+        stop_ids = stop_ids_of(tokenizer, may_chat(model, tokenizer))
+        write_model_folder(folder, model.shape, weights, tokenizer, stop_ids, trained, with_template)
         write_checksums(folder)
     return [f"wrote {out} for transformers, in {dtype}"]
 

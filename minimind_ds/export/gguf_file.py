@@ -16,6 +16,7 @@ from minimind_ds.data.tokenize.chat import ChatFormat, stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import BYTE_TOKEN, Tokenizer
 from minimind_ds.errors import InputError, missing_extra
 from minimind_ds.files import atomic_file
+from minimind_ds.inference.loaded_model import may_chat
 from minimind_ds.model.folder import SavedModel
 from minimind_ds.model.hf_config import usual_attention_factor
 from minimind_ds.model.layers import Weights
@@ -56,7 +57,10 @@ def write_gguf(path: Path, model: SavedModel, weights: Weights, tokenizer: Token
         writer.add_rope_freq_base(shape.rope_theta)
         writer.add_layer_norm_rms_eps(shape.eps)
         writer.add_vocab_size(shape.vocab_size)
-        _add_tokenizer(writer, tokenizer, shape.vocab_size, model.may_chat)
+        is_chat = may_chat(model, tokenizer)
+        _add_tokenizer(writer, tokenizer, shape.vocab_size, is_chat)
+        # Our documents start with BOS, and a chat template writes its own opening. Another's tokenizer says for itself.
+        writer.add_add_bos_token(not is_chat if model.trained_on else tokenizer.adds_bos)
         _add_rope_scaling(writer, shape)
         _add_experts(writer, shape)
         for name, tensor in _tensors(weights, shape):
@@ -150,7 +154,7 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, is_chat: 
         types[added["id"]] = kinds.CONTROL if added["special"] else kinds.USER_DEFINED
     if tokenizer.is_byte_level:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_pre_tokenizer_name(spec))
+        writer.add_tokenizer_pre(_pre_tokenizer_name(tokenizer))
         writer.add_token_merges([" ".join(pair) for pair in merges])
     else:
         _add_sentencepiece(writer, spec, tokens, merges)
@@ -158,9 +162,7 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, is_chat: 
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     writer.add_bos_token_id(tokenizer.bos_id)
-    writer.add_eos_token_id(tokenizer.eos_id)
-    # A document starts with BOS; a chat template writes its own opening.
-    writer.add_add_bos_token(not is_chat)
+    writer.add_eos_token_id(tokenizer.eos_id if is_chat else tokenizer.text_end_id)
     writer.add_add_eos_token(False)
     if is_chat:
         writer.add_chat_template(tokenizer.chat_template)
@@ -184,8 +186,9 @@ def _add_sentencepiece(writer: Any, spec: dict[str, Any], tokens: list[str], mer
         writer.add_unk_token_id(tokens.index(unknown))
 
 
-def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
+def _pre_tokenizer_name(tokenizer: Tokenizer) -> str:
     """llama.cpp knows word splitters only by name. A wrong name would give other ids with no error."""
+    spec = tokenizer.spec
     splitter = spec["pre_tokenizer"] or {}
     steps = splitter.get("pretokenizers", [splitter])
     kinds, last = [step.get("type") for step in steps], steps[-1]
@@ -194,7 +197,7 @@ def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
             return "gpt-2"
         if kinds == ["Digits", "ByteLevel"] and steps[0]["individual_digits"]:
             return "smollm"
-        if kinds == ["Split", "ByteLevel"] and r"?\p{L}+|\p{N}| ?" in steps[0]["pattern"].get("Regex", ""):
+        if tokenizer.splits_as_qwen2:
             return "qwen2"
         if (
             kinds == ["Split", "ByteLevel"]
@@ -208,7 +211,7 @@ def _pre_tokenizer_name(spec: dict[str, Any]) -> str:
 def modelfile(gguf_name: str, model: SavedModel, tokenizer: Tokenizer) -> str:
     """The text of ollama's Modelfile."""
     lines = [f"FROM {json.dumps('./' + gguf_name, ensure_ascii=False)}"]
-    if not model.may_chat:
+    if not may_chat(model, tokenizer):
         lines.append('TEMPLATE """{{ .Prompt }}"""')
     else:
         chat = ChatFormat(tokenizer)

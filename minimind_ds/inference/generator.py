@@ -15,6 +15,7 @@ from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.transformer import Transformer
 
 MAX_IDLE_SHARE = 0.125
+GREEDY_BELOW = 1e-6  # dividing by a lower temperature could overflow
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,9 @@ class KeyValueCache:
             # Prompts are padded on the right, where causal attention does not look. New tokens overwrite the padding.
             self._cache = keys.new_zeros(2, rows, kv_heads, self._capacity, head_dim)
             self._cache[:, :, :, :length] = fresh
-            mixed = F.scaled_dot_product_attention(queries, *self._in_use(), is_causal=True, enable_gqa=True)
+            # Repeated, since with enable_gqa all but FlashAttention fall back to a kernel of quadratic memory.
+            keys, values = (part.repeat_interleave(queries.shape[1] // kv_heads, dim=1) for part in fresh)
+            mixed = F.scaled_dot_product_attention(queries, keys, values, is_causal=True)
         else:
             position = bounds.positions[:, :, None, None]  # [rows, 1, 1, 1]
             self._cache.scatter_(3, position.expand_as(fresh), fresh)
@@ -92,7 +95,7 @@ def _draw_from_all(logits: Tensor, temperature: float, generators: Sequence[torc
 
 def choose(logits: Tensor, sampling: Sampling, generators: Sequence[torch.Generator]) -> list[int]:
     """A token for each row of `logits` [rows, vocabulary], drawn with that row's generator."""
-    if sampling.temperature == 0:
+    if sampling.temperature < GREEDY_BELOW:
         return logits.argmax(-1).tolist()
     if not sampling.top_k and sampling.top_p == 1:
         return _draw_from_all(logits, sampling.temperature, generators)

@@ -28,6 +28,19 @@ def tokenizer_of(model: SavedModel, given: str | None) -> Tokenizer:
     return tokenizer
 
 
+def open_with_tokenizer(name: str, tokenizer: str | None, warn: Callable[[str], None]) -> tuple[SavedModel, Tokenizer]:
+    """For a command that puts a model to use."""
+    model = open_model(name)
+    if model.caveat:
+        warn(model.caveat)
+    return model, tokenizer_of(model, tokenizer)
+
+
+def may_chat(model: SavedModel, tokenizer: Tokenizer) -> bool:
+    """Whether the model is meant to be used through a chat template."""
+    return model.may_chat(has_template=tokenizer.own_chat_template is not None)
+
+
 class LoadedModel:
     """A model in fp32 on the first GPU, or on the CPU."""
 
@@ -35,8 +48,7 @@ class LoadedModel:
         self, name: str, tokenizer: str | None = None, warn: Callable[[str], None] = lambda text: None
     ) -> None:
         self._warn = warn
-        self.saved = open_model(name)
-        self.tokenizer = tokenizer_of(self.saved, tokenizer)
+        self.saved, self.tokenizer = open_with_tokenizer(name, tokenizer, warn)
         self.model = Transformer(self.saved.shape, self.saved.weights(), devices.pick())
         self.model.use(ComputePath(chunked_head=True))
 

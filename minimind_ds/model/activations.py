@@ -49,7 +49,7 @@ def head_bytes(shape: ModelShape, tokens: int, value_bytes: int, device_type: st
 def saved_bytes(shape: ModelShape, rows: int, length: int, device: torch.device, dtype: torch.dtype) -> int:
     """What autograd really keeps on this device's fast path, weights and their 16-bit copies aside."""
     model = Transformer(shape, initial_weights(shape, 0)).to(device)
-    model.use(ComputePath(attention.fastest(device, dtype, compiled=True), compiled=True, chunked_head=True))
+    model.use(ComputePath(attention.fastest(device, dtype, True, shape.head_dim), compiled=True, chunked_head=True))
     weight_sizes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
     storages: dict[int, int] = {}
 

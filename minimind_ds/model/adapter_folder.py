@@ -12,7 +12,7 @@ from minimind_ds.config.lora import Lora
 from minimind_ds.errors import InputError
 from minimind_ds.files import read_json
 from minimind_ds.model.adapters import A, B, merged
-from minimind_ds.model.layers import Weights
+from minimind_ds.model.layers import HEAD, Weights
 
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."
@@ -66,6 +66,14 @@ def read_adapters(folder: Path) -> Weights:
 def with_adapters_of(folder: Path, base: Weights) -> Weights:
     """`base`, with the folder's adapters merged into it."""
     adapters = read_adapters(folder)
+    if HEAD in base:  # a head of its own is a projection like any other. PEFT saves its frozen weight too.
+        adapters.pop("lm_head.base_layer.weight", None)
+    unmergeable = ["embed_tokens"] if HEAD in base else ["embed_tokens", "lm_head"]
+    if on_vocabulary := sorted({part for name in adapters for part in unmergeable if part in name}):
+        raise InputError(
+            f"the adapter in {folder} changes {' and '.join(on_vocabulary)}, which is the embedding or tied to it. We "
+            "cannot merge that. Merge it with PEFT's merge_and_unload, and name the result."
+        )
     for name in adapters:
         projection = name.removesuffix(A).removesuffix(B)
         down, up, weight = adapters.get(projection + A), adapters.get(projection + B), base.get(f"{projection}weight")

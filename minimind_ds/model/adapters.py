@@ -24,6 +24,8 @@ class _Stack(Layer):
     def __init__(self, rows: dict[str, int], columns: int) -> None:
         super().__init__(sum(rows.values()), columns)
         self.rows = rows
+        # For `forward`. The names hold the layer's number, so reading them would compile each layer anew.
+        self.sizes = list(rows.values())
 
     def saved_shapes(self, path: str) -> dict[str, torch.Size]:
         return {name: torch.Size([rows, self.weight_shape[1]]) for name, rows in self.rows.items()}
@@ -47,7 +49,7 @@ class _Up(_Stack):
 
     def forward(self, low: Tensor) -> list[Tensor]:
         """[..., projections x rank] to each projection's [..., outputs]."""
-        parts = zip(low.chunk(len(self.rows), dim=-1), self.weight.split(list(self.rows.values())), strict=True)
+        parts = zip(low.chunk(len(self.sizes), dim=-1), self.weight.split(self.sizes), strict=True)
         return [F.linear(part, weight) for part, weight in parts]
 
 

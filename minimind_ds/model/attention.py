@@ -15,6 +15,7 @@ from torch import Tensor
 
 QUERY_BLOCK = 128
 MAX_QUERY_BLOCKS = 4
+MAX_FLASH_HEAD_DIM = 256
 
 
 class DocumentBounds(NamedTuple):
@@ -75,9 +76,9 @@ def varlen(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
     return mixed.view(queries.shape)
 
 
-def fastest(device: torch.device, dtype: torch.dtype, compiled: bool) -> Kernel:
+def fastest(device: torch.device, dtype: torch.dtype, compiled: bool, head_dim: int) -> Kernel:
     """The kernel to try first."""
     if device.type == "cpu":
         return matmul if compiled else plain
     has_flash_attention = dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
-    return varlen if has_flash_attention else plain
+    return varlen if has_flash_attention and head_dim % 8 == 0 and head_dim <= MAX_FLASH_HEAD_DIM else plain

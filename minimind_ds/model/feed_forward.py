@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minimind_ds.model.grouped_matmul import Grouping, group, grouped_linear
+from minimind_ds.model.grouped_matmul import Grouping, group, grouped_linear, way_for
 from minimind_ds.model.layers import FusedLinear, Layer, Linear
 from minimind_ds.model.shape import Experts
 
@@ -74,7 +74,7 @@ class RoutedExperts(nn.Module):
 
     def forward(self, x: Tensor, chosen: Tensor) -> Tensor:
         """`x` [tokens, hidden size] and `chosen` [tokens] to the shape of `x`."""
-        grouping = group(chosen, self.count)
+        grouping = group(chosen, self.count, way_for(x))
         by_expert = x.new_zeros(grouping.rows, x.shape[1]).index_copy(0, grouping.slots, x)
         outputs = self.down_proj(_swiglu(self.gate_up_proj(by_expert, grouping)), grouping)
         return outputs.index_select(0, grouping.slots)

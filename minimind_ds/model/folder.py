@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -37,6 +37,8 @@ FORMAT_VERSION = 1
 WEIGHTS, CHECKSUMS = "model.safetensors", "checksums.json"
 CHECKPOINT_STATE, OPTIMIZER = "state.json", "optimizer.safetensors"
 BEST, BASE = "best", "base"  # in a run folder
+START = "checkpoints/start"  # a copy of the run's first model, while that is its best and it keeps no base
+UPSTREAM_CONTEXT = 2048  # what upstream takes its models to be trained on
 ADAPTER_NOTES = "minimind_ds.json"  # what config.json has under OUR_KEY; PEFT warns of keys that it does not know
 OUR_KEY = "minimind_ds"
 LINEAGE = ("copy_of", "copied_from", "merged", "base_digest")  # under it: true of these very files, and of no export
@@ -48,9 +50,10 @@ class SavedModel:
 
     path: Path  # a model folder, or a .pth file
     shape: ModelShape
-    # For our own models: the row length and the kind of data that they were last trained on.
+    # For our own models: their context, and the row length and the kind of data that they were last trained on.
     trained: dict[str, Any]
     base: SavedModel | None = None  # if `path` is a PEFT folder
+    caveat: str | None = None  # what its user should know: that its run has not finished, or made it worse
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -73,17 +76,23 @@ class SavedModel:
         """None for other people's models."""
         return KINDS.get(self.trained.get("kind", ""))
 
-    @property
-    def may_chat(self) -> bool:
-        """False only if we know that it was trained on text alone."""
-        return self.trained_on is None or self.trained_on.uses_chat_template
+    def may_chat(self, has_template: bool) -> bool:
+        """Of another's model we know only whether its tokenizer has a chat template. A .pth does not even tell that."""
+        return self.trained_on.uses_chat_template if self.trained_on else has_template or self.path.is_file()
 
     @property
     def context_length(self) -> int:
         """The positions that it was trained on, or extended to."""
         if self.shape.rope_scaling:
             return self.shape.max_positions
-        return int(self.trained.get("max_seq_len", self.shape.max_positions))
+        return int(
+            self.trained.get("max_seq_len", UPSTREAM_CONTEXT if self.path.is_file() else self.shape.max_positions)
+        )
+
+    @property
+    def row_length(self) -> int | None:
+        """That of the run which made it. None for other people's models."""
+        return self.trained.get("row_length", self.trained.get("max_seq_len"))
 
     def length_warning(self, positions: int) -> str | None:
         """If that is more than it has seen."""
@@ -126,7 +135,14 @@ def resolve_best(name: str | Path) -> str | Path:
     step = read_json(checkpoints[0] / CHECKPOINT_STATE).get("state", {}).get("best_step")
     if step is None:
         raise InputError(f"the run in {run} has no held-out loss yet, and so no best step. Name {run} for its newest.")
-    return run / "checkpoints" / f"step-{step}"
+    return folder_of_step(run, step)
+
+
+def folder_of_step(run: Path, step: int) -> Path:
+    """A step's checkpoint or, for step 0, the run's copy of the model that it began with."""
+    if step:
+        return run / "checkpoints" / f"step-{step}"
+    return run / BASE if kept_base(run / BASE) else run / START
 
 
 def open_model(name: str | Path, as_base: bool = False) -> SavedModel:
@@ -135,15 +151,7 @@ def open_model(name: str | Path, as_base: bool = False) -> SavedModel:
     if path.is_file() and path.suffix in (".pth", ".pt"):
         return SavedModel(path, infer_shape(read_pth(path), path), {})
     if (path / "run.json").is_file() or numbered_checkpoints(path):
-        finished = False
-        with suppress(InputError):  # the checkpoints do not need run.json
-            finished = read_json(path / "run.json").get("status") == "finished"
-        final = [path / "model"] if (path / "model").is_dir() else []
-        checkpoints = numbered_checkpoints(path)
-        candidates = [*final, *checkpoints] if finished else [*checkpoints, *final]
-        if not candidates:
-            raise InputError(f"the run in {path} has saved no model or checkpoint yet")
-        path = candidates[0]
+        return _open_run(path, as_base)
     if (path / ADAPTER_CONFIG).is_file() and not (path / WEIGHTS).is_file() and not as_base:
         return _open_adapter(path)
     if not (path / "config.json").is_file():
@@ -153,6 +161,24 @@ def open_model(name: str | Path, as_base: bool = False) -> SavedModel:
     if trained:
         require_format(trained, FORMAT_VERSION, path / "config.json")
     return SavedModel(path, read_shape(path / "config.json"), trained)
+
+
+def _open_run(run: Path, as_base: bool) -> SavedModel:
+    info = {}
+    with suppress(InputError):  # the checkpoints do not need run.json
+        info = read_json(run / "run.json")
+    finished = info.get("status") == "finished"
+    final = [run / "model"] if (run / "model").is_dir() else []
+    candidates = [*final, *numbered_checkpoints(run)] if finished else [*numbered_checkpoints(run), *final]
+    if not candidates:
+        raise InputError(f"the run in {run} has saved no model or checkpoint yet")
+    caveat = None
+    if not finished:
+        status = "failed" if info.get("status") == "failed" else "not finished"
+        caveat = f"the run in {run} has {status}, so this takes {candidates[0]}"
+    elif info.get("worse"):
+        caveat = f"the run in {run} made its model worse. Its best is {run / BEST}"
+    return replace(open_model(candidates[0], as_base), caveat=caveat)
 
 
 def kept_base(path: Path) -> Path | None:
@@ -218,7 +244,7 @@ class FolderTokenizer(Protocol):
 
     @property
     def bos_id(self) -> int: ...
-    def save(self, folder: Path) -> None: ...
+    def save(self, folder: Path, *, with_template: bool = True) -> None: ...
 
 
 def write_model_folder(
@@ -228,6 +254,7 @@ def write_model_folder(
     tokenizer: FolderTokenizer,
     stop_ids: list[int],
     trained: dict[str, Any],
+    with_template: bool = True,
 ) -> None:
     """Write all that transformers needs. Checkpoints, a run's final model and exports are all made here."""
     tokens = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids[0] if len(stop_ids) == 1 else stop_ids}
@@ -236,7 +263,7 @@ def write_model_folder(
     write_json(folder / "config.json", {**to_config(shape), **tokens, "torch_dtype": dtype, OUR_KEY: ours})
     write_json(folder / "generation_config.json", tokens)
     save_tensors(to_disk(weights, shape), folder / WEIGHTS)
-    tokenizer.save(folder)
+    tokenizer.save(folder, with_template=with_template)
 
 
 def write_adapter_folder(

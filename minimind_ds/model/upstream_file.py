@@ -34,6 +34,11 @@ def read_pth(path: Path) -> Weights:
 
 def infer_shape(weights: Weights, path: Path) -> ModelShape:
     """What the tensors do not tell is taken to be as upstream has it."""
+    if weights and all(".lora." in name for name in weights):
+        raise InputError(
+            f"{path} holds only upstream's LoRA matrices, and no model. Merge them into their base with upstream's "
+            "code, and name that file."
+        )
     router = weights.get(f"{FIRST_LAYER}mlp.gate.weight")
     feed_forward = "mlp.gate" if router is None else "mlp.experts.0.gate"
     try:

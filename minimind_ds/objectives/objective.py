@@ -34,12 +34,11 @@ class Objective(ABC):
     """
 
     name: str
-    watched = LOSS  # the sum whose mean rises when the model is wrecked; the divergence guard follows it
     frozen: FrozenModel | None = None  # a reference or a teacher
     routing_weights = GENTLE_WEIGHTS  # for a mixture of experts
 
     def prepare(self, step: Step, policy: Policy) -> Step:
-        """The step to train on. An objective with rollouts generates them here."""
+        """The step to train on. An objective with rollouts generates them here, and may raise `Paused`."""
         return step
 
     @abstractmethod
@@ -57,10 +56,6 @@ class Objective(ABC):
         """What the gradient is taken of. LOSS leaves out the routers' losses, so it compares with a dense model's."""
         for_routers = [weight * sums[name] for name, weight in self.routing_weights.items() if name in sums]
         return sum(for_routers, start=sums[LOSS])
-
-    def uninterrupted(self) -> Objective:
-        """One whose `prepare` no stop request cuts short, for a guard whose verdict may undo steps."""
-        return self
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         """For the checks before step 1: a sum over random tokens, through the kernels that `sums` uses."""

@@ -37,15 +37,20 @@ class Preference(Objective):
         by_policy = model.lm_head.log_probabilities(states, batch.targets)
         # Subtracted token by token: the difference of two long sums would lose its digits.
         rewards = self._beta * batch.sum_by_segment(by_policy - by_reference)  # [segments]
+        lengths = batch.sum_by_segment((batch.targets != IGNORE).float()).clamp(min=1)
         if self._per_token:
-            rewards = rewards / batch.sum_by_segment((batch.targets != IGNORE).float()).clamp(min=1)
+            rewards = rewards / lengths
         # A pair is two neighbouring segments, with the weights 1 and -1. Filler has 0.
         margins = (rewards * batch.segment_weights).view(-1, 2).sum(1)  # [pairs]
         is_pair = batch.segment_weights[0::2] != 0
+        is_chosen, is_rejected = batch.segment_weights > 0, batch.segment_weights < 0
         return {
             LOSS: (-F.logsigmoid(margins) * is_pair).sum(),
             "reward_margin": margins.sum(),
             "reward_accuracy": (margins > 0).float().sum(),
+            "chosen_reward": (rewards * is_chosen).sum(),
+            "rejected_reward": (rewards * is_rejected).sum(),
+            "chosen_loss": -(batch.sum_by_segment(by_policy) / lengths * is_chosen).sum(),  # cross-entropy a token
             **balance_sums(routings, batch, each_segment=0.5),
         }
 

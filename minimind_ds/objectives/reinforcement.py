@@ -21,9 +21,34 @@ from minimind_ds.objectives.rollouts import Group, Rollouts
 MIN_DEVIATION = 1e-4
 
 
-def advantages(rewards: list[float]) -> list[float]:
-    """How much better each reply is than its group's mean, in the group's (sample) standard deviations."""
-    return list((np.array(rewards) - np.mean(rewards)) / (np.std(rewards, ddof=1) + MIN_DEVIATION))
+def advantages(rewards: list[float | None]) -> list[float]:
+    """How much better each reply is than its group's mean, in the group's (sample) standard deviations.
+
+    A reply that no reward applies to is left out of the group, as in TRL.
+    """
+    scored = _scored(rewards)
+    if len(scored) < 2:
+        return [0.0] * len(rewards)
+    mean, deviation = np.mean(scored), np.std(scored, ddof=1) + MIN_DEVIATION
+    return [0.0 if reward is None else float((reward - mean) / deviation) for reward in rewards]
+
+
+def _scored(rewards: list[float | None]) -> list[float]:
+    return [reward for reward in rewards if reward is not None]
+
+
+def _figures(groups: list[Group]) -> dict[str, float]:
+    rewards = [reward for group in groups for reward in _scored(group.rewards)]
+    replies = [reply for group in groups for reply in group.replies]
+    logged = dict.fromkeys(name for group in groups for name in group.figures)
+    return {
+        "reward": float(np.mean(rewards or 0)),
+        "reward_deviation": float(np.std(rewards or 0)),
+        "reply_tokens": float(np.mean(list(map(len, replies)))),
+        "varied_groups": float(np.mean([len(set(_scored(group.rewards))) > 1 for group in groups])),
+        "unscored_share": 1 - len(rewards) / len(replies),
+        **{name: float(np.mean([one.figures[name] for one in groups if name in one.figures])) for name in logged},
+    }
 
 
 def _segments(group: Group) -> list[Segment]:
@@ -38,7 +63,6 @@ class Reinforcement(Objective):
     """The mean over a step's reply tokens of -advantage x probability ratio + kl_weight x KL(policy || reference)."""
 
     name = "GRPO"
-    watched = "entropy"  # the loss stays near 0 however the model fares, but gibberish is improbable even to itself
 
     def __init__(self, rollouts: Rollouts, reference: FrozenModel | None, kl_weight: float) -> None:
         self.frozen = reference
@@ -48,13 +72,8 @@ class Reinforcement(Objective):
     def prepare(self, step: Step, policy: Policy) -> Step:
         groups = self._rollouts.for_step(step, policy())
         replies = Replies([segment for group in groups for segment in _segments(group)], step.examples.max_seq_len)
-        figures = {
-            "reward": float(np.mean([group.rewards for group in groups])),
-            "reply_tokens": replies.targets / sum(len(group.replies) for group in groups),
-            "varied_groups": float(np.mean([len(set(group.rewards)) > 1 for group in groups])),
-        }
         return replace(
-            step, examples=replies, rows=replies.rows, targets=replies.targets, figures=figures, planned=step
+            step, examples=replies, rows=replies.rows, targets=replies.targets, figures=_figures(groups), planned=step
         )
 
     def denominator(self, step: Step) -> int:
@@ -74,9 +93,6 @@ class Reinforcement(Objective):
             sums["kl"] = (ratios * (difference.exp() - difference - 1)).sum()
             sums[LOSS] = sums[LOSS] + self._kl_weight * sums["kl"]
         return sums | balance_sums(routings, batch)
-
-    def uninterrupted(self) -> Objective:
-        return Reinforcement(replace(self._rollouts, should_stop=lambda: None), self.frozen, self._kl_weight)
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         return frozen.summed_cross_entropy(self.frozen, model, batch)

@@ -72,6 +72,8 @@ def pick(local_rank: int = 0) -> torch.device:
             f"local rank {local_rank} has no GPU: {torch.cuda.device_count()} visible. Start one rank a GPU."
         )
     torch.cuda.set_device(local_rank)
+    # cuDNN's attention builds a plan for each new shape, and decoding has a new shape for each token.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device("cuda", local_rank)
 
 
@@ -92,7 +94,9 @@ def _cpu_info() -> str:
 def native_formats(device: torch.device) -> list[str]:
     """The 16-bit formats that the device has hardware for."""
     if device.type == "cuda":
-        return ["bf16", "fp16"] if torch.cuda.get_device_capability(device)[0] >= 8 else ["fp16"]
+        generation = torch.cuda.get_device_capability(device)[0]
+        # DeepSpeed refuses fp16 on cards from before the V100.
+        return ["bf16", "fp16"] if generation >= 8 else ["fp16"] if generation == 7 else []
     if os.environ.get(EMULATE_PRECISION):
         return ["bf16", "fp16"]
     return ["bf16"] if re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", _cpu_info()) else []

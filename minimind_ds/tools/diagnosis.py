@@ -12,6 +12,10 @@ from minimind_ds.run_files import SKIP_CODES, Columns
 MIN_STEPS = 20
 MIN_EXPERT_LOAD = 0.1
 MIN_VARIED_GROUPS = 0.1
+FILL_OF_PACKED = (
+    "The rows are packed already, so the examples fit them badly, or there are too few rows for the ranks. Try "
+    "--batching bucketed, another --max-seq-len, or a step whose rows the ranks divide."
+)
 
 
 def series(metrics: Columns, key: str, first_step: int = 0) -> NDArray[np.float64]:
@@ -66,7 +70,7 @@ def collapsed_experts(load: list[list[float]]) -> Iterator[tuple[str, str]]:
         )
 
 
-def diagnose(metrics: Columns, norm_threshold: float = 10.0) -> Iterator[tuple[str, str]]:
+def diagnose(metrics: Columns, norm_threshold: float = 10.0, batching: str = "packed") -> Iterator[tuple[str, str]]:
     """Yield (the trouble, its evidence and remedy)."""
     steps = len(series(metrics, "step"))
     losses, norms, held_out = (series(metrics, key) for key in ("loss", "grad_norm", "valid_loss"))
@@ -110,8 +114,8 @@ def diagnose(metrics: Columns, norm_threshold: float = 10.0) -> Iterator[tuple[s
     if not has_rollouts and len(filled) and np.median(filled) < 0.8:
         yield (
             "Low fill",
-            f"Only {np.median(filled):.0%} of the computed positions are real. Use --batching packed, "
-            "and a step whose rows the ranks divide.",
+            f"Only {np.median(filled):.0%} of the computed positions are real. "
+            + (FILL_OF_PACKED if batching == "packed" else "Use --batching packed."),
         )
     if len(talking) and np.mean(talking) > 0.2:
         yield (

@@ -28,17 +28,16 @@ def evaluate_saved(
 ) -> dict[str, float]:
     """In fp32, so that the figures are the model's and not the device's. Pairs are judged against `reference`."""
     store = cache.store_for(data, loaded.tokenizer)
-    length = max_seq_len or loaded.saved.trained.get("max_seq_len", KINDS[store.kind].max_seq_len)
+    length = max_seq_len or loaded.saved.row_length or KINDS[store.kind].max_seq_len
     examples = stored_examples(store, length)
     require_targets(examples, "--data")
-    for message in filter(None, [*examples.notes(), loaded.saved.length_warning(length)]):
+    for message in filter(None, [*examples.notes(), loaded.saved.length_warning(examples.longest_segment())]):
         cache.say(f"warning: {message}")
     if reference and store.kind != "pairs":
         raise InputError("--reference is for preference pairs, and --data holds none")
     objective = _preference(loaded, reference, cache) if store.kind == "pairs" else NextToken(loaded.tokenizer)
     rows = max(1, MICRO_BATCH_POSITIONS // length)
     figures = evaluate(loaded.model, objective, examples, Cluster(device=loaded.model.device), rows, "fp32")
-    assert figures is not None  # nothing can ask it to stop
     return figures | {"tokens": examples.targets}
 
 

@@ -13,12 +13,24 @@ import numpy as np
 
 from minimind_ds.config.units import show_seconds
 from minimind_ds.files import atomic_file
-from minimind_ds.run_files import EVENTS, METRICS, Columns, Record, as_columns, each_record, read_run
+from minimind_ds.run_files import EVENTS, METRICS, WORSE_ADVICE, Columns, Record, as_columns, each_record, read_run
 from minimind_ds.tools.charts import Curve, colour, svg_chart
 from minimind_ds.tools.diagnosis import collapsed_experts, diagnose, series
 
 SHOWN_EVENTS, SHOWN_SAMPLES = 100, 5
 LOAD_STEPS = 20
+MAIN_METRICS = (
+    "loss",
+    "valid_loss",
+    "valid_perplexity",
+    "valid_bits_per_byte",
+    "valid_reward_accuracy",
+    "valid_reward",
+)
+OTHER_HELD_OUT = (
+    "These runs hold out different data, so their held-out figures do not compare. "
+    "Give them one --valid, or use `minimind-ds eval` on one file."
+)
 # Metric, title, and the factor that gives the title's unit.
 CHARTS = (
     ("reward", "Reward", 1),
@@ -31,6 +43,10 @@ CHARTS = (
     ("valid_bits_per_byte", "Held-out bits per byte", 1),
     ("reward_accuracy", "Pairs ranked right, %", 100),
     ("valid_reward_accuracy", "Held-out pairs ranked right, %", 100),
+    ("chosen_loss", "Loss on the chosen replies", 1),
+    ("valid_chosen_loss", "Held-out loss on the chosen replies", 1),
+    ("chosen_reward", "Reward of the chosen replies", 1),
+    ("rejected_reward", "Reward of the rejected replies", 1),
     ("reward_margin", "Reward margin", 1),
     ("kl", "KL divergence", 1),
     ("balance_loss", "Balance loss: 1 is even", 1),
@@ -72,46 +88,80 @@ class RunView:
     @property
     def troubles(self) -> list[tuple[str, str]]:
         """Each with its evidence and remedy."""
-        norm_threshold = self.info.get("settings", {}).get("grad_norm_warning", 10.0)
-        return [*diagnose(self.metrics, norm_threshold), *collapsed_experts(self.expert_load)]
+        settings, troubles = self.info.get("settings", {}), []
+        if self.info.get("status") == "failed":
+            troubles.append(("Failed", str(self.info.get("message"))))
+        elif self.info.get("worse"):
+            troubles.append(("The model got worse", f"In this run {self.info.get('outcome')}. {WORSE_ADVICE}"))
+        troubles += diagnose(self.metrics, settings.get("grad_norm_warning", 10.0), settings.get("batching", "packed"))
+        return [*troubles, *collapsed_experts(self.expert_load)]
 
     def curve(self, key: str, factor: float) -> Curve:
         """A metric against tokens."""
         if key not in self.metrics or "tokens" not in self.metrics:
             return np.zeros(0), np.zeros(0)
         has_value = ~np.isnan(self.metrics[key])
-        return np.nancumsum(self.metrics["tokens"])[has_value], self.metrics[key][has_value] * factor
+        tokens, values = np.nancumsum(self.metrics["tokens"])[has_value], self.metrics[key][has_value]
+        if (start := self.start.get(key.removeprefix("valid_"))) is not None and key.startswith("valid_"):
+            tokens, values = np.append(0, tokens), np.append(start, values)
+        return tokens, values * factor
+
+    @property
+    def start(self) -> dict[str, float]:
+        """The held-out figures before step 1, if the run began with a model."""
+        return dict(self.info.get("start") or {})
+
+    def figures(self) -> dict[str, Any]:
+        """For `report --json`: the latest value of the main metrics, and None for those that the run lacks."""
+        latest = {key: float(values[-1]) if len(values := series(self.metrics, key)) else None for key in MAIN_METRICS}
+        rates = series(self.metrics, "tokens_per_second")
+        return latest | {
+            "status": self.info.get("status", "starting"),
+            "step": int(series(self.metrics, "step").max(initial=0)),
+            "tokens": int(series(self.metrics, "tokens").sum()),
+            "seconds": float(series(self.metrics, "seconds").max(initial=0)),
+            "tokens_per_second": float(np.median(rates)) if len(rates) else 0.0,
+            "start": self.start or None,
+            "worse": bool(self.info.get("worse")),
+        }
 
     def headline(self) -> dict[str, str]:
         """The run's line in the first table."""
+        figures, best = self.figures(), self.best_step()
 
-        def last(key: str, style: str) -> str:
-            values = series(self.metrics, key)
-            return format(values[-1], style) if len(values) else "-"
+        def shown(key: str, style: str) -> str:
+            if figures[key] is None:
+                return "-"
+            start = self.start.get(key.removeprefix("valid_")) if key.startswith("valid_") else None
+            return format(figures[key], style) + ("" if start is None else f" (from {start:{style}})")
 
-        rates = series(self.metrics, "tokens_per_second")
-        best = self.best_step()
         return {
-            "status": self.info.get("status", "starting"),
-            "step": last("step", ",.0f"),
-            "tokens": f"{series(self.metrics, 'tokens').sum():,.0f}",
-            "time": show_seconds(series(self.metrics, "seconds").max(initial=0)),
-            "tokens/s": f"{np.median(rates) if len(rates) else 0:,.0f}",
-            "loss": last("loss", ".4f"),
-            "held-out loss": last("valid_loss", ".4f"),
-            "best held-out loss": f"{best[1]:.4f} at step {best[0]:,}" if best else last("valid_loss", ".4f"),
-            "perplexity": last("valid_perplexity", ",.1f"),
-            "bits a byte": last("valid_bits_per_byte", ".3f"),
-            "held-out accuracy": last("valid_reward_accuracy", ".1%"),
-            "held-out reward": last("valid_reward", ".3f"),
+            "status": figures["status"],
+            "step": shown("step", ","),
+            "tokens": shown("tokens", ","),
+            "time": show_seconds(figures["seconds"]),
+            "tokens/s": shown("tokens_per_second", ",.0f"),
+            "loss": shown("loss", ".4f"),
+            "held-out loss": shown("valid_loss", ".4f"),
+            "best held-out loss": f"{best[1]:.4f} at step {best[0]:,}"
+            if best
+            else shown("valid_loss", ".4f").split()[0],
+            "perplexity": shown("valid_perplexity", ",.1f"),
+            "bits a byte": shown("valid_bits_per_byte", ".3f"),
+            "held-out accuracy": shown("valid_reward_accuracy", ".1%"),
+            "held-out reward": shown("valid_reward", ".3f"),
         }
 
     def best_step(self) -> tuple[int, float] | None:
-        """The step with the lowest held-out loss, and that loss, unless it is the last that was evaluated."""
+        """The step of RUN/best and its held-out loss, unless it is the last that was evaluated."""
         losses = series(self.metrics, "valid_loss")
-        if not len(losses) or losses[-1] == losses.min():
+        if not len(losses):
             return None
-        return int(self.metrics["step"][np.nanargmin(self.metrics["valid_loss"])]), float(losses.min())
+        steps = self.metrics["step"][~np.isnan(self.metrics["valid_loss"])]
+        best = int(steps[losses.argmin()]), float(losses.min())
+        if self.info.get("status") != "running" and self.info.get("best_step") is not None:
+            best = self.info["best_step"], self.info["best_valid_loss"]  # the run knows of the start, and of harm
+        return None if best[0] == steps[-1] else best
 
     def samples(self) -> list[Record]:
         """The latest sample texts."""
@@ -122,6 +172,11 @@ class RunView:
         return [event for event in self.events if event["kind"] not in ("sample", "documents")][-SHOWN_EVENTS:]
 
 
+def _held_out_files(run: RunView) -> tuple[str, ...]:
+    settings = run.info.get("settings", {})
+    return tuple(Path(name).name for name in settings.get("valid") or settings.get("data") or [])
+
+
 def comparison_warnings(runs: Sequence[RunView]) -> list[str]:
     """Why these runs' losses cannot be read side by side, if they cannot."""
 
@@ -129,20 +184,18 @@ def comparison_warnings(runs: Sequence[RunView]) -> list[str]:
         return len({run.info[key] for run in runs if run.info.get(key)}) > 1
 
     if differ("tokenizer_fingerprint"):
-        return [
-            "These runs have different tokenizers, so their losses and perplexities do not compare. "
-            "Bits per byte do, on the same held-out text."
-        ]
+        warning = "These runs have different tokenizers, so their losses and perplexities do not compare."
+        # Their fingerprints differ with the tokenizer, so only the files' names tell.
+        if len(set(map(_held_out_files, runs))) > 1:
+            return [warning, OTHER_HELD_OUT]
+        return [f"{warning} Bits per byte do, on the same held-out text."]
     warnings = []
     if differ("objective"):
         warnings.append("These runs have different objectives, so their training losses do not compare.")
     if differ("data_fingerprint"):
         warnings.append("These runs train on different data, so their training losses do not compare.")
     if differ("valid_fingerprint"):
-        warnings.append(
-            "These runs hold out different data, so their held-out figures do not compare. "
-            "Give them one --valid, or use `minimind-ds eval` on one file."
-        )
+        warnings.append(OTHER_HELD_OUT)
     return warnings
 
 

@@ -18,6 +18,7 @@ from minimind_ds.data.read.choices import Item, read_items
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError, RunError, first_line, missing_extra, suggestion
 from minimind_ds.export.formats import export
+from minimind_ds.inference.loaded_model import may_chat
 from minimind_ds.model.folder import SavedModel
 from minimind_ds.runtime import device as devices
 
@@ -45,8 +46,7 @@ def score(
     manager = TaskManager(include_defaults=bool(named))  # listing its thousands of tasks takes a while
     for name in named:
         _fetch(name, manager)
-    # Other people's models say that they chat by having a template.
-    chats = model.may_chat if model.trained_on else tokenizer.own_chat_template is not None
+    chats = may_chat(model, tokenizer)
     scores: list[Score] = []
     with tempfile.TemporaryDirectory() as folder, redirect_stdout(sys.stderr):
         export(model, tokenizer, "hf", "f32", Path(folder))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import time
-from contextlib import ExitStack, closing, nullcontext
+from contextlib import ExitStack, closing, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from minimind_ds.config import engine_config
 from minimind_ds.config.cards import find_card
 from minimind_ds.config.method import Method
 from minimind_ds.config.settings_file import flags_of_run
+from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import InputError
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import Objective
@@ -68,7 +69,7 @@ class Assembly:
         self._open_logs(state)
         torch.manual_seed(spec.sampler.seed)
 
-        objective = choose_objective(spec, cluster, lambda: self._stop.reason)
+        objective = choose_objective(spec, cluster, lambda: self._stop.reason, self._console.warn)
         began = time.monotonic()
         warm_up = WarmUp(job.footprint, objective, self.memory, cluster, self._console, self._stop)
         model = self._ready_model(warm_up)
@@ -78,13 +79,22 @@ class Assembly:
         config = engine_config.build(
             spec.file, self.memory.size, job.precision, recipe.gradient_clipping, job.footprint.trainable
         )
-        engine = Engine(model, objective, config, recipe, job.precision, cluster, warm_up.muon_dtype())
+        engine = Engine(model, objective, config, recipe, job.precision, cluster, warm_up.muon_dtype(recipe.version))
         self._cleanup.callback(engine.close)
         saver = self._saver(engine)
         saver.load(resumed)
         saver.save_base()
 
-        overview = Overview(spec, self.memory.size, self.memory.checkpointing, model.path, devices.name(cluster.device))
+        with suppress(StoreDamaged):  # the step that needs the damaged part will say so, and save
+            journal.last_step = job.schedule.last_step(state, spec.sampler)
+        overview = Overview(
+            spec,
+            self.memory.size,
+            self.memory.checkpointing,
+            model.path,
+            devices.name(cluster.device),
+            journal.last_step,
+        )
         self._show(overview, resumed)
         if self._folder:
             timing = {"warm_up_seconds": warm_up_seconds, "ready_at": round(time.time(), 1)}
@@ -95,7 +105,7 @@ class Assembly:
         journal.continue_from(state.step)
 
         feed = self._cleanup.enter_context(closing(Feed(spec.sampler, job.batching, cluster.rank, cluster.device)))
-        probe = Probe(spec.sampler, objective.uninterrupted(), engine.model_copy, job.precision, self.memory, cluster)
+        probe = Probe(spec.sampler, objective, engine.model_copy, job.precision, self.memory, cluster)
         return Loop(
             state=state,
             stop_after=spec.settings.stop_after or math.inf,
@@ -136,7 +146,9 @@ class Assembly:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
         fixed_shape = job.batching == "packed" and job.method.objective != "GRPO"  # replies fill any number of rows
-        paths = paths_to_try(self._cluster.device, job.precision, compiled, fixed_shape)
+        paths = paths_to_try(
+            self._cluster.device, job.precision, compiled, fixed_shape, self._spec.start.shape.head_dim
+        )
         with self.memory.quietly() if job.fits_micro_batch else nullcontext():
             return warm_up.ready_model(paths)
 

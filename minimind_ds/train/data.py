@@ -2,31 +2,46 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.config.method import Method
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.config.sizing import Epoch
+from minimind_ds.data.sample.copies import occurrences, tokens_of
 from minimind_ds.data.sample.examples import Examples, require_targets
-from minimind_ds.data.sample.held_out import held_out_documents
+from minimind_ds.data.sample.held_out import (
+    Ids,
+    evenly_spaced,
+    held_out_documents,
+    held_out_prompts,
+    within_cap,
+    without_copies,
+)
 from minimind_ds.data.sample.mixture import MixtureSampler
-from minimind_ds.data.sample.sampler import BY_EXAMPLE, BY_PIECE, RowOrder, Sampler
+from minimind_ds.data.sample.prompts import TokenisedPrompt
+from minimind_ds.data.sample.sampler import BY_PIECE, LATEST_ORDER, RowOrder, Sampler
 from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
 from minimind_ds.train.checkpoint.identity import RunIdentity
+from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.inputs import StartingModel, source_files
-from minimind_ds.train.prompt_data import as_examples, hold_out, read_prompt_files
+from minimind_ds.train.prompt_data import as_examples, read_prompt_files
 
 # Other people's models state the most positions that they take, which may be far more than they were trained on.
 MAX_ASSUMED_ROW_LENGTH = 2048
 NOTHING_HELD_OUT = "too little data to hold any out; pass --valid for held-out figures"
+MAX_CHECKED_FOR_COPIES = 5000
+MANY_COPIES, FEW_COPIES = 0.02, 2  # over both that share and that number, copies get a warning and not a note
 
 
 @dataclass(frozen=True)
@@ -34,7 +49,7 @@ class Source:
     """One entry of --data under --data-weights, or else all of --data."""
 
     name: str
-    share: float  # of the targets
+    share: float  # of what the loss counts: targets, or pairs
     train: Examples
     held_out: Examples | None
     held_out_count: int
@@ -49,6 +64,8 @@ class Data:
     notes: list[str]  # warnings
     remarks: list[str]  # what else is not trained on
     not_trained: dict[str, Any]  # the whole account of --data; for a mixture, by source
+    order: int
+    chosen_held_out: dict[str, list[int]]  # see `RunState.held_out`
 
     @property
     def mixed_sources(self) -> list[Source]:
@@ -65,6 +82,20 @@ class Data:
     def model_kind(self) -> Kind:
         """What the trained model is for: it can chat if any source teaches that."""
         return "chat" if any(KINDS[source.train.kind].uses_chat_template for source in self.sources) else "text"
+
+    @property
+    def longest_segment(self) -> int:
+        return max(source.train.longest_segment() for source in self.sources)
+
+    def target_share(self, source: Source) -> float:
+        """Its share of the targets. The loss counts a pair once, however long it is."""
+        if source.train.kind != "pairs" or self.order < LATEST_ORDER:
+            return source.share
+
+        def targets(one: Source) -> float:
+            return one.share * one.train.targets / (one.train.count - one.train.dropped)
+
+        return targets(source) / sum(map(targets, self.sources))
 
     @property
     def fingerprint(self) -> str:
@@ -98,11 +129,66 @@ def _row_length(
     return length
 
 
-def _source(name: str, share: float, store: TokenStore, length: int, holds_out: bool) -> Source:
-    documents = held_out_documents(store) if holds_out else np.zeros(0, np.int64)
-    train = stored_examples(store, length, without=documents)
+@dataclass
+class _HeldOut:
+    """Chooses what is held out of each source, and says what copies do to held-out figures."""
+
+    saved: RunState | None
+    order: int
+    chosen: dict[str, list[int]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+    def choose(
+        self, name: str, key: str, spaced: Ids, among: int, have_copies: Callable[[Ids], NDArray[np.bool_]]
+    ) -> Ids:
+        """A resumed run keeps its choice. `key` is the source's fingerprint."""
+        chosen = spaced
+        if self.saved:
+            chosen = np.array(self.saved.held_out.get(key, spaced), np.int64)
+        elif self.order < LATEST_ORDER:
+            self.warn_of_leak(f"held out of {name}", have_copies(spaced))
+        else:
+            chosen, copied = without_copies(spaced, among, have_copies)
+            if copied:
+                self._list_for(copied, len(spaced)).append(
+                    f"{copied:,} of {len(spaced):,} examples drawn from {name} to be held out "
+                    f"({copied / len(spaced):.0%}) have an exact copy in the training data, and stay in it"
+                )
+        if not np.array_equal(chosen, spaced):
+            self.chosen[key] = chosen.tolist()
+        return chosen
+
+    def _list_for(self, copies: int, checked: int) -> list[str]:
+        return self.notes if copies > min(checked - 1, max(FEW_COPIES, MANY_COPIES * checked)) else self.remarks
+
+    def warn_of_leak(self, where: str, in_training: NDArray[np.bool_]) -> None:
+        if in_training.any():
+            self._list_for(int(in_training.sum()), len(in_training)).append(
+                f"{in_training.sum():,} of {len(in_training):,} checked examples {where} "
+                f"({in_training.mean():.0%}) also occur in the training data, which flatters the held-out figures"
+            )
+
+
+def _occurrences(store: TokenStore, examples: Ids, stores: list[TokenStore]) -> NDArray[np.int64]:
+    """How often each of the store's `examples` occurs in all `stores` together."""
+    wanted = [tokens_of(store, example) for example in examples.tolist()]
+    return np.sum([occurrences(one, wanted) for one in stores], axis=0)
+
+
+def _source(
+    name: str, share: float, store: TokenStore, stores: list[TokenStore], length: int, held: _HeldOut, holds_out: bool
+) -> Source:
+    documents = np.zeros(0, np.int64)
+    if holds_out:
+        spaced = held_out_documents(store)
+        chosen = held.choose(
+            name, store.fingerprint, spaced, store.examples, lambda ids: _occurrences(store, ids, stores) > 1
+        )
+        documents = within_cap(store, chosen)
+    train = stored_examples(store, length, without=documents, order=held.order)
     require_targets(train, name)
-    held_out = stored_examples(store, length, only=documents) if len(documents) else None
+    held_out = stored_examples(store, length, only=documents, order=held.order) if len(documents) else None
     # Held-out data is checked for damage now, since an evaluation could not stop in good order.
     store.check_examples(documents)
     return Source(name, share, train, held_out if held_out and held_out.targets else None, len(documents))
@@ -114,86 +200,108 @@ def _require_alike(kinds: list[Kind], names: str) -> None:
 
 
 def _given_valid(
-    settings: JobSettings, cache: Cache, start: StartingModel, sources: list[Source]
-) -> tuple[Examples, list[str]]:
-    """The examples of --valid, and the warnings about them."""
+    settings: JobSettings, cache: Cache, start: StartingModel, stores: list[TokenStore], length: int, held: _HeldOut
+) -> Examples:
     store = cache.store_for(settings.valid, start.tokenizer)
-    _require_alike([store.kind, sources[0].train.kind], "--data and --valid")
+    _require_alike([store.kind, stores[0].kind], "--data and --valid")
     store.check_all()
-    valid = stored_examples(store, sources[0].train.max_seq_len)
+    valid = stored_examples(store, length, order=held.order)
     require_targets(valid, "--valid")
-    if any(valid.fingerprint == source.train.fingerprint for source in sources):
-        return valid, ["--valid is the training data, so its figures are not held-out ones"]
-    return valid, store.notes
+    if any(store.fingerprint == one.fingerprint for one in stores):
+        held.notes.append("--valid is the training data, so its figures are not held-out ones")
+        return valid
+    held.notes += store.notes
+    if not held.saved or held.saved.valid_fingerprint != valid.fingerprint:
+        checked = evenly_spaced(min(store.examples, MAX_CHECKED_FOR_COPIES), store.examples)
+        held.warn_of_leak("of --valid", _occurrences(store, checked, stores) > 0)
+    return valid
 
 
-def load_data(settings: JobSettings, cache: Cache, start: StartingModel, saved: RunIdentity | None) -> Data:
+def load_data(settings: JobSettings, cache: Cache, start: StartingModel, saved: RunState | None) -> Data:
     """Tokenise --data and --valid, unless the cache has them. Without --valid, hold a little of --data out."""
+    identity = saved.identity if saved else None
+    held = _HeldOut(saved, identity.data_order if identity else settings.recipe_version or LATEST_ORDER)
     if settings.reward:
-        return _prompts(settings, cache, start, saved)
+        return _prompts(settings, cache, start, identity, held)
     stores = [cache.store_for(files, start.tokenizer) for files in source_files(settings, cache)]
     kinds = [store.kind for store in stores]
     _require_alike(kinds, "the entries of --data")
-    length = _row_length(settings, kinds, start, saved)
+    length = _row_length(settings, kinds, start, identity)
     if len(stores) > 1:
-        return _mixture(settings, cache, start, stores, length)
-    source = _source("--data", 1.0, stores[0], length, holds_out=not settings.valid)
-    valid, notes = _given_valid(settings, cache, start, [source]) if settings.valid else (source.held_out, [])
-    if valid is None:
-        notes = [NOTHING_HELD_OUT]
-    return Data([source], valid, source.train.notes() + notes, stores[0].remarks, stores[0].not_trained)
+        return _mixture(settings, cache, start, stores, length, held)
+    source = _source("--data", 1.0, stores[0], stores, length, held, holds_out=not settings.valid)
+    valid = _given_valid(settings, cache, start, stores, length, held) if settings.valid else source.held_out
+    notes = source.train.notes() + held.notes + ([] if valid else [NOTHING_HELD_OUT])
+    return Data(
+        [source], valid, notes, stores[0].remarks + held.remarks, stores[0].not_trained, held.order, held.chosen
+    )
 
 
-def _prompts(settings: JobSettings, cache: Cache, start: StartingModel, saved: RunIdentity | None) -> Data:
+def _prompts(
+    settings: JobSettings, cache: Cache, start: StartingModel, saved: RunIdentity | None, held: _HeldOut
+) -> Data:
     method = Method.from_flags(settings, saved.method if saved else {})
     length = _row_length(settings, ["prompts"], start, saved, at_least=2 * method.max_new_tokens)
     longest = max(0, length - method.max_new_tokens + 1)  # a reply's last token is a target, and no input
     read = read_prompt_files(source_files(settings, cache)[0], settings, cache, start.tokenizer, longest)
+    counts = Counter(tokens.tobytes() for _, tokens in read.prompts)
+
+    def occurrences_of(prompts: list[TokenisedPrompt]) -> NDArray[np.int64]:
+        return np.array([counts[tokens.tobytes()] for _, tokens in prompts], np.int64)
+
+    train = read.prompts
     if settings.valid:
         given = read_prompt_files(settings.valid, settings, cache, start.tokenizer, longest)
-        train, held_out, notes = read.prompts, given.prompts, given.notes
+        held_out = given.prompts
+        held.notes += given.notes
+        held.warn_of_leak("of --valid", occurrences_of(held_out) > 0)
     else:
-        train, held_out = hold_out(read.prompts)
-        notes = [] if held_out else [NOTHING_HELD_OUT]
+        have_copies = occurrences_of(train) > 1
+        chosen = held.choose(
+            "--data", "prompts", held_out_prompts(len(train)), len(train), lambda ids: have_copies[ids]
+        )
+        places = set(chosen.tolist())
+        held_out = [prompt for place, prompt in enumerate(train) if place in places]
+        train = [prompt for place, prompt in enumerate(train) if place not in places]
     valid = as_examples(held_out, length, method) if held_out else None
     source = Source("--data", 1.0, as_examples(train, length, method), None, len(read.prompts) - len(train))
-    return Data([source], valid, read.notes + notes, read.remarks, read.not_trained)
+    notes = read.notes + held.notes + ([] if valid else [NOTHING_HELD_OUT])
+    return Data([source], valid, notes, read.remarks + held.remarks, read.not_trained, held.order, held.chosen)
 
 
-def _mixture(settings: JobSettings, cache: Cache, start: StartingModel, stores: list[TokenStore], length: int) -> Data:
+def _mixture(
+    settings: JobSettings, cache: Cache, start: StartingModel, stores: list[TokenStore], length: int, held: _HeldOut
+) -> Data:
     """Each source has a part held out, also beside --valid, so that each has a loss of its own."""
     sources: list[Source] = []
     notes, remarks = [], []
-    for name, weight, store in zip(settings.data, settings.data_weights, stores, strict=True):
+    for name, share, store in zip(settings.data, settings.data_shares, stores, strict=True):
         if twin := next((source for source in sources if source.train.fingerprint == store.fingerprint), None):
             raise InputError(f"{twin.name} and {name} hold the same data. Name it once, with the sum of their weights.")
-        share = float(f"{weight / sum(settings.data_weights):.9g}")  # so that 8 2 is the same as 0.8 0.2
-        sources.append(_source(name, share, store, length, holds_out=True))
+        sources.append(_source(name, share, store, stores, length, held, holds_out=True))
         notes += [f"{name}: {note}" for note in sources[-1].train.notes()]
         remarks += [f"{name}: {remark}" for remark in store.remarks]
         if sources[-1].held_out is None:
             notes.append(f"{name}: too little data to hold any out, so it has no held-out loss")
-    valid, valid_notes = _given_valid(settings, cache, start, sources) if settings.valid else (None, [])
+    valid = _given_valid(settings, cache, start, stores, length, held) if settings.valid else None
     accounts = {name: store.not_trained for name, store in zip(settings.data, stores, strict=True)}
-    return Data(sources, valid, notes + valid_notes, remarks, {"sources": accounts})
+    order = max(BY_PIECE, held.order)  # the first release had no mixtures
+    return Data(sources, valid, notes + held.notes, remarks + held.remarks, {"sources": accounts}, order, held.chosen)
 
 
 def make_sampler(settings: JobSettings, data: Data, saved: RunIdentity | None) -> RowOrder:
-    """A resumed run keeps its order, and its seed unless a flag states one."""
-    seed, order = 0, BY_EXAMPLE if settings.recipe_version == 1 else BY_PIECE
-    if saved:
-        seed, order = saved.seed, saved.data_order
-    if settings.seed is not None:
-        seed = settings.seed
+    """A resumed run keeps its seed unless a flag states one."""
+    seed = settings.seed if settings.seed is not None else saved.seed if saved else 0
     if data.mixed_sources:
-        return MixtureSampler(
-            [source.train for source in data.sources], [source.share for source in data.sources], seed
-        )
-    return Sampler(data.sources[0].train, seed, order=order)
+        shares = list(map(data.target_share, data.sources))
+        return MixtureSampler([source.train for source in data.sources], shares, seed, data.order)
+    return Sampler(data.sources[0].train, seed, order=data.order)
 
 
 def epoch_of(sampler: RowOrder, data: Data) -> Epoch:
     """The size of one pass over the sampler's data."""
     targets = sampler.targets_per_epoch
-    examples = round(sum(targets * one.share * one.train.count / one.train.targets for one in data.sources))
+    examples = round(
+        sum(targets * data.target_share(one) * one.train.count / one.train.targets for one in data.sources)
+    )
     return Epoch(sampler.rows_per_epoch(), targets, sampler.examples.max_seq_len, sampler.has_epochs, examples)

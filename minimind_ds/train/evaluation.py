@@ -19,6 +19,7 @@ from minimind_ds.data.sample.layout import lay_out
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position, Sampler, Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.errors import Paused
 from minimind_ds.inference.generator import Prompt, Sampling, continuation
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import without_loads
@@ -29,6 +30,7 @@ from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.data import Data
 from minimind_ds.train.guards.memory import MemoryGuard
+from minimind_ds.train.guards.outcome import Outcome
 from minimind_ds.train.schedule import Schedule
 
 MIN_STEPS_BETWEEN = 200
@@ -49,20 +51,21 @@ def mean_sums(
     micro_batch_size: int,
     precision: Precision,
     should_stop: Callable[[], object] = lambda: None,
-) -> dict[str, float] | None:
-    """The objective's sums over `steps`, divided by their denominators. None if any rank was told to stop.
+) -> dict[str, float]:
+    """The objective's sums over `steps`, divided by their denominators. Raises `Paused` if any rank was told to stop.
 
     What `prepare` measures is averaged over the planned rows.
     """
     own_sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=cluster.device))
     figures: dict[str, float] = defaultdict(float)
-    denominator = rows = 0
+    rows: dict[str, int] = defaultdict(int)
+    denominator = 0
     for planned in steps:
         step = objective.prepare(planned, lambda: model)
         denominator += objective.denominator(step)
-        rows += len(planned.rows)
         for name, figure in step.figures.items():
             figures[name] += figure * len(planned.rows)
+            rows[name] += len(planned.rows)
         size = BatchSize(len(step.rows), micro_batch_size, cluster.size)
         for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
             with devices.autocast(cluster.device, precision):
@@ -72,11 +75,11 @@ def mean_sums(
         # The ranks leave together, since `prepare` may need them all.
         reports, _ = cluster.exchange(_RankReport(bool(should_stop())), {})
         if any(report.stopped for report in reports):
-            return None
+            raise Paused
     values = dict(zip(own_sums, devices.read_sums(list(own_sums.values())), strict=True))
     _, totals = cluster.exchange(_RankReport(False), values)
     means = {name: total / denominator for name, total in totals.items()}
-    return means | {name: total / rows for name, total in figures.items()}
+    return means | {name: total / rows[name] for name, total in figures.items()}
 
 
 def evaluate(
@@ -87,13 +90,13 @@ def evaluate(
     micro_batch_size: int,
     precision: Precision,
     should_stop: Callable[[], object] = lambda: None,
-) -> dict[str, float] | None:
-    """The objective's figures on all of `examples`. None if any rank was told to stop."""
+) -> dict[str, float]:
+    """The objective's figures on all of `examples`. Raises `Paused` if any rank was told to stop."""
     steps = Sampler(examples, seed=0).epoch_steps(
         max(MIN_PROMPTS_AT_ONCE if examples.kind == "prompts" else 1, micro_batch_size * cluster.size)
     )
     means = mean_sums(model, objective, steps, cluster, micro_batch_size, precision, should_stop)
-    return None if means is None else objective.held_out_figures(without_loads(means), examples)
+    return objective.held_out_figures(without_loads(means), examples)
 
 
 def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) -> str:
@@ -111,6 +114,7 @@ class Evaluation:
     figures: dict[str, float]
     sample: str | None  # on rank 0
     reached_target: bool
+    outcome: Outcome | None  # these figures beside the start's
 
 
 @dataclass(frozen=True)
@@ -132,17 +136,27 @@ class Evaluator:
 
     def is_due(self, state: RunState) -> bool:
         """Whether `state` should be evaluated, and has not been."""
-        if not self.data.valid_fingerprint or state.step in (0, state.evaluated_step):
+        if not self.data.valid_fingerprint:
+            return False
+        if state.step == 0:  # random weights are no model to compare with
+            return state.identity.initial_weights is not None and not state.start_figures
+        if state.step == state.evaluated_step:
             return False
         every = self.every or max(MIN_STEPS_BETWEEN, self.schedule.total_steps // 10)
         return state.step % every == 0 or self.schedule.is_over(state)
 
-    def run(self, state: RunState) -> Evaluation | None:
-        """None if a stop request cuts it short."""
+    def outcome(self, state: RunState, figures: dict[str, float] | None = None) -> Outcome | None:
+        """`figures`, or else the latest evaluation's, beside the start's. None unless there are both."""
+        figures = figures or state.latest_figures
+        if not state.start_figures or not figures:
+            return None
+        examples = self.data.valid.count if self.data.valid else sum(one.count for one in self._sets())
+        return Outcome(state.guard.watch, state.start_figures, figures, examples)
+
+    def run(self, state: RunState) -> Evaluation:
+        """Raises `Paused` if a stop request cuts it short."""
         model = self.model_copy()
         figures = self._figures(model)
-        if figures is None:
-            return None
         sample = None
         if self.cluster.is_leader and math.isfinite(figures[LOSS]):
             try:
@@ -152,22 +166,19 @@ class Evaluator:
         del model
         devices.release_memory(self.cluster.device)
         target, perplexity = self.target_perplexity, figures.get("perplexity", math.inf)
-        return Evaluation(figures, sample, reached_target=target is not None and perplexity <= target)
+        return Evaluation(figures, sample, target is not None and perplexity <= target, self.outcome(state, figures))
 
     def _sets(self) -> list[Examples]:
         """All that is evaluated on."""
         return list(filter(None, [self.data.valid, *(source.held_out for source in self.data.mixed_sources)]))
 
-    def _figures(self, model: Transformer) -> dict[str, float] | None:
+    def _figures(self, model: Transformer) -> dict[str, float]:
         """Those of --valid, or else of the sources by their shares; and each source's own loss."""
-        rows, each_set = self.memory.size.micro_batch_size, []
-        for examples in self._sets():
-            own = evaluate(
-                model, self.objective, examples, self.cluster, rows, self.precision, lambda: self.stop.reason
-            )
-            if own is None:
-                return None
-            each_set.append(own)
+        rows = self.memory.size.micro_batch_size
+        each_set = [
+            evaluate(model, self.objective, examples, self.cluster, rows, self.precision, lambda: self.stop.reason)
+            for examples in self._sets()
+        ]
         sources = [source for source in self.data.mixed_sources if source.held_out]
         figures = each_set.pop(0) if self.data.valid else _weighted(each_set, [source.share for source in sources])
         return figures | {f"{LOSS}/{source.name}": own[LOSS] for source, own in zip(sources, each_set, strict=True)}

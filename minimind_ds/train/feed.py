@@ -23,6 +23,7 @@ class StepBatches:
     layouts: list[Layout]
     batches: list[MicroBatch]  # one for each layout
     fill: float  # real over computed positions, on all ranks
+    longest_segment: int  # in these batches
 
 
 class Feed:
@@ -49,11 +50,12 @@ class Feed:
         """Divide `step` among the ranks, and read this rank's share."""
         by_rank = lay_out(step.rows, size, self._batching, step.examples.max_seq_len, one_shape=step.planned is None)
         batches = [collate(layout, step.examples) for layout in by_rank[self._rank]]
+        longest = max(int(((batch.positions + 1) * ~batch.is_padding).max()) for batch in batches)
         if self._device.type == "cuda":
             # A new thread starts on GPU 0, and pinning would open a context there.
             with torch.cuda.device(self._device):
                 batches = [batch.pinned() for batch in batches]
-        return StepBatches(step, by_rank[self._rank], batches, fill(by_rank))
+        return StepBatches(step, by_rank[self._rank], batches, fill(by_rank), longest)
 
     def close(self) -> None:
         if self._prefetcher:

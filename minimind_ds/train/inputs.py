@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +20,7 @@ from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, named_shape
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import initial_weights
+from minimind_ds.run_files import read_run
 from minimind_ds.train.checkpoint.folders import Checkpoint
 
 
@@ -40,6 +42,18 @@ class StartingModel:
         if self.base_digest:
             raise RunError("the run must go back to the model of --init-from, which is gone. Restore it, and name it.")
         return initial_weights(self.shape, seed, recipe.embedding_std)
+
+    def warnings(self, longest_segment: int) -> list[str]:
+        """For a run whose segments have up to that many positions."""
+        warnings = [model.caveat for model in (self.base, self.teacher) if model]
+        if self.teacher and (too_long := self.teacher.length_warning(longest_segment)):
+            warnings.append(f"--teacher: {too_long}, so it teaches noise there. Lower --max-seq-len.")
+        if self.shape.architecture == "qwen2" and not self.tokenizer.splits_as_qwen2:
+            warnings.append(
+                "transformers loads every qwen2 model with Qwen2's own tokenizer class, which garbles text under this "
+                "tokenizer. Take a llama or qwen3 config, or load the tokenizer there with PreTrainedTokenizerFast."
+            )
+        return list(filter(None, warnings))
 
 
 def _is_still_there(name: str) -> bool:
@@ -67,7 +81,7 @@ def find_starting_model(
     if (settings.lora_rank or settings.reward) and not settings.init_from and not resumed:
         flag = "--lora-rank" if settings.lora_rank else "--reward"
         raise InputError(f"{flag} improves a trained model: name it as --init-from")
-    teacher = open_model(settings.teacher) if settings.teacher else None
+    teacher = _teacher(settings, resumed)
     if base := _base(settings, resumed):
         check_shape(base.shape)
         if settings.model and named_shape(settings.model).with_vocabulary(base.shape.vocab_size) != base.shape:
@@ -82,16 +96,40 @@ def find_starting_model(
         tokenizer = _tokenizer(settings, cache, resumed, teacher, shape.vocab_size)
         saved_digest = resumed.state.identity.initial_weights if resumed else None
         start = StartingModel(shape.with_vocabulary(tokenizer.size), tokenizer, None, saved_digest)
+    if cache.reader_version < 3:  # the run began when every tokenizer was given a BOS
+        start = replace(start, tokenizer=replace(start.tokenizer, separator=None))
     if teacher is None:
         return start
     _require_same_tokens(teacher, start.tokenizer, settings)
     return replace(start, teacher=teacher, teacher_digest=teacher.digest())
 
 
+def _teacher(settings: JobSettings, resumed: Checkpoint | None) -> SavedModel | None:
+    try:
+        return open_model(settings.teacher) if settings.teacher else None
+    except InputError as error:
+        need = " A run needs its teacher to the end: restore it, or name its new place." if resumed else ""
+        raise InputError(f"--teacher: {error}{need}") from None
+
+
+def _began_with(name: str, run: Path) -> bool:
+    """Whether `name` is the --init-from that the run has recorded. A lost record contradicts no name."""
+    with suppress(InputError, KeyError):
+        info = read_run(run)
+        recorded = info["settings"]["init_from"] or ""
+        return (
+            name == recorded
+            or Path(name).expanduser().absolute() == Path(info.get("directory", ""), recorded).absolute()
+        )
+    return True
+
+
 def _base(settings: JobSettings, resumed: Checkpoint | None) -> SavedModel | None:
     name = settings.init_from
     if not resumed:
         return open_model(name) if name else None
+    if name and not _began_with(name, resumed.path.parents[1]):
+        return open_model(name)  # it must prove to be the same model
     # A resumed run has its own weights, so it may have moved to a machine without the first ones.
     is_there = name is not None and _is_still_there(name)
     if Method.of_saved(resumed.state.identity.objective, resumed.state.identity.method).keeps_base:

@@ -95,6 +95,8 @@ def resolve_job(
     )
 
     size, reasons = sized.size, list(sized.reasons)
+    if method.objective == "GRPO":
+        size = replace(size, rows_each=method.group_size)
     # A run of the first recipe keeps its micro-batch too, and so its very bits.
     fits_micro_batch = batch.micro_batch_is_auto(file, settings) and (
         chosen.version > 1 or settings.micro_batch_size == "auto"
@@ -106,7 +108,9 @@ def resolve_job(
     if not saved:
         reasons += recipe.reasons(settings, file, stage)
     warnings = [
-        None if saved else sizing.step_size_warning(sized.run, shape.hidden_size, stage),
+        None
+        if saved
+        else sizing.few_steps_warning(sized, stage) or sizing.step_size_warning(sized.run, shape.hidden_size, stage),
         _idle_ranks_warning(sized, epoch.max_seq_len),
     ]
     return Job(

@@ -21,14 +21,21 @@ from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.run_spec import RunSpec
 
 
-def choose_objective(spec: RunSpec, cluster: Cluster, should_stop: Callable[[], object] = lambda: None) -> Objective:
+def choose_objective(
+    spec: RunSpec,
+    cluster: Cluster,
+    should_stop: Callable[[], object] = lambda: None,
+    warn: Callable[[str], None] = lambda message: None,
+) -> Objective:
     """Every rank calls it."""
-    objective = _build(spec, cluster, should_stop)
+    objective = _build(spec, cluster, should_stop, warn)
     objective.routing_weights = routing_weights(spec.start.shape.experts, from_model=bool(spec.start.base_digest))
     return objective
 
 
-def _build(spec: RunSpec, cluster: Cluster, should_stop: Callable[[], object]) -> Objective:
+def _build(
+    spec: RunSpec, cluster: Cluster, should_stop: Callable[[], object], warn: Callable[[str], None]
+) -> Objective:
     method, start = spec.job.method, spec.start
     if start.teacher:
         teacher = _on_every_rank(start.teacher.shape, start.teacher.weights, cluster)
@@ -49,7 +56,9 @@ def _build(spec: RunSpec, cluster: Cluster, should_stop: Callable[[], object]) -
             seed=spec.sampler.seed,
             precision=spec.job.precision,
             cache_bytes=spec.job.footprint.rollout_bytes(spec.memory_limit),
+            total_steps=spec.job.schedule.total_steps,
             cluster=cluster,
+            warn=warn,
             should_stop=should_stop,
         )
         return Reinforcement(rollouts, reference, method.kl_weight)

@@ -12,10 +12,12 @@ from minimind_ds.data.sample.prompts import Prompts, TokenisedPrompt, read_promp
 from minimind_ds.data.store.cache import Cache, prepared_store_path
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.objectives.built_in_rewards import ANSWER_COLUMNS, expected_answers
+from minimind_ds.rewards.built_in import ANSWER_COLUMNS, expected_answers
 
-HELD_OUT_SHARE = 20  # one prompt in this many
-MAX_HELD_OUT = 128  # each costs a group of replies at every evaluation
+NO_ANSWER = (
+    f"--reward answer needs the right answer in one of the fields {', '.join(ANSWER_COLUMNS)}, and a blank or a "
+    "placeholder is none. For another field, pass --reply-template '{FIELD}'"
+)
 
 
 class PromptFiles(NamedTuple):
@@ -33,12 +35,12 @@ def read_prompt_files(
     """A prompt of more than `longest` tokens is dropped, since a part of it would ask something else."""
     if store := prepared_store_path(names):
         raise InputError(f"{store} is a prepared store, and --reward needs the records' fields. Pass the raw files.")
-    corpus = Corpus(names, settings, cache.on_progress, as_prompts=True)
+    corpus = Corpus(names, settings, cache.on_progress, max(2, cache.reader_version), as_prompts=True)
     usable = []
     for record, tokens in read_prompts(corpus, tokenizer):
-        if "answer" in settings.reward and not expected_answers(record.columns):
-            problem = f"--reward answer needs the right answer in one of the fields {', '.join(ANSWER_COLUMNS)}"
-            corpus.reject(record.place, BadRecord(problem))
+        # A run that began when a blank passed for an answer must resume on the same prompts.
+        if "answer" in settings.reward and not expected_answers(record.columns, takes_blanks=corpus.reader_version < 3):
+            corpus.reject(record.place, BadRecord(NO_ANSWER))
         else:
             usable.append((record, tokens))
     if not usable:
@@ -57,14 +59,6 @@ def read_prompt_files(
     return PromptFiles(fitting, notes, corpus.tally.remarks() + files.remarks(), not_trained)
 
 
-def hold_out(prompts: list[TokenisedPrompt]) -> tuple[list[TokenisedPrompt], list[TokenisedPrompt]]:
-    """Those to train on, and evenly spaced others, the same for any seed."""
-    count = min(MAX_HELD_OUT, len(prompts) // HELD_OUT_SHARE)
-    places = {number * len(prompts) // count for number in range(count)}
-    kept = [prompt for place, prompt in enumerate(prompts) if place not in places]
-    return kept, [prompts[place] for place in sorted(places)]
-
-
 def as_examples(prompts: list[TokenisedPrompt], max_seq_len: int, method: Method) -> Prompts:
     """For the sampler."""
-    return Prompts(prompts, max_seq_len, method.group_size * method.max_new_tokens)
+    return Prompts(prompts, max_seq_len, method.group_size, method.max_new_tokens)

@@ -7,6 +7,7 @@ import shutil
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
 from minimind_ds.config.lint import load_checked
@@ -14,6 +15,7 @@ from minimind_ds.config.settings import TrainSettings
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError, Paused, RankError
 from minimind_ds.model.folder import BEST
+from minimind_ds.run_files import WORSE_ADVICE
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.device import is_out_of_memory
 from minimind_ds.runtime.signals import StopRequest
@@ -21,6 +23,7 @@ from minimind_ds.train.assembly import Assembly
 from minimind_ds.train.checkpoint.folders import Checkpoint, Checkpoints
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.guards.memory import NOTHING_LEFT
+from minimind_ds.train.guards.outcome import Outcome
 from minimind_ds.train.logs import trackers
 from minimind_ds.train.logs.console import Console
 from minimind_ds.train.logs.journal import Journal
@@ -42,6 +45,12 @@ class RunResult:
     out: Path
 
 
+def _outcome_in_run_json(outcome: Outcome | None) -> dict[str, Any]:
+    if outcome is None:
+        return {}
+    return {"start": outcome.start, "end": outcome.end, "worse": outcome.is_worse, "outcome": outcome.describe()}
+
+
 class Run:
     """One call of `train`, on one rank."""
 
@@ -61,7 +70,8 @@ class Run:
             resumed = self._cluster.run_on_leader(self._claim_folder)
             cache = Cache(self._settings, self.console.say, self._stop.raise_if_requested)
             try:
-                spec = specify_run(self._settings, file, resumed, self._cluster, cache)
+                spec = specify_run(self._settings, file, resumed, self._cluster, cache, lambda: self._stop.reason)
+                self._cleanup.callback(spec.rewards.close)
                 if spec.job.precision_notice:
                     self.console.say(f"note: {spec.job.precision_notice}")
                 if resumed and (result := self._nothing_to_do(spec.job.schedule, resumed.state)):
@@ -85,6 +95,11 @@ class Run:
         """Lock the run folder, and find the checkpoint to resume from."""
         out = self._settings.out
         trackers.require_installed(self._settings.report_to)
+        if self._settings.init_from and Path(self._settings.init_from).expanduser().resolve() == out.resolve():
+            raise InputError(
+                f"--out and --init-from are both {out}, and a run cannot replace the model that it starts from. "
+                "Choose another --out or, to resume that run, leave --init-from out."
+            )
         if self._settings.resume == "require" and not any(out.glob("checkpoints/step-*")):
             raise InputError(f"--resume require, but {out} holds no checkpoint")
         self._folder = self._cleanup.enter_context(closing(RunFolder(out)))
@@ -130,8 +145,9 @@ class Run:
         if self._cluster.heartbeat:
             self._cluster.heartbeat.on_loss = lambda message: self._set_status("failed", message)
         assembly = Assembly(spec, self._cluster, self._stop, self.console, self._folder, self._cleanup)
+        loop = None
         try:
-            self._set_status("running", "")
+            self._set_status("running", "", worse=False)
             loop = assembly.build_loop(resumed)
             self.has_trained = True
             ending = loop.run()
@@ -140,11 +156,12 @@ class Run:
         except Exception as error:
             advice = assembly.memory.advice(spec.job.schedule.tokens_per_step) if self.has_trained else NOTHING_LEFT
             explanation = self._explain(error, advice)
-            self._set_status("failed", explanation or str(error))
+            outcome = loop.evaluator.outcome(loop.state) if loop else None
+            self._set_status("failed", explanation or str(error), **_outcome_in_run_json(outcome))
             if explanation:
                 raise RankError(explanation) from None
             raise
-        return self._end(ending, loop.state, assembly.journal)
+        return self._end(ending, loop.state, loop.evaluator.outcome(loop.state), assembly.journal)
 
     def _explain(self, error: Exception, memory_advice: str) -> str | None:
         """Our own words for the failures that are the machine's, and no bug."""
@@ -155,7 +172,7 @@ class Run:
             return f"rank {self._cluster.rank} ran out of memory; any checkpoint is intact. {memory_advice}"
         return None
 
-    def _end(self, ending: Ending, state: RunState, journal: Journal) -> RunResult:
+    def _end(self, ending: Ending, state: RunState, outcome: Outcome | None, journal: Journal) -> RunResult:
         out = self._settings.out
         reason = next(filter(None, self._cluster.gather(self._stop.reason)), None)
         if state.step == 0:
@@ -166,17 +183,25 @@ class Run:
             message = f"saved and stopped at step {state.step}; run again without --stop-after to go on"
         else:
             message = f"finished at step {state.step}; the model is in {out / 'model'}"
+            if outcome:
+                message += f"\n{outcome.describe()}"
             if state.best_step not in (None, state.step):
                 loss = state.best_valid_loss or 0.0
                 figure = f"reward, {-loss:.3f}" if self._settings.reward else f"loss, {loss:.4f}"
-                message += f". Step {state.best_step} had the best held-out {figure}: that model is {out / BEST}"
+                best = f"step {state.best_step} had the best held-out {figure}"
+                message += (
+                    f"\n{best if state.best_step else 'no step did better than the start'}: that model is {out / BEST}"
+                )
         journal.close()
         journal.announce(ending, message)
-        self._set_status(ending, message, state)
+        if ending == "finished" and outcome and outcome.is_worse:
+            journal.warn(f"the model got worse: {outcome.describe()}. {WORSE_ADVICE}")
+        self._set_status(
+            ending, message, **state.model_dump(include=STATE_IN_RUN_JSON), **_outcome_in_run_json(outcome)
+        )
         return RunResult(ending, state.step, out)
 
-    def _set_status(self, status: str, message: str, state: RunState | None = None) -> None:
-        reached = state.model_dump(include=STATE_IN_RUN_JSON) if state else {}
+    def _set_status(self, status: str, message: str, **reached: Any) -> None:
         if self._folder:
             with suppress(OSError):  # a full disk must not hide how the run ended
                 self._folder.update(status=status, message=message, **reached)

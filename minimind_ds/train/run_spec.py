@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Any
@@ -18,13 +19,14 @@ from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.transformer import initial_adapters
-from minimind_ds.objectives.rewards import Reward, load_reward
+from minimind_ds.rewards.scoring import Rewards
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.folders import Checkpoint
 from minimind_ds.train.checkpoint.identity import RunIdentity
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.data import Data, epoch_of, load_data, make_sampler
+from minimind_ds.train.guards.divergence import DivergenceGuard
 from minimind_ds.train.guards.memory import require_host_memory
 from minimind_ds.train.inputs import StartingModel, find_starting_model
 from minimind_ds.train.job import Hardware, Job, resolve_job
@@ -51,7 +53,7 @@ class RunSpec:
     start: StartingModel
     data: Data
     sampler: RowOrder
-    rewards: list[Reward]
+    rewards: Rewards
     job: Job
     reader_version: int
     memory_limit: int  # bytes, on the rank that has the least
@@ -80,6 +82,10 @@ class RunSpec:
             recipe=recipe,
             rows_per_step=self.job.size.rows_per_step,
             valid_fingerprint=self.data.valid_fingerprint,
+            held_out=self.data.chosen_held_out,
+            rewards_digest=self.rewards.digest,
+            context=self.start.base.context_length if self.start.base else self.job.max_seq_len,
+            guard=DivergenceGuard(watch=self.job.method.watch),
         )
 
     def first_weights(self) -> Weights:
@@ -93,7 +99,12 @@ class RunSpec:
 
 
 def specify_run(
-    settings: TrainSettings, file: DeepSpeedFile, resumed: Checkpoint | None, cluster: Cluster, cache: Cache
+    settings: TrainSettings,
+    file: DeepSpeedFile,
+    resumed: Checkpoint | None,
+    cluster: Cluster,
+    cache: Cache,
+    should_stop: Callable[[], str | None] = lambda: None,
 ) -> RunSpec:
     """Every rank calls this, and gets the same result or the same error."""
     saved = resumed.state if resumed else None
@@ -107,8 +118,8 @@ def specify_run(
     hardware = Hardware(cluster.size, devices.native_formats(cluster.device), cluster.device.type, memory_limit)
 
     def on_this_rank() -> RunSpec:
-        rewards = list(map(load_reward, settings.reward))
-        data = load_data(settings, cache, start, saved.identity if saved else None)
+        rewards = Rewards(settings.reward, should_stop)
+        data = load_data(settings, cache, start, saved)
         sampler = make_sampler(settings, data, saved.identity if saved else None)
         from_model = start.base_digest is not None
         method = Method.from_flags(settings, saved.identity.method if saved else {})
@@ -138,6 +149,7 @@ def specify_run(
             **asdict(spec.job.size),
             **{name: getattr(settings, name) for name in LOOP_SETTINGS},
             "held-out data": spec.data.valid_fingerprint,
+            "reward files": spec.rewards.digest,
             "precision": spec.job.precision,
             "DeepSpeed config": json_digest(file.values)[:16],
         }

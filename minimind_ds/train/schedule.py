@@ -5,11 +5,13 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from minimind_ds.config.recipe import MAX_WARMUP_STEPS, Recipe, SecondWarmUp
-from minimind_ds.data.sample.sampler import Position
+from minimind_ds.data.sample.sampler import Position, RowOrder
 from minimind_ds.train.checkpoint.state import RunState
 
 MAX_JUMP = 0.1  # of the peak rate
 SECOND_WARMUP_SHARE = 0.1  # of the steps that are left
+MAX_COUNTED_STEPS = 2000
+MAX_COUNTED_TARGETS = 50_000_000
 
 
 @dataclass(frozen=True)
@@ -85,3 +87,14 @@ class Schedule:
         if self.is_over(state):
             return 0
         return max(1, round(self.total_steps * (1 - self.progress(state))))
+
+    def last_step(self, state: RunState, sampler: RowOrder) -> int:
+        """Counted by planning the steps that are left, where those are few enough. Else an estimate."""
+        if self.recipe.length_unit == "steps":
+            return self.total_steps
+        if self.steps_left(state) > MAX_COUNTED_STEPS or self.total_targets - state.tokens > MAX_COUNTED_TARGETS:
+            return state.step + self.steps_left(state)
+        steps = sampler.steps(state.position, state.rows_per_step, state.guard.ranges_to_skip)
+        while not self.is_over(state):
+            state = state.moved_past(next(steps))
+        return state.step

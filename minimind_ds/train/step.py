@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
@@ -14,6 +14,7 @@ from torch import Tensor
 from minimind_ds.data.sample.collate import MicroBatch, batch_of, collate
 from minimind_ds.data.sample.layout import FILLER_WIDTH, split
 from minimind_ds.data.sample.sampler import Step
+from minimind_ds.errors import Paused
 from minimind_ds.objectives.objective import LOSS, Objective
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
@@ -32,7 +33,7 @@ class StepResult:
 
     step: Step
     means: dict[str, float]  # the objective's loss and metrics
-    watched: float  # the one of them that the divergence guard follows
+    longest_segment: int
     rate: float
     grad_norm: float | None  # before clipping; None if the step was skipped
     skipped: SkipReason | None  # why no weight changed
@@ -56,6 +57,7 @@ class RankReport(NamedTuple):
     micro_batch_size: int
     checkpointing: bool
     peak_memory: int
+    longest_segment: int
 
 
 class Stepper:
@@ -72,12 +74,12 @@ class Stepper:
         self._stop = stop
         self._abandoned = False
 
-    def run(self, state: RunState, rate: float, wants_save: bool) -> StepResult | None:
-        """The step after `state`. None if a stop request cut it short: then the engine is unchanged, but must stop."""
+    def run(self, state: RunState, rate: float, wants_save: bool) -> StepResult:
+        """The step after `state`. If a stop request cuts it short, it raises `Paused` with no weight changed."""
         began = time.perf_counter()
         share = self._planned_batches(state)
         data_wait = time.perf_counter() - began
-        share = self._prepared(share)
+        share = self._prepared(share, state.step)
         denominator = self._objective.denominator(share.step)
 
         with self._engine.accumulating():
@@ -89,10 +91,10 @@ class Stepper:
         squared_norm, *values = devices.read_sums([self._engine.squared_norm(), *own_sums.values()])
         exchange_began = time.perf_counter()
         reports, sums = self._cluster.exchange(
-            self._report(squared_norm, wants_save), dict(zip(own_sums, values, strict=True))
+            self._report(squared_norm, wants_save, share.longest_segment), dict(zip(own_sums, values, strict=True))
         )
         if any(report.abandoned for report in reports):
-            return None
+            raise Paused
         communication = reduction.seconds() + time.perf_counter() - exchange_began
 
         scale_can_fall = self._engine.loss_scale_can_fall()
@@ -104,7 +106,7 @@ class Stepper:
         return StepResult(
             step=share.step,
             means={name: total / denominator for name, total in sums.items()} | share.step.figures,
-            watched=sums[self._objective.watched] / denominator,
+            longest_segment=max(report.longest_segment for report in reports),
             rate=rate,
             grad_norm=grad_norm,
             skipped=skipped,
@@ -123,9 +125,10 @@ class Stepper:
         with self._cluster.failing_together():
             return self._feed.take(state.position, self._memory.size, state.guard.ranges_to_skip)
 
-    def _prepared(self, planned: StepBatches) -> StepBatches:
-        step = self._objective.prepare(planned.step, self._engine.model_copy)
-        if step is planned.step:
+    def _prepared(self, planned: StepBatches, steps_done: int) -> StepBatches:
+        numbered = replace(planned.step, steps_done=steps_done)
+        step = self._objective.prepare(numbered, self._engine.model_copy)
+        if step is numbered:
             return planned
         with self._cluster.failing_together():
             return self._feed.batches_of(step, self._memory.size)
@@ -163,7 +166,7 @@ class Stepper:
                 break
         return {name: torch.stack([sums[name] for sums in each_batch]) for name in each_batch[0]}
 
-    def _report(self, squared_norm: float, wants_save: bool) -> RankReport:
+    def _report(self, squared_norm: float, wants_save: bool, longest_segment: int) -> RankReport:
         return RankReport(
             squared_norm=squared_norm,
             abandoned=self._abandoned,
@@ -172,6 +175,7 @@ class Stepper:
             micro_batch_size=self._memory.size.micro_batch_size,
             checkpointing=self._memory.checkpointing,
             peak_memory=devices.take_peak_memory(self._cluster.device),
+            longest_segment=longest_segment,
         )
 
     def _follow_memory(self, reports: list[RankReport]) -> int:

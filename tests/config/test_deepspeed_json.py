@@ -153,7 +153,7 @@ def test_flags_beat_the_json_and_the_json_beats_defaults(tmp_path):
     }
     chosen = new_recipe(loaded(tmp_path, blocks), warmup_steps=7)
     stated = {"beta1": 0.8, "beta2": 0.9, "length": 50, "length_unit": "steps"}
-    assert chosen == recipe.Recipe("adamw", 2e-4, 7, "cosine", **stated, version=2)
+    assert chosen == recipe.Recipe("adamw", 2e-4, 7, "cosine", **stated, version=recipe.VERSION)
 
 
 def test_muons_rate_in_a_json_stays_muons(tmp_path):

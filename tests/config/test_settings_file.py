@@ -52,6 +52,9 @@ def test_flags_beat_the_file_also_when_they_repeat_a_default_or_are_its_rivals(t
         ("a.yaml", "", "names of flags"),
         ("a.yaml", "data: x\nout: y\nlr: -1", "--lr -1"),
         ("a.yaml", "data: x\nout: y\nlr: yes", "not true or false"),
+        ("a.yaml", "data: x\nout: y\ncompile: !!bool maybe", "--compile maybe"),
+        ("a.yaml", "data: x\nout: y\ntime-limit: 1:30", "cannot read '1:30'"),
+        ("a.yaml", "data: [x, y]\nout: y\ndata-weights: most, some", "--data-weights most, some: write numbers"),
         ("a.ini", "lr = 1", "end in one of"),
         pytest.param("a.yaml", "#" * 1_000_001, "too large", id="large"),
     ],
@@ -98,3 +101,14 @@ def test_a_run_remembers_its_first_model_from_any_directory(corpus, trained_run,
     monkeypatch.chdir("tiny")
     again = TrainSettings(settings=".", out="again")
     assert (again.model, again.init_from) == ("tiny", str(trained_run))
+
+
+def test_a_value_in_yaml_means_what_it_means_as_a_flag(tmp_path):
+    (tmp_path / "a.yaml").write_text("data: x\nout: y\nseed: 0123\nsteps: 010\nreport-to: none\ntime-limit: 1:30:00")
+    settings = parsed("--settings", tmp_path / "a.yaml")
+    assert (settings.seed, settings.steps, settings.report_to, settings.time_limit) == (123, 10, ["none"], 5400)
+
+
+@pytest.mark.parametrize("words", [["0.7,0.3"], ["70%", "30%"], ["7:3"], ["1.4e308", "0.6e308"]])
+def test_weights_as_people_write_them(words):
+    assert parsed("--data", "a", "b", "--out", "run", "--data-weights", *words).data_shares == [0.7, 0.3]

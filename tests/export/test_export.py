@@ -140,3 +140,17 @@ def test_llama_cpp_gives_the_same_ids_and_greedy_continuation(
             == ours.tokenizer.with_specials.encode(text).ids
         )
     assert (tmp_path / "q8_0.Modelfile").read_text().startswith('FROM "./q8_0.gguf"')
+
+
+@pytest.mark.parametrize("adds_bos", [False, True])
+def test_the_gguf_of_anothers_base_model_follows_its_tokenizer(trained_run, tmp_path, cli, adds_bos):
+    gguf = pytest.importorskip("gguf")
+    folder = shutil.copytree(trained_run / "model", tmp_path / "model")
+    for name, dropped in (("config.json", "minimind_ds"), ("tokenizer_config.json", "chat_template")):
+        values = json.loads((folder / name).read_text()) | {"add_bos_token": adds_bos}
+        del values[dropped]
+        (folder / name).write_text(json.dumps(values))
+    cli("export", folder, "--out", tmp_path / "a.gguf")
+    fields = gguf.GGUFReader(tmp_path / "a.gguf").fields
+    assert fields["tokenizer.ggml.add_bos_token"].contents() == adds_bos
+    assert "tokenizer.chat_template" not in fields

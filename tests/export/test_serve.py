@@ -4,6 +4,7 @@ import contextlib
 import json
 import shutil
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import psutil
@@ -121,6 +122,9 @@ def test_the_openai_client_gets_streams_stops_tool_calls_and_thoughts(tmp_path):
         assert "".join(chunk.delta.content or "" for chunk in chunks) == "你好, one two three."
         assert (len(chunks) > 3, chunks[-1].finish_reason) == (True, "stop")
         assert ask("Hello", stop=["two"]).choices[0].message.content.strip() == "你好, one"
+        with ThreadPoolExecutor(4) as pool:  # each needs most of the model's context
+            weather = list(pool.map(lambda _: ask("Weather?", tools=TOOLS).choices[0].finish_reason, range(4)))
+        assert weather == ["tool_calls"] * 4
         thought = ask("Think").choices[0].message
         assert (thought.reasoning_content.strip(), thought.content) == ("Two and two.", "Four.")
         [call] = ask("Weather?", tools=TOOLS).choices[0].message.tool_calls

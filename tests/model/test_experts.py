@@ -1,6 +1,7 @@
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import get_args
 
 import pytest
 import torch
@@ -39,16 +40,18 @@ def test_the_active_parameters_are_upstreams():
     assert [PRESETS[name].active_parameters for name in ("145m-moe", "198m-moe")] == [91_945_600, 63_936_768]
 
 
-@given(st.lists(st.integers(0, 3), min_size=1, max_size=70), st.integers(1, 5), st.booleans())
-def test_both_kernels_give_each_token_its_own_expert(chosen, repeats, in_blocks):
+@given(
+    st.lists(st.integers(0, 3), min_size=1, max_size=70),
+    st.integers(1, 5),
+    st.sampled_from(get_args(grouped_matmul.Way)),
+)
+def test_every_way_gives_each_token_its_own_expert(chosen, repeats, way):
     chosen, generator = torch.tensor(chosen * repeats), torch.Generator().manual_seed(0)
     x, weights = inputs = [
-        torch.randn(size, generator=generator).requires_grad_() for size in ((len(chosen), 3), (4, 5, 3))
+        torch.randn(size, generator=generator).requires_grad_() for size in ((len(chosen), 4), (4, 8, 4))
     ]
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(grouped_matmul, "uses_blocks", lambda device: in_blocks)
-        grouping = grouped_matmul.group(chosen, 4)
-    by_expert = torch.zeros(grouping.rows, 3).index_copy(0, grouping.slots, x)
+    grouping = grouped_matmul.group(chosen, 4, way)
+    by_expert = torch.zeros(grouping.rows, 4).index_copy(0, grouping.slots, x)
     got = grouped_matmul.grouped_linear(by_expert, weights, grouping)[grouping.slots]
     wanted = (weights[chosen] @ x[:, :, None])[:, :, 0]
     torch.testing.assert_close(got, wanted)
@@ -58,10 +61,12 @@ def test_both_kernels_give_each_token_its_own_expert(chosen, repeats, in_blocks)
 
 
 def test_a_cpu_meets_few_matmul_shapes_and_pads_little():
-    groupings = [grouped_matmul.group((torch.arange(2048) < first).long(), 4) for first in range(0, 2048, 7)]
+    groupings = [
+        grouped_matmul.group((torch.arange(2048) < first).long(), 4, "stretches") for first in range(0, 2048, 7)
+    ]
     assert len({count for grouping in groupings for count in grouping.counts.tolist()}) <= 65
     assert max(grouping.rows for grouping in groupings) < 2048 * 1.07
-    assert grouped_matmul.group(torch.arange(4096) % 128, 128).rows < 4096 * 1.07
+    assert grouped_matmul.group(torch.arange(4096) % 128, 128, "stretches").rows < 4096 * 1.07
 
 
 def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(tokenizer):

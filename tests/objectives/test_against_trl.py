@@ -1,5 +1,7 @@
 """Step 2 of a real run, whose model has left its reference, has the loss and the gradient of TRL's or PEFT's."""
 
+import runpy
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -144,7 +146,7 @@ def test_grpo(stage_files, tmp_path, stage):
     options = {"num_generations": 3, "beta": 0.5, "temperature": 0.9, "per_device_train_batch_size": len(inputs)}
     trainer = WithOurReplies(
         step.model,
-        reward_funcs=step.spec.rewards[0].function,
+        reward_funcs=runpy.run_path(str(stage_files / "rewards.py"))["odd"],
         args=trl.GRPOConfig(str(tmp_path / "trl"), **options, **step.trainer_flags),
         train_dataset=datasets.Dataset.from_list(inputs),
         processing_class=step.tokenizer,

@@ -22,7 +22,7 @@ from minimind_ds.tools.diagnosis import diagnose
         ("grpo", {"teacher": "other"}, "choose different objectives"),
         ("grpo", {"steps": None, "tokens": 1000}, "give --steps or --epochs"),
         ("grpo", {"reward": "anwser"}, "not anwser.*answer"),
-        ("grpo", {"reward": "gone.py:score"}, "there is no file gone.py"),
+        ("grpo", {"reward": "gone.py:score"}, "there is no file .*gone.py"),
         ("grpo", {"max_new_tokens": 96}, "every prompt in .* is over the 1 tokens"),
     ],
 )

@@ -3,8 +3,7 @@ from helpers import metrics, on_ranks, saved_steps, train, write_jsonl
 from stages import stage_flags
 
 from minimind_ds.errors import InputError, RunError
-from minimind_ds.objectives.built_in_rewards import named
-from minimind_ds.objectives.reinforcement import Reinforcement
+from minimind_ds.rewards.built_in import named
 from minimind_ds.run_files import read_lines
 from minimind_ds.tools.report import write_report
 
@@ -60,7 +59,7 @@ def test_the_other_rewards(name, reply, reward):
 
 def failing_reward(folder, failure, good_calls):
     (folder / "mine.py").write_text(
-        "calls = []\n"
+        "import os, time; calls = []\n"
         "def score(completion_ids, **others):\n"
         "    calls.append(1)\n"
         f"    if len(calls) > {good_calls}:\n"
@@ -73,10 +72,10 @@ def failing_reward(folder, failure, good_calls):
 @pytest.mark.parametrize(
     ("failure", "good_calls", "message"),
     [
-        ("1 / 0", 10, r"raised ZeroDivisionError.*mine.py, line 5, for the prompt at .*prompts.jsonl, line \d+"),
-        ("return [1]", 10, "returned .1., not a list of 3 numbers"),
-        ("return [1, float('nan'), 1]", 10, "returned nan, not a finite number"),
-        ("return ['1', '2', '3']", 11, "returned '1', not a finite number"),  # after one held-out prompt
+        ("1 / 0", 11, r"raised ZeroDivisionError.*mine.py, line 5, for the prompt at .*prompts.jsonl, line \d+"),
+        ("return [1]", 11, "returned .1., not a list of 3 numbers"),
+        ("return [1, float('nan'), 1]", 11, "returned nan, not a finite number"),
+        ("return ['1', '2', '3']", 12, "returned '1', not a finite number"),  # after step 2's evaluation
     ],
 )
 def test_a_failing_function_stops_the_run_with_a_checkpoint(stage_files, tmp_path, failure, good_calls, message):
@@ -90,19 +89,12 @@ def test_a_failing_function_stops_the_run_with_a_checkpoint(stage_files, tmp_pat
     assert metrics(tmp_path / "run")[1]["valid_reward"] == metrics(tmp_path / "straight")[1]["valid_reward"]
 
 
-def test_a_signal_in_the_last_evaluation_pauses_and_is_no_blow_up(stage_files, tmp_path, monkeypatch):
-    probed, original = [], Reinforcement.prepare
-
-    def watched(self, step, policy):
-        probed.append(original(self, step, policy))
-        return probed[-1]
-
-    monkeypatch.setattr(Reinforcement, "prepare", watched)
-    reward = failing_reward(tmp_path, "len(calls) == 11 and __import__('signal').raise_signal(15)", 10)
+def test_a_signal_in_the_last_evaluation_pauses_and_is_no_blow_up(stage_files, tmp_path):
+    reward = failing_reward(tmp_path, "len(calls) == 12 and (os.kill(os.getppid(), 15), time.sleep(600))", 11)
     options = stage_flags("grpo", stage_files) | {"reward": reward}
     assert train(out=tmp_path / "run", **options).status == "paused"
-    assert probed[-1].figures["reply_tokens"] > 2  # the guard judged whole replies
     assert saved_steps(tmp_path / "run") == [2]
+    failing_reward(tmp_path, "pass", 0)
     assert train(out=tmp_path / "run", **options).status == "finished"
 
 
@@ -122,7 +114,7 @@ def fail_on_one_rank(files, out, reward):
 
 
 def test_a_failure_on_one_rank_stops_all(stage_files, tmp_path):
-    # Rank 0 has three of a step's five prompts, and rank 1 has two.
+    # Rank 0 has the held-out prompt and three of a step's five, and rank 1 has two.
     on_ranks(2, fail_on_one_rank, stage_files, tmp_path / "run", failing_reward(tmp_path, "1 / 0", 4))
     assert saved_steps(tmp_path / "run") == [1]
 

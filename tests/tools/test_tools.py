@@ -13,6 +13,7 @@ from minimind_ds.run_files import as_columns
 from minimind_ds.runtime import device
 from minimind_ds.tools import check
 from minimind_ds.tools.diagnosis import diagnose
+from minimind_ds.tools.report import write_report
 
 
 def test_check_passes_every_shipped_file(cli):
@@ -155,3 +156,25 @@ def test_each_trouble_is_named(trouble, change):
     healthy = {"grad_norm": 1.0, "fill": 0.99, "data_wait": 0.0, "communication": 0.01}
     records = [{"step": step, "loss": 6 - step / 50, **healthy, **change(step)} for step in range(100)]
     assert [name for name, _ in diagnose(as_columns(records))] == [trouble] * bool(trouble)
+
+
+def test_a_packed_run_is_not_told_to_pack():
+    metrics = as_columns([{"step": step, "fill": 0.3} for step in range(5)])
+    assert "Use --batching packed" not in dict(diagnose(metrics, batching="packed"))["Low fill"]
+    assert "Use --batching packed" in dict(diagnose(metrics, batching="padded"))["Low fill"]
+
+
+def test_two_runs_stand_side_by_side(cli, trained_run, stage_files, tmp_path):
+    words = ["report", trained_run, stage_files / "chat", "--out", tmp_path / "both.html"]
+    found = cli(*words, "--json")
+    assert [run["valid_loss"] for run in found["runs"].values()] == [
+        metrics(run)[-1]["valid_loss"] for run in words[1:3]
+    ]
+    assert any("hold out different data" in warning for warning in found["warnings"])
+    assert f"{metrics(trained_run)[-1]['valid_loss']:.4f}" in cli(*words)
+
+
+def test_a_full_disk_names_the_report(trained_run, tmp_path):
+    (tmp_path / ".page.html.partial").symlink_to("/dev/full")
+    with pytest.raises(OSError, match=r"No space left on device: .*/page.html"):
+        write_report([trained_run], tmp_path / "page.html")

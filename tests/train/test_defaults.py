@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from minimind_ds.config import auto, deepspeed_file
+from minimind_ds.config.recipe import VERSION
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.config.sizing import Epoch
 from minimind_ds.config.stages import CONTINUED_PRETRAINING, FINE_TUNING, PRETRAINING, stage_of
@@ -117,7 +118,7 @@ def test_the_first_screen_says_why_and_a_resume_keeps_the_step(corpus, tmp_path,
     first = settled(tmp_path)
     train(corpus, tmp_path, stop_after=2, epochs=500, tokens_per_step="auto")
     assert all(settled(tmp_path)[key] == first[key] for key in ("tokens_per_step", "lr", "warmup_steps"))
-    with pytest.raises(InputError, match="began with --recipe-version 2"):
+    with pytest.raises(InputError, match=f"began with --recipe-version {VERSION}"):
         train(corpus, tmp_path, recipe_version=1)
 
 
@@ -159,7 +160,7 @@ def test_best_is_the_best_checkpoint_wherever_a_model_is_taken(corpus, tmp_path,
     train(corpus, out, steps=12, eval_every=2, valid=[unlike], lr=0.02)
     losses = {record["step"]: record["valid_loss"] for record in metrics(out) if "valid_loss" in record}
     best = min(losses, key=losses.get)
-    assert f"Step {best} had the best held-out loss" in capsys.readouterr().out.splitlines()[-1]
+    assert f"step {best} had the best held-out loss" in capsys.readouterr().out.splitlines()[-1]
     assert (out / "best").resolve() == out / f"checkpoints/step-{best}"
     (out / "best").unlink()  # as in a copy that dropped the link
     assert open_model(out / "best").path == out / f"checkpoints/step-{best}"

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
-from minimind_ds.data.read import formats, plain_text, records, records_v1, sources
+from minimind_ds.data.read import formats, plain_text, records, records_v1, sources, transcripts
 from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord
 from minimind_ds.data.read.formats import BadRecord, WrapperField
 from minimind_ds.data.read.records import Reading, WrongFields
@@ -21,7 +21,7 @@ from minimind_ds.data.read.tally import Tally, name_some
 from minimind_ds.errors import InputError
 
 # Raise this whenever the same files would give other tokens. A run keeps the version that it began with.
-READER_VERSION = 2
+READER_VERSION = 3
 FIRST_READER_SETTINGS = {"text_field", "text_split", "encoding", "skip_bad", "split_markers"}
 EARLY_VERDICT_RECORDS = 1000
 Documents = Iterator[tuple[str, Document]]  # each with the words that say where it stands
@@ -134,6 +134,8 @@ class Corpus:
         try:
             if isinstance(value, BadRecord):
                 raise value
+            if self.reader_version >= 3 and not self.settings.named_fields:
+                value = transcripts.with_turns(value)
             if self._as_prompts:
                 reading = records.interpret_as_prompt(value, self.settings)
             elif self.is_first_reader:

@@ -65,6 +65,8 @@ class ConversationBuilder:
         for value in as_list(record.take(name), "the conversation"):
             turn = record.inner(value, "a message", name)
             trained = turn.take_verdict(*TURN_MARKS) is not False
+            if str(turn.peek("loss_weight")) in (("1", "1.0") if _is_reply(turn) else ("0", "0.0")):
+                turn.take("loss_weight")  # it only says what we do anyway
             # MiniMind keeps the tools on the system message, the other styles beside the conversation.
             self._tools += as_list(turn.take(*TOOL_FIELDS), "tools")
             if turn.has(*ROLE_FIELDS):
@@ -75,6 +77,11 @@ class ConversationBuilder:
                 self.add_exchange(turn.take_text(*USER_SIDES), turn.take_text(*ASSISTANT_SIDES), trained=trained)
             else:
                 raise BadRecord(f"a message has no 'role' or 'from'; it has {', '.join(map(repr, turn.names[:10]))}")
+
+    def add_request(self, request: Fields) -> None:
+        """The messages and tools of a request to OpenAI's API."""
+        self.add_turns(request, "messages")
+        self._tools += as_list(request.take(*TOOL_FIELDS), "tools")
 
     def conversation(self, record: Fields) -> Conversation:
         """With the record's system prompt and tools."""
@@ -104,6 +111,10 @@ def holds_turns(value: Any) -> bool:
             Fields(turn, "").has(*ROLE_FIELDS) for turn in as_list(value, "")
         )
     return bool(value) and any(isinstance(turn, dict) for turn in (value if isinstance(value, list) else [value]))
+
+
+def _is_reply(turn: Fields) -> bool:
+    return ROLES.get(str(turn.peek(str(turn.first(ROLE_FIELDS)))).strip().lower()) == "assistant"
 
 
 def _message(turn: Fields) -> Message:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import os
 import re
+from contextlib import suppress
 from dataclasses import replace
 
 from minimind_ds.data.read.documents import Conversation, Pair
@@ -20,8 +21,14 @@ SIDE_FIELDS = (
     ("response_chosen", "response_rejected"),
     ("messages", "rejected_response"),
     ("response", "rejected_response"),
+    ("chosen_messages", "rejected_messages"),
+    ("preferred_output", "non_preferred_output"),
     ("response_j", "response_k"),
 )
+SCORE_FIELDS = [
+    (form.format("chosen"), form.format("rejected"))
+    for form in ("score_{}", "{}_score", "{}_rating", "{}-rating", "{}_avg_rating", "{}_reward")
+]
 
 
 def side_fields(record: Fields) -> tuple[str, str] | None:
@@ -36,7 +43,11 @@ def side_fields(record: Fields) -> tuple[str, str] | None:
 def read_pair(record: Fields, chosen_name: str, rejected_name: str) -> Pair | None:
     """None if a side has no reply of its own. All that the two sides share is prompt."""
     context = ConversationBuilder()
-    add_context(context, record)
+    request = record.peek("input")
+    if isinstance(request, dict):  # OpenAI's form has the conversation so far in there
+        context.add_request(record.inner(record.take("input"), "'input'", "input"))
+    else:
+        add_context(context, record)
     if any(isinstance(record.peek(name), bool) for name in (chosen_name, rejected_name)):
         raise BadRecord(f"'{chosen_name}' and '{rejected_name}' must be replies, not true or false")
     if chosen_name == "messages":  # the context is the chosen side, and the rejected reply replaces its last
@@ -52,6 +63,8 @@ def read_pair(record: Fields, chosen_name: str, rejected_name: str) -> Pair | No
     first, second = (side.finish(record) for side in sides)
     if first is None or second is None:
         return None
+    if any(message["content"] == record.peek("prompt") for message in first.messages):
+        record.take("prompt")  # it only repeats the question
     shared = len(os.path.commonprefix([list(map(repr, side.messages)) for side in (first, second)]))  # type: ignore[type-var]
     if any(side.messages[0]["role"] == "assistant" for side in (first, second)):
         raise BadRecord("one side of this pair has no prompt. Give a 'prompt', or both sides as whole conversations")
@@ -59,6 +72,24 @@ def read_pair(record: Fields, chosen_name: str, rejected_name: str) -> Pair | No
         return Pair(first, second)
     first, second = _after(shared, first), _after(shared, second)
     return Pair(first, second) if all(set(side.replies) - side.untrained for side in (first, second)) else None
+
+
+def doubts_about(pair: Pair, record: Fields) -> list[str]:
+    """What looks wrong with a pair that is kept, as keys of the tally's counters."""
+    doubts = []
+    chosen, rejected = (
+        side.messages[: min(set(side.replies) - side.untrained)] for side in (pair.chosen, pair.rejected)
+    )
+    if chosen != rejected:
+        doubts.append("other_prompts")
+    for names in SCORE_FIELDS:
+        with suppress(TypeError, ValueError):
+            chosen_score, rejected_score = (float(record.peek(name)) for name in names)
+            for name in names:
+                record.take(name)
+            if chosen_score < rejected_score:
+                doubts.append("scored_backwards")
+    return doubts
 
 
 def _after(shared: int, side: Conversation) -> Conversation:

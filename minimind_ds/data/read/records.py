@@ -15,12 +15,13 @@ from minimind_ds.data.read.documents import Conversation, Document, PromptRecord
 from minimind_ds.data.read.fields import Fields, as_lines, as_text, as_words
 from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.data.read.messages import REASONING_FIELDS, ConversationBuilder, holds_turns
-from minimind_ds.data.read.preferences import read_pair, side_fields
+from minimind_ds.data.read.preferences import doubts_about, read_pair, side_fields
 from minimind_ds.data.read.questions import CHAT_FIELDS, QUESTION_FIELDS, add_context, add_history, question_of
 
 TEXT_FIELDS = ("text", "content")
 ANSWER_FIELDS = ("output", "response", "completion", "solution", "answer", "target", "targets", "assistant")
 REWARD_FIELDS = ("gt", "ground_truth", "reward_model")  # what a reward function checks a reply against
+FOR_REWARDS = (*REWARD_FIELDS, *ANSWER_FIELDS, *REASONING_FIELDS)
 PLACEHOLDER_REPLIES = ("", "空")  # what ends MiniMind's prompts for RL
 RECORD_MARKS = ("label", "kto_tag")  # false or 0 marks the reply as a bad one
 KNOWN_FIELDS = (*TEXT_FIELDS, *CHAT_FIELDS, *QUESTION_FIELDS, "chosen")
@@ -40,6 +41,7 @@ class Reading:
     turns_left_out: Counter[str] = field(default_factory=Counter)
     unread: list[tuple[str, Any]] = field(default_factory=list)
     is_prompt: bool = False  # whether it looks like a prompt for reinforcement learning
+    doubts: list[str] = field(default_factory=list)  # about a record that is kept; keys of tally.RECORD_COUNTERS
 
 
 def _chat_reading(style: str, builder: ConversationBuilder, record: Fields) -> Reading:
@@ -108,7 +110,7 @@ def _preference_pair(record: Fields) -> Reading:
     style, pair = f"pairs in '{sides[0]}' and '{sides[1]}'", read_pair(record, *sides)
     if pair and pair.chosen.messages == pair.rejected.messages:
         return Reading(style, None, dropped_as="same_sides")
-    return Reading(style, pair, dropped_as="one_sided")
+    return Reading(style, pair, dropped_as="one_sided", doubts=doubts_about(pair, record) if pair else [])
 
 
 def _lone_message(record: Fields) -> Reading:
@@ -224,7 +226,9 @@ def interpret_as_prompt(value: Any, settings: ReadSettings) -> Reading:
     elif has_reply and whole.messages[-1]["content"].strip() not in PLACEHOLDER_REPLIES:
         columns.setdefault("completion", whole.messages[-1]["content"])
     as_given = messages[-1]["content"] if is_plain else messages
-    return Reading("prompts", PromptRecord(Conversation(messages, whole.tools), as_given, columns))
+    # Rewards get every field, but the model sees none of these.
+    unread = [(name, item) for name, item in record.unread() if isinstance(item, str) and name not in FOR_REWARDS]
+    return Reading("prompts", PromptRecord(Conversation(messages, whole.tools), as_given, columns), unread=unread)
 
 
 def _listing(record: Fields) -> str:

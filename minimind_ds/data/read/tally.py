@@ -31,6 +31,12 @@ RECORD_COUNTERS = {
         "held document markers, taken as boundaries (--no-split-markers keeps them as text)", dropped=False
     ),
     "garbled": Meaning("look garbled by a wrong encoding, and were kept", dropped=False),
+    "other_prompts": Meaning("are pairs whose sides answer different prompts, and were kept", dropped=False),
+    "scored_backwards": Meaning("are pairs whose rejected side has the higher score, and were kept", dropped=False),
+    "formatted": Meaning(
+        "hold a chat template's markers, so the template would be applied twice; give their turns as messages",
+        dropped=False,
+    ),
 }
 TURN_COUNTERS = {
     "marked": Meaning("are marked as not to be trained on, and are only context", warns=False),
@@ -45,6 +51,9 @@ TURN_COUNTERS = {
 }
 # Lost bytes, and UTF-8 that was once read as GBK or as Latin-1.
 GARBLED = re.compile("\ufffd{2}|锟斤拷|烫烫烫|鐨勬|锛屾|â€[™œ“”]|(?:[ä-é][\x80-\xbf€-™Œ-ž]{2}){2}|Ã[©¨¤¶¼]|\0")
+FORMATTED = re.compile(
+    r"\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(\[INST\]|<start_of_turn>|<\|(im_start|start_header_id|system|user)\|>)"
+)
 JUDGING_FIELD = re.compile(
     r"(.*[._])?(labels?|scores?|ratings?|rewards?|rank|weight|loss|masked|mask|quality|correct|correctness|helpful"
     r"|helpfulness|good|bad|accepted|verified|preferred|preference|chosen|rejected|winner)(_.*)?"
@@ -111,6 +120,8 @@ class Tally:
         self.styles[reading.style] += 1
         if reading.turns_left_out:
             self.count_turns(reading.turns_left_out, place)
+        for doubt in reading.doubts:
+            self.count(doubt, place)
         self._inspect(reading.document, place)
 
     def _inspect(self, document: Document, place: str) -> None:
@@ -118,6 +129,8 @@ class Tally:
         self._trained_characters += sum(map(len, texts))
         if any("\0" in text if text.isascii() else GARBLED.search(text) for text in texts):
             self.count("garbled", place)
+        if not isinstance(document, str) and any(map(FORMATTED.match, texts)):
+            self.count("formatted", place)
         if isinstance(document, Conversation):
             reply = texts[document.replies[-1]]
             if 0 < len(reply) < 200 and (
@@ -178,11 +191,13 @@ class Tally:
         is_text = any("text" in style.partition("'")[0] for style in self.styles)
         if MEDIA_FIELD.fullmatch(name):
             return f"{opening}: only text is trained on, so the model would learn to speak of what it cannot see"
-        if JUDGING_FIELD.fullmatch(name) and not is_text:
+        if JUDGING_FIELD.fullmatch(name) and not is_text and "prompts" not in self.styles:
             return f"{opening}, though it may say which replies are good. If it does, filter the file first."
         characters = self._field_characters[name]
         if characters and characters >= MUCH_TEXT_SHARE * self._trained_characters:
             advice = advice_for([*text_fields[:1], name]) if text_fields else "A template flag can name it"
+            if "prompts" in self.styles:
+                advice = "Only rewards get it. If it is part of the question, name it in --prompt-template"
             return f"{opening}, though it holds {characters:,} characters. {advice}."
         return None
 

@@ -55,6 +55,7 @@ class Examples(Readable, Protocol):
 
     kind: Kind
     count: int
+    dropped: int  # how many of those leave nothing to train on
     targets: int  # in all examples together
     fingerprint: str
     slots: int  # what the sampler shuffles; see `pieces_in`
@@ -67,6 +68,9 @@ class Examples(Readable, Protocol):
 
     def pieces_in(self, slots: Ids) -> Pieces:
         """Every piece is in exactly one slot, and a slot holds about one. Examples that are never cut are slots."""
+
+    def longest_segment(self) -> int:
+        """The most positions that any token could attend to."""
 
     def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
         """The start of `piece`, for the model to go on from."""
@@ -141,6 +145,14 @@ class Texts(_StoredExamples):
     def lengths(self, ids: Ids) -> Ids:
         return np.asarray(self.store.offsets[ids + 1] - self.store.offsets[ids] - 1)
 
+    def longest_segment(self) -> int:
+        offsets, longest = self.store.offsets.unchecked, 0
+        for first in range(0, len(offsets) - 1, CUT_AT_ONCE):
+            longest = max(longest, int(np.diff(offsets[first : first + CUT_AT_ONCE + 1]).max()) - 1)
+            if longest >= self.max_seq_len:
+                return self.max_seq_len
+        return longest
+
     def read(self, piece: Piece) -> list[Segment]:
         tokens = self.store.tokens[self._span(piece)].astype(np.int64)
         return [Segment(tokens[:-1], tokens[1:])]
@@ -182,6 +194,9 @@ class Conversations(_StoredExamples):
     def lengths(self, ids: Ids) -> Ids:
         return self._lengths[ids].astype(np.int64)
 
+    def longest_segment(self) -> int:
+        return int(self._lengths.max())
+
     def pieces_in(self, slots: Ids) -> Pieces:
         ids = self.ids(slots)
         return cut(ids, self.lengths(ids), self.max_seq_len)
@@ -213,7 +228,7 @@ class Conversations(_StoredExamples):
 def require_targets(examples: Examples, flag: str) -> None:
     """Refuse examples that leave nothing to learn. `flag` is where they came from."""
     if not examples.targets:
-        raise InputError(
-            f"no reply in {flag} starts within {examples.max_seq_len} tokens, so no target is left. "
-            "Raise --max-seq-len."
-        )
+        problem = f"no reply in {flag} starts within {examples.max_seq_len} tokens, so no target is left"
+        if examples.kind == "pairs":
+            problem = f"no pair in {flag} is left ({examples.notes()[-1]})"
+        raise InputError(f"{problem}. Raise --max-seq-len.")

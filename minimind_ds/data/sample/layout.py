@@ -11,6 +11,7 @@ from minimind_ds.config.settings import Batching
 from minimind_ds.data.sample.packing import LENGTH, Pieces
 
 FILLER_WIDTH = 8
+MIN_WIDTH = 2
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ def lay_out(
     height = size.micro_batch_size
     if batching == "bucketed":
         groups = _buckets(np.concatenate(rows), height * max_seq_len)
-        layouts = [Layout(list(group[:, None]), len(group), int(group[0, LENGTH])) for group in groups]
+        # FlashAttention takes a batch that is one position wide for decoding, and the compiler for a new shape.
+        layouts = [Layout(list(group[:, None]), len(group), max(MIN_WIDTH, int(group[0, LENGTH]))) for group in groups]
         filler = Layout([], 1, min(FILLER_WIDTH, max_seq_len))
     else:
         lines = rows if batching == "packed" else list(np.concatenate(rows)[:, None])
@@ -54,7 +56,7 @@ def _buckets(pieces: Pieces, budget: int) -> list[Pieces]:
     Dynamic programming finds the cuts with the least cost: the padded positions, plus budget / 8 for each micro-batch.
     """
     pieces = pieces[np.argsort(-pieces[:, LENGTH], kind="stable")]
-    lengths, count = pieces[:, LENGTH].tolist(), len(pieces)
+    lengths, count = np.maximum(MIN_WIDTH, pieces[:, LENGTH]).tolist(), len(pieces)
     cost, ends = np.zeros(count + 1, np.int64), [0] * count
     for start in reversed(range(count)):
         heights = np.arange(1, min(count - start, budget // lengths[start]) + 1)

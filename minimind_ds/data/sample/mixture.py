@@ -6,21 +6,23 @@ each, and deals their rows out evenly. As with one source, a window needs nothin
 
 from __future__ import annotations
 
+import itertools
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from fractions import Fraction
 
 import numpy as np
 
 from minimind_ds.data.sample.examples import Examples, Ids, Segment
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Piece, Pieces, Rows, pack
-from minimind_ds.data.sample.sampler import BY_PIECE, RowOrder
+from minimind_ds.data.sample.sampler import LATEST_ORDER, RowOrder
 from minimind_ds.data.sample.shuffle import permuted
 
 # A window has about as many targets as this many full rows. Then chance moves a share by under 0.5 points.
 WINDOW_ROWS = 8192
 # An example's id in the mixture is its source's number times this, plus its own id.
 SOURCE_STRIDE = 10**12
+MIN_PACKED_ROWS = 16
 
 
 class Mixture:
@@ -48,9 +50,11 @@ class MixtureSampler(RowOrder):
 
     has_epochs = False
 
-    def __init__(self, sources: Sequence[Examples], shares: Sequence[float], seed: int) -> None:
+    def __init__(
+        self, sources: Sequence[Examples], shares: Sequence[float], seed: int, order: int = LATEST_ORDER
+    ) -> None:
         targets = sum(source.targets for source in sources)
-        super().__init__(Mixture(sources), targets, seed, order=BY_PIECE, windows=sys.maxsize)
+        super().__init__(Mixture(sources), targets, seed, order=order, windows=sys.maxsize)
         self._sources = sources
         window_targets = WINDOW_ROWS * self.examples.max_seq_len
         # Exact fractions, so that every machine cuts the windows at the same slots.
@@ -73,15 +77,35 @@ class MixtureSampler(RowOrder):
         return Rows.joined(parts).reordered(np.argsort(np.concatenate(places), kind="stable"))
 
     def _rows_of_source(self, number: int, window: int) -> Rows:
+        """Each pass is packed by itself, or a row could hold the same example twice.
+
+        A tiny source would then leave its rows nearly empty, and take minutes to pack. So its passes go in bundles.
+        """
         source = self._sources[number]
-        first, end = (int(self._slots_per_window[number] * edge) for edge in (window, window + 1))
-        parts = []
-        # Each pass over the source is packed by itself, or a row could hold the same example twice.
-        while first < end:
-            repeat, start = divmod(first, source.slots)
-            places = np.arange(start, min(source.slots, start + end - first))
-            pieces = source.pieces_in(permuted(places, source.slots, self.seed, number, repeat))
+        passes, parts, at_once = self._passes(number, window), [], 1
+        if self.order >= LATEST_ORDER and source.slots < MIN_PACKED_ROWS * source.max_seq_len:
+            whole = source.pieces_in(np.arange(source.slots))
+            at_once = max(1, MIN_PACKED_ROWS * source.max_seq_len // int(whole[:, LENGTH].sum()))
+        while bundle := list(itertools.islice(passes, at_once)):
+            first_repeat = bundle[0][0]
+            # Packing shuffles the rows, so only a part of a pass, or a pass alone, needs a shuffle of its own.
+            slots = [
+                places
+                if len(places) == source.slots and at_once > 1
+                else permuted(places, source.slots, self.seed, number, repeat)
+                for repeat, places in bundle
+            ]
+            pieces = source.pieces_in(np.concatenate(slots))
             pieces[:, EXAMPLE] += number * SOURCE_STRIDE
-            parts.append(pack(pieces, pieces[:, LENGTH], source.max_seq_len, self.seed, number, repeat, window))
-            first += len(places)
+            parts.append(pack(pieces, pieces[:, LENGTH], source.max_seq_len, self.seed, number, first_repeat, window))
         return Rows.joined(parts)
+
+    def _passes(self, number: int, window: int) -> Iterator[tuple[int, Ids]]:
+        """The window's stretch of a source's endless order: each pass's number, and the places in it."""
+        slots = self._sources[number].slots
+        first, end = (int(self._slots_per_window[number] * edge) for edge in (window, window + 1))
+        while first < end:
+            repeat, start = divmod(first, slots)
+            places = np.arange(start, min(slots, start + end - first))
+            yield repeat, places
+            first += len(places)

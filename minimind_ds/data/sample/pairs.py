@@ -22,7 +22,16 @@ class Pairs(Conversations):
 
     kind: Kind = "pairs"
 
-    def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None = None, without: Ids | None = None):
+    def __init__(
+        self,
+        store: TokenStore,
+        max_seq_len: int,
+        only: Ids | None = None,
+        without: Ids | None = None,
+        drops_alike: bool = True,
+    ):
+        self._drops_alike = drops_alike
+        self.alike = 0  # pairs whose sides differ only after the cut
         self._sides = np.zeros((store.examples, 2), np.int32)  # the positions that each side keeps
         self.cut = 0
         super().__init__(store, max_seq_len, only, without)
@@ -37,6 +46,11 @@ class Pairs(Conversations):
         kept = share_of_row(np.maximum(0, wanted), self.max_seq_len)
         targets = np.searchsorted(target_places, starts + kept, side="right") - first_target
         usable = (targets > 0).all(axis=1, keepdims=True)
+        alike = np.zeros_like(usable)
+        for place in np.flatnonzero(((kept < wanted) & usable).any(axis=1) & self._drops_alike):
+            chosen, rejected = (self.store.tokens[start : start + kept[place].min() + 1] for start in starts[place])
+            alike[place] = np.array_equal(chosen, rejected)
+        usable &= ~alike
         self._sides[pairs] = kept * usable
         self._lengths[pairs], self._targets[pairs] = (kept * usable).sum(1), (targets * usable).sum(1)
 
@@ -44,7 +58,11 @@ class Pairs(Conversations):
         self.targets += int(self._targets[pairs][included].sum())
         self.lost_targets += int((end_of_targets - first_target - targets * usable)[included].sum())
         self.dropped += int(np.count_nonzero(~usable[included]))
+        self.alike += int(np.count_nonzero(alike[included]))
         self.cut += int(np.count_nonzero(((kept < wanted) & usable).any(axis=1)[included]))
+
+    def longest_segment(self) -> int:
+        return int(self._sides.max())
 
     def read(self, piece: Piece) -> list[Segment]:
         segments = []
@@ -59,6 +77,8 @@ class Pairs(Conversations):
             return list(self.store.notes)
         share = self.lost_targets / (self.lost_targets + self.targets)
         note = f"both sides of a pair share a row, so --max-seq-len {self.max_seq_len} cuts {self.cut:,} pairs short"
-        if self.dropped:
-            note += f" and drops {self.dropped:,} that would be left without a reply"
+        if self.dropped > self.alike:
+            note += f" and drops {self.dropped - self.alike:,} that would be left without a reply"
+        if self.alike:
+            note += f" and drops {self.alike:,} whose sides differ only after the cut"
         return [*self.store.notes, f"{note}: {share:.1%} of the replies' tokens"]

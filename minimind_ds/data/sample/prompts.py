@@ -50,14 +50,17 @@ class Prompts:
     """Each prompt stands for a whole row, so a step of n rows is n prompts, however long their replies turn out."""
 
     kind: Kind = "prompts"
+    dropped = 0
 
-    def __init__(self, prompts: Sequence[TokenisedPrompt], max_seq_len: int, targets_each: int) -> None:
-        """`targets_each` is the most tokens that a prompt's replies can have together."""
+    def __init__(
+        self, prompts: Sequence[TokenisedPrompt], max_seq_len: int, replies_each: int, longest_reply: int
+    ) -> None:
         self._prompts = prompts
-        self._targets_each = targets_each
+        self._longest_reply = longest_reply
+        self._targets_each = replies_each * longest_reply  # the most that a prompt's replies can have together
         self.max_seq_len = max_seq_len
         self.count = self.slots = len(prompts)
-        self.targets = self.count * targets_each
+        self.targets = self.count * self._targets_each
         self.fingerprint = json_digest([(tokens.tolist(), record.columns) for record, tokens in prompts])[:16]
 
     def tokens(self, number: int) -> list[int]:
@@ -71,6 +74,9 @@ class Prompts:
 
     def lengths(self, ids: Ids) -> Ids:
         return np.full(len(ids), self.max_seq_len)
+
+    def longest_segment(self) -> int:
+        return max(len(tokens) for _, tokens in self._prompts) + self._longest_reply - 1
 
     def pieces_in(self, slots: Ids) -> Pieces:
         return cut(slots, self.lengths(slots), self.max_seq_len)

@@ -19,9 +19,12 @@ from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, cut, 
 from minimind_ds.data.sample.shuffle import permuted
 
 WINDOW_SIZE = 16384
-# What is shuffled. A run keeps the order that it began with, so neither may ever change.
+# What is shuffled. A run keeps the order that it began with, so none may ever change.
 BY_EXAMPLE = 1  # a long document's pieces all land in one window
 BY_PIECE = 2  # they are spread over the epoch
+# As BY_PIECE. Besides, a mixture packs a tiny source's passes together and shares out pairs by their number, and pairs
+# whose sides are the same after the cut are dropped.
+LATEST_ORDER = 3
 
 
 class Position(NamedTuple):
@@ -44,6 +47,7 @@ class Step:
     targets: int
     start: Position
     end: Position
+    steps_done: int = 0  # before this one. An evaluation leaves it at 0, so that its figures compare.
     # For a step that an objective has made from the sampler's: that one, and what was measured on the way.
     planned: Step | None = None
     figures: dict[str, float] = field(default_factory=dict)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minimind_ds.config.kinds import KINDS
@@ -80,7 +80,7 @@ class Cache:
         if prepared := prepared_store_path(names):
             return _suiting(TokenStore(prepared), tokenizer)
         corpus = self._corpus(names)
-        key = json_digest([FORMAT_VERSION, corpus.identity(), tokenizer.fingerprint, tokenizer.chat_template])[:24]
+        key = _store_key(corpus, tokenizer)
         path = out or self.folder / "stores" / key
         store = self._current_store(path, key)  # with no lock, so that a read-only cache serves too
         if store is None:
@@ -123,12 +123,28 @@ class Cache:
     ) -> TokenStore:
         if foreign := [entry.name for entry in path.glob("*") if entry.name not in STORE_FILES]:
             raise InputError(f"{path} holds {foreign[0]}, which is no part of a token store. Choose another --out.")
+        sources = [str(Path(name).expanduser().resolve()) for name in names]
+        self._require_same_source(path, names, sources)
         self.say(f"tokenising {', '.join(names)}")
-        write_store(path, corpus, tokenizer, key)
+        write_store(path, corpus, tokenizer, key, sources)
         store = self._current_store(path, key)
         if store is None:
             raise StoreDamaged(f"{path} is damaged though it was just written. Check the disk.")
         return store
+
+    def _require_same_source(self, path: Path, names: Sequence[str], sources: list[str]) -> None:
+        """A store may be all that is left of its data, so only the same files may replace it."""
+        try:
+            there = TokenStore(path)
+            tokenizer = there.tokenizer
+        except InputError:
+            return  # there is none, or it is damaged
+        # Earlier releases did not record the names, but their key covers them.
+        as_it_was_read = replace(self, reader_version=there.manifest.reader_version)._corpus(names)
+        if there.manifest.sources != sources and there.manifest.source_key != _store_key(as_it_was_read, tokenizer):
+            origin = ", ".join(there.manifest.sources) or "other data"
+            raise InputError(f"{path} is a store of {origin}. Choose another --out, or delete that store first.")
+        self.say(f"replacing {path}: its files, or the way that they are read or tokenised, have changed")
 
     @contextmanager
     def _building(self, path: Path, flag: str) -> Iterator[None]:
@@ -138,6 +154,11 @@ class Cache:
                 yield
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}. Make room, or choose another {flag}.") from None
+
+
+def _store_key(corpus: Corpus, tokenizer: Tokenizer) -> str:
+    inputs = [FORMAT_VERSION, corpus.identity(), tokenizer.fingerprint, tokenizer.chat_template]
+    return json_digest([*inputs, tokenizer.separator] if tokenizer.separator else inputs)[:24]
 
 
 def _read_with_digest(path: Path) -> bytes | None:

@@ -46,6 +46,11 @@ class CheckedArray:
         self._checked = np.zeros(0 if checksums is None else len(checksums), np.bool_)
         self._values_a_block = BLOCK_BYTES // values.itemsize
 
+    @property
+    def unchecked(self) -> NDArray[Any]:
+        """For a search that damage cannot make wrong."""
+        return self._values
+
     def __len__(self) -> int:
         return len(self._values)
 

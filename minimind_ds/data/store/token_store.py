@@ -44,6 +44,7 @@ class Manifest(BaseModel):
     counts: dict[str, int]
     notes: list[str]  # warnings
     reader_version: int = 1
+    sources: list[str] = []  # what it was prepared from, as absolute paths
     has_checksums: bool = False
     remarks: list[str] = []
     not_trained: dict[str, Any] = {}

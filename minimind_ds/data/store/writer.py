@@ -57,7 +57,7 @@ def _chat_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
     return lambda batch: chat.encode(list(rendered(batch)))
 
 
-def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: str) -> None:
+def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: str, sources: list[str]) -> None:
     """`source_key` lets the cache tell later whether the store is still current."""
     dtype: Literal["<u2", "<u4"] = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
     with atomic_folder(path) as folder:
@@ -85,6 +85,7 @@ def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: st
             fingerprint=fingerprint_of(folder, tokenizer.fingerprint),
             tokenizer_fingerprint=tokenizer.fingerprint,
             source_key=source_key,
+            sources=sources,
             records=corpus.tally.styles,
             counts=corpus.tally.counts,
             notes=notes,

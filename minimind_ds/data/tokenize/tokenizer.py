@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 
 from minimind_ds import hub
+from minimind_ds.data.read.plain_text import END_OF_TEXT
 from minimind_ds.data.tokenize import sentencepiece_model
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest, read_json, write_json
@@ -37,6 +38,9 @@ class Tokenizer:
     eos: str
     own_chat_template: str | None = None
     sentencepiece: bytes | None = None  # the .model file, where it came from one
+    # A tokenizer that declares no BOS, as Qwen's, has this token between documents. `bos` then only names it in hashes.
+    separator: str | None = None
+    adds_bos: bool = False  # whether transformers puts BOS before a text
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -78,11 +82,17 @@ class Tokenizer:
 
     @property
     def bos_id(self) -> int:
-        return self.vocabulary[self.bos]
+        """What comes before a text."""
+        return self.vocabulary[self.separator or self.bos]
 
     @property
     def eos_id(self) -> int:
         return self.vocabulary[self.eos]
+
+    @property
+    def text_end_id(self) -> int:
+        """What follows a text. A chat model's EOS may end only turns."""
+        return self.vocabulary[self.separator or self.eos]
 
     @cached_property
     def unknown_id(self) -> int:
@@ -114,12 +124,19 @@ class Tokenizer:
     @property
     def stop_ids(self) -> list[int]:
         """The tokens that end a text."""
-        return sorted({self.eos_id, self.vocabulary[self.turn_markers[1]]})
+        return sorted({self.eos_id, self.text_end_id, self.vocabulary[self.turn_markers[1]]})
 
     @property
     def is_byte_level(self) -> bool:
         """Whether tokens spell bytes, as GPT-2's do."""
         return '"ByteLevel"' in json.dumps(self.spec["decoder"])
+
+    @property
+    def splits_as_qwen2(self) -> bool:
+        """Whether it cuts text into words by Qwen2's pattern."""
+        steps = (self.spec["pre_tokenizer"] or {}).get("pretokenizers", [])
+        kinds = [step.get("type") for step in steps]
+        return kinds == ["Split", "ByteLevel"] and r"?\p{L}+|\p{N}| ?" in steps[0]["pattern"].get("Regex", "")
 
     @cached_property
     def fingerprint(self) -> str:
@@ -157,7 +174,7 @@ class Tokenizer:
             encodings = self._literal.encode_batch_fast([part for _, part in group], add_special_tokens=False)
             for (document, _), encoding in zip(group, encodings, strict=True):
                 document.append(np.array(encoding.ids, np.int32))
-        return [np.concatenate([*document, [self.eos_id]], dtype=np.int32) for document in documents]
+        return [np.concatenate([*document, [self.text_end_id]], dtype=np.int32) for document in documents]
 
     def decode(self, ids: Sequence[int]) -> str:
         """The text, special tokens included."""
@@ -182,18 +199,22 @@ class Tokenizer:
             if text:
                 yield text
 
-    def save(self, folder: Path, with_sentencepiece: bool = False) -> None:
+    def save(self, folder: Path, with_sentencepiece: bool = False, with_template: bool = True) -> None:
         """Write the files that transformers loads."""
         (folder / "tokenizer.json").write_text(self.definition, encoding="utf-8")
         config = {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            "bos_token": self.bos,
+            "bos_token": None if self.separator else self.bos,
             "eos_token": self.eos,
             "pad_token": "<|endoftext|>" if "<|endoftext|>" in self.specials else self.eos,
             "clean_up_tokenization_spaces": False,
             "model_input_names": ["input_ids", "attention_mask"],
             "chat_template": self.chat_template,
         }
+        if self.adds_bos:
+            config["add_bos_token"] = True
+        if not with_template:
+            del config["chat_template"]
         write_json(folder / "tokenizer_config.json", config)
         if with_sentencepiece and self.sentencepiece:
             (folder / "tokenizer.model").write_bytes(self.sentencepiece)
@@ -233,9 +254,10 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
         return from_sentencepiece(path.read_bytes(), str(path))
     definition = json.dumps(read_json(path), ensure_ascii=False)
     try:
-        vocabulary = tokenizers.Tokenizer.from_str(definition).get_vocab()
+        engine = tokenizers.Tokenizer.from_str(definition)
     except Exception as error:  # tokenizers raises nothing narrower
         raise InputError(f"{path} is not a tokenizer.json: {error}") from None
+    vocabulary = engine.get_vocab()
     config_file, template_file = path.with_name("tokenizer_config.json"), path.with_name("chat_template.jinja")
     config = read_json(config_file) if config_file.is_file() else {}
     template = template_file.read_text("utf-8") if template_file.is_file() else config.get("chat_template")
@@ -250,4 +272,8 @@ def load_tokenizer(name: str | Path) -> Tokenizer:
     eos = marker("eos_token", USUAL_EOS)
     if eos is None:
         raise InputError(f"{path} has no end-of-text token. Name one as eos_token in {config_file}.")
-    return Tokenizer(definition, marker("bos_token", USUAL_BOS) or eos, eos, template)
+    bos, separator = marker("bos_token", USUAL_BOS) or eos, None
+    if "bos_token" in config and config["bos_token"] is None:
+        separator = END_OF_TEXT if END_OF_TEXT in vocabulary else eos
+    adds_bos = config.get("add_bos_token", engine.encode("").ids[:1] == [vocabulary[bos]])
+    return Tokenizer(definition, bos, eos, template, separator=separator, adds_bos=bool(adds_bos) and not separator)

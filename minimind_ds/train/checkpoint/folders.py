@@ -14,11 +14,20 @@ from minimind_ds import files
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.model.adapter_folder import ADAPTER_WEIGHTS, read_adapters
 from minimind_ds.model.expert_names import from_disk
-from minimind_ds.model.folder import BEST, CHECKPOINT_STATE, OPTIMIZER, WEIGHTS, numbered_checkpoints, save_tensors
+from minimind_ds.model.folder import (
+    BEST,
+    CHECKPOINT_STATE,
+    OPTIMIZER,
+    START,
+    WEIGHTS,
+    folder_of_step,
+    numbered_checkpoints,
+    save_tensors,
+)
 from minimind_ds.model.layers import Weights
 from minimind_ds.train.checkpoint.state import RunState
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 RANDOM_STATE = "random_state"
 KEPT = 3
 
@@ -82,6 +91,13 @@ def _is_healthy(path: Path) -> bool:
         return False
 
 
+def set_aside(path: Path, why: str) -> Path:
+    """Keep a checkpoint under a name that no resume takes, and return that."""
+    aside = path.with_name(f"{path.name}.{why}")
+    shutil.rmtree(aside, ignore_errors=True)
+    return path.rename(aside)
+
+
 class Checkpoints:
     """A run's `checkpoints` folder."""
 
@@ -104,9 +120,7 @@ class Checkpoints:
             if suits(found.state):
                 for bad, cause in damaged.items():
                     self.warn(f"checkpoint {bad} is damaged ({cause}); using {path.name}")
-                    aside = bad.with_name(f"{bad.name}.damaged")
-                    shutil.rmtree(aside, ignore_errors=True)
-                    bad.rename(aside)
+                    set_aside(bad, "damaged")
                 return found
         return None
 
@@ -140,7 +154,7 @@ class Checkpoints:
             if link.is_symlink():
                 link.unlink()
             if step is not None:
-                link.symlink_to(self.path(step).relative_to(self.run))
+                link.symlink_to(folder_of_step(self.run, step).relative_to(self.run))
 
     def _write(self, state: RunState, write_model: Callable[[Path], None], moments: Weights) -> None:
         with files.atomic_folder(self.path(state.step)) as folder:
@@ -161,6 +175,8 @@ class Checkpoints:
         # Two, since the update just before the newest may prove to be the one that did the damage.
         kept.update([path for path in paths if _is_healthy(path)][: min(2, keep)])
         self._remove([path for path in paths if path not in kept])
+        if best_step:
+            shutil.rmtree(self.run / START, ignore_errors=True)
 
     def remove_after(self, step: int) -> None:
         """Delete those of later steps."""

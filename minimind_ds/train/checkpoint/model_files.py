@@ -19,6 +19,8 @@ from minimind_ds.files import atomic_folder
 from minimind_ds.model.adapters import merged
 from minimind_ds.model.folder import (
     BASE,
+    START,
+    SavedModel,
     kept_base,
     open_model,
     write_adapter_folder,
@@ -36,23 +38,23 @@ class ModelFiles:
 
     spec: RunSpec
 
-    def write_trained(self, folder: Path, weights: Weights) -> None:
+    def write_trained(self, folder: Path, weights: Weights, context: int) -> None:
         """What training changes: the whole model or, under LoRA, a PEFT folder."""
         start, lora = self.spec.start, self.spec.job.method.lora
         if lora is None:
-            self._write_model(folder, weights, self._trained())
+            self._write_model(folder, weights, self._trained(context))
         else:
-            trained = self._trained() | {"base_digest": start.base_digest}
+            trained = self._trained(context) | {"base_digest": start.base_digest}
             write_adapter_folder(folder, lora, weights, start.tokenizer, self._base_name(), trained)
 
-    def final_folders(self, weights: Weights) -> dict[str, Callable[[Path], None]]:
+    def final_folders(self, weights: Weights, context: int) -> dict[str, Callable[[Path], None]]:
         """What writes each, by name. `model` comes last, since it marks a run as complete."""
-        trained, lora = partial(self.write_trained, weights=weights), self.spec.job.method.lora
+        trained, lora = partial(self.write_trained, weights=weights, context=context), self.spec.job.method.lora
         if lora is None:
             return {"model": trained}
         return {
             "adapter": trained,
-            "model": lambda folder: self._write_model(folder, merged(weights, lora.scale), self._trained()),
+            "model": lambda folder: self._write_model(folder, merged(weights, lora.scale), self._trained(context)),
         }
 
     def keep_base(self) -> None:
@@ -63,17 +65,26 @@ class ModelFiles:
             if kept_base(path) and not (start.base and start.base.path.resolve() == path.resolve()):
                 shutil.rmtree(path)
             return
+        self._copy(start.base, path)
+
+    def keep_start(self) -> None:
+        """For RUN/best, while no step has done better than the model of --init-from. A `base` serves as well."""
+        if self.spec.start.base and not self.spec.job.method.keeps_base:
+            self._copy(self.spec.start.base, self.spec.settings.out / START)
+
+    def _copy(self, base: SavedModel, path: Path) -> None:
+        start = self.spec.start
         with suppress(InputError):
             if open_model(path).trained.get("copy_of") == start.base_digest:
                 return
-        weights = start.base.weights()
+        weights = base.weights()
         if all(torch.equal(tensor, tensor.bfloat16().float()) for tensor in weights.values()):
             weights = {name: tensor.bfloat16() for name, tensor in weights.items()}  # as most published models are
         origin = {"copy_of": start.base_digest, "copied_from": lasting_name(str(self.spec.settings.init_from))}
-        if start.base.base:
-            origin["merged"] = start.base.path.name
+        if base.base:
+            origin["merged"] = base.path.name
         with atomic_folder(path) as folder:
-            self._write_model(folder, weights, start.base.trained | origin)
+            self._write_model(folder, weights, base.trained | origin)
             write_checksums(folder)
 
     def _base_name(self) -> str:
@@ -85,8 +96,12 @@ class ModelFiles:
                 return str(origin)
         return str((self.spec.settings.out / BASE).absolute())
 
-    def _trained(self) -> dict[str, Any]:
-        trained = {"max_seq_len": self.spec.job.max_seq_len, "kind": self.spec.data.model_kind}
+    def _trained(self, context: int) -> dict[str, Any]:
+        row_length = self.spec.job.max_seq_len
+        trained = {"row_length": row_length, "kind": self.spec.data.model_kind}
+        # Another's model states only the most positions that it takes, which is no length for later stages' rows.
+        if context <= row_length or context < self.spec.start.shape.max_positions:
+            trained["max_seq_len"] = context
         method = self.spec.job.method
         if method.objective == "DPO":  # so that `eval` gives the run's own figures
             return trained | {"dpo_beta": method.dpo_beta, "dpo_loss": method.dpo_loss}

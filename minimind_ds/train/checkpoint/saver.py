@@ -13,13 +13,13 @@ import torch
 
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.token_store import StoreDamaged
-from minimind_ds.errors import RunError
+from minimind_ds.errors import MinimindError, RunError
 from minimind_ds.files import atomic_folder
 from minimind_ds.model.folder import BASE, write_checksums
 from minimind_ds.model.layers import Weights
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoint, Checkpoints
+from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoint, Checkpoints, set_aside
 from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.engine.engine import Engine
@@ -77,6 +77,10 @@ class Saver:
         """Whether there is a checkpoint of `step`."""
         return self._cluster.run_on_leader(self._checkpoints.path(step).is_dir)
 
+    def set_aside(self, step: int) -> Path:
+        """Keep the checkpoint of a ruined model where no resume takes it."""
+        return self._cluster.run_on_leader(lambda: set_aside(self._checkpoints.path(step), "ruined"))
+
     def remove_after(self, step: int) -> None:
         """Delete the checkpoints of later steps."""
         self._write(lambda: self._checkpoints.remove_after(step))
@@ -97,6 +101,9 @@ class Saver:
         with suppress(StoreDamaged):  # then the resume has only the store's fingerprint to go by
             plan_hash = self._sampler.digest(state.position)
         saved = state.for_checkpoint(plan_hash, self._engine.loss_scaler())
+        if state.best_step == 0:
+            with suppress(MinimindError):  # the checkpoint matters more than RUN/best
+                self._write(self._model_files.keep_start)
         if state.step == self._saved_step:
             problem = self._write(lambda: self._checkpoints.replace_state(saved))
         else:
@@ -116,9 +123,9 @@ class Saver:
         """Write `base/`, if the run needs it and does not have it."""
         self._must_write(self._out / BASE, self._model_files.keep_base)
 
-    def save_final_model(self) -> None:
+    def save_final_model(self, state: RunState) -> None:
         """Write `model/` and, under LoRA, `adapter/`."""
-        for name, write in self._model_files.final_folders(self._engine.weights()).items():
+        for name, write in self._model_files.final_folders(self._engine.weights(), state.context).items():
             self._must_write(self._out / name, partial(_replace_model, self._out / name, write))
 
     def _must_write(self, path: Path, write: Callable[[], None]) -> None:
@@ -140,7 +147,7 @@ class Saver:
         moments = self._engine.moments() | {RANDOM_STATE: torch.get_rng_state()}
 
         def write_model(folder: Path) -> None:
-            self._model_files.write_trained(folder, weights)
+            self._model_files.write_trained(folder, weights, state.context)
 
         return self._write(lambda: self._checkpoints.save(state, write_model, moments))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -30,36 +31,47 @@ class RunState(BaseModel):
     loss_scaler: dict[str, float] = {}  # filled in only when saving
     guard: DivergenceGuard = DivergenceGuard()
     valid_fingerprint: str = ""
+    held_out: dict[str, list[int]] = {}  # by a source's fingerprint, where copies made the choice differ from the rule
+    rewards_digest: str = ""  # of the user's reward files
+    context: int = 0  # the longer of the first model's context and the longest segment trained; 0 if unknown
     evaluated_step: int = 0
-    best_step: int | None = None
+    start_figures: dict[str, float] = {}  # held-out ones of the model that the run began with
+    latest_figures: dict[str, float] = {}  # those of `evaluated_step`
+    best_step: int | None = None  # 0 is the model that the run began with
     best_valid_loss: float | None = None
     target_step: int | None = None  # where --target-perplexity was reached
 
     def _with(self, **changes: Any) -> RunState:
         return self.model_copy(update=changes)
 
-    def after_step(self, step: Step, loss: float, skipped: str | None) -> RunState:
-        """`skipped` says why no weight changed: "non_finite" or "loss_scale"."""
+    def after_step(self, step: Step, means: Mapping[str, float], skipped: str | None, longest: int) -> RunState:
+        """`skipped` says why no weight changed: "non_finite" or "loss_scale". `longest` is the longest segment."""
         if skipped == "loss_scale":
             guard = self.guard.after_loss_scale_skip()
         else:
-            guard = self.guard.after_step(StepRange(self.step + 1, step.start, step.end), None if skipped else loss)
+            guard = self.guard.after_step(StepRange(self.step + 1, step.start, step.end), None if skipped else means)
+        updates = self.updates if skipped else self.updates + 1
+        return self._with(guard=guard, updates=updates, context=max(self.context, longest)).moved_past(step)
+
+    def moved_past(self, step: Step) -> RunState:
+        """With only the counts and the position advanced."""
         return self._with(
             step=self.step + 1,
-            updates=self.updates if skipped else self.updates + 1,
             tokens=self.tokens + (step.planned or step).targets,
-            position=skip_past(step.end, guard.ranges_to_skip),
-            guard=guard,
+            position=skip_past(step.end, self.guard.ranges_to_skip),
         )
 
-    def after_harder_data(self, loss: float) -> RunState:
-        """This step's high `loss` has proved to be its data's."""
-        return self._with(guard=self.guard.after_harder_data(loss))
+    def after_harder_data(self) -> RunState:
+        """This step's high loss has proved to be its data's."""
+        return self._with(guard=self.guard.after_harder_data())
 
-    def after_evaluation(self, loss: float, reached_target: bool) -> RunState:
-        """With this step's held-out loss."""
-        state = self._with(evaluated_step=self.step)
-        if loss < (math.inf if self.best_valid_loss is None else self.best_valid_loss):
+    def after_evaluation(self, figures: Mapping[str, float], reached_target: bool, is_worse: bool) -> RunState:
+        """With this step's held-out figures. A model that `is_worse` than the start is never the best."""
+        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+        if self.step == 0:
+            return self._with(start_figures=finite).without_best()
+        state, loss = self._with(evaluated_step=self.step, latest_figures=finite), figures["loss"]
+        if not is_worse and loss < (math.inf if self.best_valid_loss is None else self.best_valid_loss):
             state = state._with(best_step=self.step, best_valid_loss=loss)
         if reached_target and self.target_step is None:
             state = state._with(target_step=self.step)
@@ -68,7 +80,10 @@ class RunState(BaseModel):
     def after_rollback_from(self, failed: RunState) -> RunState:
         """This earlier state, knowing what to pass over."""
         guard = failed.guard.rolled_back_to(self.guard)
-        return self._with(guard=guard, position=skip_past(self.position, guard.ranges_to_skip))
+        state = self._with(
+            guard=guard, position=skip_past(self.position, guard.ranges_to_skip), start_figures=failed.start_figures
+        )
+        return state.without_best() if state.best_step is None else state
 
     def with_data_restored(self) -> RunState:
         """For when the data was not to blame: all that was passed over is trained on, and first."""
@@ -76,8 +91,9 @@ class RunState(BaseModel):
         return self._with(guard=guard, position=position)
 
     def without_best(self) -> RunState:
-        """For when the best step's checkpoint is gone, or its loss no longer compares."""
-        return self._with(best_step=None, best_valid_loss=None)
+        """For when the best step's checkpoint is gone, or its loss no longer compares. Then the start is the best."""
+        loss = self.start_figures.get("loss")
+        return self._with(best_step=None if loss is None else 0, best_valid_loss=loss)
 
     def for_checkpoint(self, plan_hash: str, loss_scaler: dict[str, float]) -> RunState:
         """With what only a resume needs."""
@@ -92,20 +108,31 @@ class RunState(BaseModel):
             changes.append(f"the rate had fallen, so it warms up again over {again.steps} steps")
         if current.valid_fingerprint != self.valid_fingerprint:
             changes.append("other held-out data, so the best loss starts anew")
+        if self._rewards_changed(current):
+            changes.append("a reward's file was edited, so the best reward starts anew")
         return changes
 
     def resumed_with(self, current: RunState) -> RunState:
         """This saved state under today's recipe, step size and held-out data, which `current` has."""
         state = self._with(
-            recipe=current.recipe, rows_per_step=current.rows_per_step, valid_fingerprint=current.valid_fingerprint
+            recipe=current.recipe,
+            rows_per_step=current.rows_per_step,
+            valid_fingerprint=current.valid_fingerprint,
+            rewards_digest=current.rewards_digest,
+            context=self.context or current.context,
         )
         if self._recipe_changes(current):
             state = state._with(guard=self.guard.after_new_recipe())
         if self._recipe_or_batch_changed(current):
             state = state.with_data_restored()
-        if current.valid_fingerprint != self.valid_fingerprint:
-            state = state.without_best()
+        if current.guard.watch != self.guard.watch or self._rewards_changed(current):
+            state = state._with(guard=state.guard.watching_anew(current.guard.watch))
+        if current.valid_fingerprint != self.valid_fingerprint or self._rewards_changed(current):
+            state = state._with(start_figures={}, latest_figures={}).without_best()
         return state
+
+    def _rewards_changed(self, current: RunState) -> bool:
+        return self.rewards_digest not in ("", current.rewards_digest)
 
     def _recipe_or_batch_changed(self, current: RunState) -> bool:
         """Whether anything changes that could cure a divergence. A mere new length does not."""

@@ -125,7 +125,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         places = [part.in_shard(update) for part in stack]
         flat = torch.stack([assembled.get(part.name, place) for part, place in zip(stack, places, strict=True)])
         matrices = flat.view(len(stack), rows, columns)
-        matrices.copy_(orthogonalise(matrices, self.muon_dtype))
+        matrices.copy_(orthogonalise(matrices, self.muon_dtype, self.recipe.version))
         tallness = math.sqrt(max(1, rows / columns))  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
         factors = [tallness * self._rate_factor(part) for part in stack]
         if set(factors) != {1.0}:

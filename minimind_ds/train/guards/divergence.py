@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
+from minimind_ds.config.watch import Watch
 from minimind_ds.data.sample.sampler import Position, Range
 
 MAX_NON_FINITE = 3
 NON_FINITE_WINDOW = 20
 MAX_HIGH_LOSS_STEPS = 10
 AVERAGE_WEIGHT = 0.1  # of the newest loss in the running average
+# A model can fit the rows that it has just seen while it forgets all else, so a probe takes rows this many steps old.
+PROBE_AGE = 5
 
 
 class StepRange(NamedTuple):
@@ -21,11 +25,7 @@ class StepRange(NamedTuple):
     step: int
     start: Position
     end: Position
-
-
-def margin(loss: float) -> float:
-    """How far above `loss` another must be to count as high: by a quarter, and by 1 at least."""
-    return max(1.0, loss / 4)
+    harm: float | None = None  # the watched figure on those rows, before their update
 
 
 class DivergenceGuard(BaseModel):
@@ -33,9 +33,14 @@ class DivergenceGuard(BaseModel):
 
     model_config = ConfigDict(frozen=True)
 
+    watch: Watch = Watch()
+    spread: float = 0.0  # the watched figure's largest standard deviation so far
+    # Of the watched figure, with the sign by which higher is worse.
     average_loss: float | None = None
     lowest_average_loss: float | None = None
+    first: StepRange | None = None
     last_good: StepRange | None = None
+    recent_good: list[StepRange] = []  # the last PROBE_AGE, oldest first
     at_lowest: StepRange | None = None  # the step at which the average was lowest
     non_finite: list[StepRange] = []  # within the last NON_FINITE_WINDOW steps
     high_loss: list[StepRange] = []  # since the last good step
@@ -63,38 +68,60 @@ class DivergenceGuard(BaseModel):
         """Why the run should roll back, if it should."""
         if len(self.non_finite) >= MAX_NON_FINITE:
             return f"{len(self.non_finite)} of the last {NON_FINITE_WINDOW} steps were not finite"
-        if len(self.high_loss) >= MAX_HIGH_LOSS_STEPS:
-            return f"the loss stayed far above {self.lowest_average_loss:.2f} for {len(self.high_loss)} steps"
+        if len(self.high_loss) >= MAX_HIGH_LOSS_STEPS and self.lowest_average_loss is not None:
+            level = self.watch.far_from(self.lowest_average_loss)
+            return f"the {self.watch.words} stayed {level} for {len(self.high_loss)} steps"
         return None
+
+    def margin(self, harm: float) -> float:
+        """How far above `harm` another must be to count as high."""
+        return self.watch.margin(harm, self.spread)
+
+    def steps_to_probe(self, now: int) -> list[StepRange]:
+        """Good steps whose rows have not just been trained on: a recent one, and the one of the best stretch."""
+        candidates = dict.fromkeys([*self.recent_good[:1], self.at_lowest])
+        return [good for good in candidates if good and now - good.step >= PROBE_AGE]
 
     def _with(self, **changes: Any) -> DivergenceGuard:
         return self.model_copy(update=changes)
 
-    def after_step(self, step: StepRange, loss: float | None) -> DivergenceGuard:
-        """`loss` is None for a step whose gradient was not finite."""
+    def after_step(self, step: StepRange, figures: Mapping[str, float] | None) -> DivergenceGuard:
+        """`figures` is None for a step whose gradient was not finite."""
         non_finite = [bad for bad in self.non_finite if bad.step > step.step - NON_FINITE_WINDOW]
-        if loss is None or not math.isfinite(loss):
+        if figures is None or not math.isfinite(harm := self.watch.harm(figures)):
             return self._with(non_finite=[*non_finite, step], non_finite_steps=self.non_finite_steps + 1)
+        step = step._replace(harm=harm)
+        guard = self._with(
+            non_finite=non_finite, first=self.first or step, spread=max(self.spread, self.watch.spread(figures))
+        )
         if self.average_loss is None or self.lowest_average_loss is None:
-            average = lowest = loss
-        elif loss > self.lowest_average_loss + margin(self.lowest_average_loss):
-            return self._with(non_finite=non_finite, high_loss=[*self.high_loss, step])
-        else:
-            average = self.average_loss + AVERAGE_WEIGHT * (loss - self.average_loss)
-            lowest = min(self.lowest_average_loss, average)
+            return guard._after_good(step, harm, harm)
+        if harm > self.lowest_average_loss + guard.margin(self.lowest_average_loss):
+            return guard._with(high_loss=[*self.high_loss, step])
+        # At first the loss falls fast. An average that lagged behind it would take a wrecked model's loss for normal.
+        weight = max(AVERAGE_WEIGHT, 2 / (2 + step.step - (self.first or step).step))
+        average = self.average_loss + weight * (harm - self.average_loss)
+        return guard._after_good(step, average, min(self.lowest_average_loss, average))
+
+    def _after_good(self, step: StepRange, average: float | None, lowest: float | None) -> DivergenceGuard:
         return self._with(
-            non_finite=non_finite,
             high_loss=[],
             last_good=step,
+            recent_good=[*self.recent_good, step][-PROBE_AGE:],
             at_lowest=step if average == lowest else self.at_lowest,
             average_loss=average,
             lowest_average_loss=lowest,
         )
 
-    def after_harder_data(self, loss: float) -> DivergenceGuard:
-        """The latest high `loss` is the new normal."""
+    def after_harder_data(self) -> DivergenceGuard:
+        """The latest high loss is the new normal."""
         step = self.high_loss[-1]
-        return self._with(high_loss=[], last_good=step, at_lowest=step, average_loss=loss, lowest_average_loss=loss)
+        return self._after_good(step, step.harm, step.harm)
+
+    def watching_anew(self, watch: Watch) -> DivergenceGuard:
+        """For when the figures so far do not compare with those to come."""
+        forgotten = dict.fromkeys(("average_loss", "lowest_average_loss", "first", "at_lowest"))
+        return self._with(watch=watch, spread=0.0, recent_good=[], high_loss=[], **forgotten)
 
     def with_data_restored(self, position: Position) -> tuple[DivergenceGuard, Position]:
         """With nothing passed over, and the position from which a run at `position` makes up for it."""

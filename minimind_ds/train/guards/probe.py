@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 from minimind_ds.config.precision import Precision
 from minimind_ds.data.sample.packing import each_piece
@@ -12,6 +13,7 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.evaluation import mean_sums
+from minimind_ds.train.guards.divergence import StepRange
 from minimind_ds.train.guards.memory import MemoryGuard
 
 MAX_ROWS = 64
@@ -28,17 +30,16 @@ class Probe:
     memory: MemoryGuard
     cluster: Cluster
 
-    def is_under(self, state: RunState, bound: float) -> bool:
-        """Whether the loss is now under `bound` on the last good step's rows, or on those of the best stretch."""
+    def is_under(self, state: RunState, steps: Sequence[StepRange], bound: float) -> bool:
+        """Whether the watched figure's harm is now under `bound` on the rows of any of those earlier `steps`."""
         model = self.model_copy()
         micro_batch_size = self.memory.size.micro_batch_size
         try:
-            for earlier in (state.guard.last_good, state.guard.at_lowest):
-                if earlier is None:
-                    continue
+            for earlier in steps:
                 step = self._checked_step(earlier.start, min(state.rows_per_step, MAX_ROWS))
+                step = replace(step, steps_done=earlier.step - 1)  # a reward may change with the run's progress
                 means = mean_sums(model, self.objective, [step], self.cluster, micro_batch_size, self.precision)
-                if means and means[self.objective.watched] < bound:
+                if state.guard.watch.harm(means) <= bound:
                     return True
             return False
         finally:

@@ -24,9 +24,11 @@ from minimind_ds.train.guards.path_check import PathCheck, trial_weights
 from minimind_ds.train.logs.console import Console
 
 
-def paths_to_try(device: torch.device, precision: Precision, compiled: bool, fixed_shape: bool) -> list[ComputePath]:
+def paths_to_try(
+    device: torch.device, precision: Precision, compiled: bool, fixed_shape: bool, head_dim: int
+) -> list[ComputePath]:
     """From the fastest to the plain one."""
-    kernel = attention.fastest(device, devices.DTYPES[precision], compiled)
+    kernel = attention.fastest(device, devices.DTYPES[precision], compiled, head_dim)
     fastest = ComputePath(kernel, compiled, chunked_head=True, fixed_shape=fixed_shape)
     paths = [
         fastest,
@@ -64,13 +66,13 @@ class WarmUp:
         self.memory.adopt(rows, checkpointing, "another rank has less memory")
         return model
 
-    def muon_dtype(self) -> torch.dtype:
+    def muon_dtype(self, recipe_version: int) -> torch.dtype:
         """The type for Muon's matmuls: the run's own, if it passes the check."""
         precision, device = self.footprint.precision, self.cluster.device
         is_slow = precision == "fp16" and device.type == "cpu"
         if self.footprint.optimizer != "muon" or precision == "fp32" or is_slow:
             return torch.float32
-        error = muon.relative_error(device, devices.DTYPES[precision])
+        error = muon.relative_error(device, devices.DTYPES[precision], recipe_version)
         if error < muon.MAX_RELATIVE_ERROR:
             return devices.DTYPES[precision]
         self.console.warn(f"Muon's update in {precision} failed its check (relative error {error:.2g}); using fp32")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
+from contextlib import suppress
 from statistics import median_low
 from typing import Any
 
@@ -22,6 +23,7 @@ from minimind_ds.train.step import StepResult
 RECENT_STEPS = 20
 STEPS_BETWEEN_WARNINGS = 100
 SHOWN_DOCUMENTS = 12
+COLLAPSED_ENTROPY = 0.01  # nats a token
 
 
 def _step_figures(result: StepResult) -> dict[str, Any]:
@@ -52,7 +54,8 @@ def _headline(figures: dict[str, Any], separator: str) -> str:
     if "reward" in figures:
         return f"reward {figures['reward']:.3f}{separator}{figures['reply_tokens']:.0f} tokens a reply"
     accuracy = f"{separator}accuracy {figures['reward_accuracy']:.1%}" if "reward_accuracy" in figures else ""
-    return f"loss {figures['loss']:.4f}{accuracy}"
+    chosen = f"{separator}chosen replies' loss {figures['chosen_loss']:.3f}" if "chosen_loss" in figures else ""
+    return f"loss {figures['loss']:.4f}{accuracy}{chosen}"
 
 
 def _evaluation_figures(evaluation: Evaluation) -> dict[str, float]:
@@ -79,6 +82,7 @@ class Journal:
         self._shape = shape
         self._peak_flops = peak_flops
         self._step = 0
+        self.last_step = schedule.total_steps  # for the progress line
         self._trackers: Trackers | None = None
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
         self._started = time.monotonic()
@@ -132,9 +136,14 @@ class Journal:
     def _warn_of_equal_rewards(self, state: RunState, result: StepResult) -> None:
         if result.means.get("varied_groups") == 0 and state.step >= self._next_reward_warning:
             self._next_reward_warning = state.step + STEPS_BETWEEN_WARNINGS
+            cause = "If that lasts, the prompts are too hard or too easy, or --max-new-tokens is too low."
+            if result.means["entropy"] < COLLAPSED_ENTROPY:
+                cause = (
+                    "The model always writes the same reply. If it is a poor one, the model has collapsed: lower --lr."
+                )
             self.warn(
                 f"in step {state.step} no group's rewards differ (their mean is {result.means['reward']:.3g}), so it "
-                "teaches nothing. If that lasts, the prompts are too hard or too easy, or --max-new-tokens is too low."
+                f"teaches nothing. {cause}"
             )
 
     def record(self, state: RunState, result: StepResult, evaluation: Evaluation | None) -> None:
@@ -156,11 +165,14 @@ class Journal:
             self._show_evaluation(state, evaluation)
 
     def amend(self, state: RunState, evaluation: Evaluation | None) -> None:
-        """Add an evaluation to the last step, whose own was cut short by a stop."""
+        """Add an evaluation to the last step, whose own was cut short by a stop; or record the start's."""
         if not evaluation or not self._folder or not self._trackers:
             return
         figures = _evaluation_figures(evaluation)
-        if last := self._folder.metrics.rewind(state.step):
+        if state.step == 0:  # metrics.jsonl has one line for each step, and programs rely on that
+            with suppress(OSError):
+                self._folder.update(start=state.start_figures)
+        elif last := self._folder.metrics.rewind(state.step):
             self._folder.metrics.rewind(last["step"] - 1)
             self._folder.metrics.append(last | figures)
         self._trackers.log({"step": state.step, **figures}, evaluation.sample)
@@ -178,21 +190,23 @@ class Journal:
         self._console.close()
 
     def _show_progress(self, state: RunState, record: dict[str, Any]) -> None:
-        steps_left = self._schedule.steps_left(state)
+        steps_left = 0 if self._schedule.is_over(state) else max(1, self.last_step - state.step)
         seconds_left = steps_left * median_low(self._recent_seconds)
         line = f"{_headline(record, '  ')}  {record['tokens_per_second']:,.0f} tokens/s"
         line += f"  {show_seconds(seconds_left)} left"
         if price := self._settings.price_per_hour:
             line += f"  cost {price * (record['seconds'] + seconds_left) / 3600:,.2f} in all"
         is_first_or_last = len(self._recent_seconds) <= 2 or not steps_left
-        self._console.progress(state.step, state.step + steps_left, line, notable=is_first_or_last)
+        self._console.progress(state.step, max(self.last_step, state.step), line, notable=is_first_or_last)
 
     def _show_evaluation(self, state: RunState, evaluation: Evaluation) -> None:
         figures = evaluation.figures
         line = f"step {state.step}: held-out {_headline(figures, ', ')}"
         if "perplexity" in figures:
             line += f", perplexity {figures['perplexity']:,.1f}, {figures['bits_per_byte']:.3f} bits a byte"
-        by_source = [f"{name.partition('/')[2]} {loss:.4f}" for name, loss in figures.items() if "/" in name]
+        by_source = [
+            f"{name.partition('/')[2]} {loss:.4f}" for name, loss in figures.items() if name.startswith("loss/")
+        ]
         self._console.say(f"{line} ({', '.join(by_source)})" if by_source else line)
         if state.target_step == state.step:
             target = self._settings.target_perplexity

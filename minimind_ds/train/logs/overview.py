@@ -28,6 +28,7 @@ class Overview:
     checkpointing: bool
     path: ComputePath
     device_name: str
+    last_step: int
 
     def summary(self) -> dict[str, str]:
         """The first screen, by topic."""
@@ -46,14 +47,14 @@ class Overview:
             engine += ", gradient checkpointing"
         if self.spec.file.offloads_optimizer:
             engine += ", offload"
-        step = "a row for each prompt" if self.spec.rewards else f"{schedule.tokens_per_step:,} positions"
+        step = "a row for each prompt" if self.spec.rewards.names else f"{schedule.tokens_per_step:,} positions"
         lines = {
             "run": self._run_line(),
             "model": model,
             "data": self._data_lines(),
             "batch": f"{self.size.describe()}; {job.batching}, {step}",
             "recipe": f"{recipe.optimizer}, rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
-            f"{recipe.warmup_steps} warm-up steps of {about}{schedule.total_steps:,}",
+            f"{recipe.warmup_steps} warm-up steps of {about}{self.last_step:,}",
             "why": "\n".join(job.reasons),
             "engine": engine,
         }
@@ -78,10 +79,10 @@ class Overview:
         for source in data.sources:
             held_out = source.held_out if data.mixed_sources else data.valid
             line = f"{source.train.count:,} {KINDS[source.train.kind].examples_name}"
-            if source.train.kind == "prompts":
-                line += f"; {held_out.count if held_out else 0:,} held out"
-            else:
-                line += f", {source.train.targets:,} target tokens; {held_out.targets if held_out else 0:,} held out"
+            if source.train.kind != "prompts":
+                line += f", {source.train.targets:,} target tokens"
+            held_out_name = KINDS[(held_out or source.train).kind].examples_name
+            line += f"; {held_out.count if held_out else 0:,} {held_out_name} held out"
             if data.mixed_sources:
                 line = f"{source.name}: {source.share * 100:.3g}%, seen {self._passes(source):.3g} times; {line}"
             lines.append(line)
@@ -89,7 +90,7 @@ class Overview:
 
     def _passes(self, source: Source) -> float:
         """How often the whole run goes through a source of a mixture."""
-        return self.spec.job.schedule.total_targets * source.share / source.train.targets
+        return self.spec.job.schedule.total_targets * self.spec.data.target_share(source) / source.train.targets
 
     def warnings(self) -> list[str]:
         """Of the data and the settings."""
@@ -100,7 +101,8 @@ class Overview:
             if self._passes(source) > MANY_PASSES
         ]
         low_precision = low_precision_sum_warning(self.spec.file, job.precision, self.size.accumulation_steps)
-        return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, [low_precision, self._no_base_warning()])]
+        others = [low_precision, self._no_base_warning(), *self.spec.start.warnings(self.spec.data.longest_segment)]
+        return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, others)]
 
     def _no_base_warning(self) -> str | None:
         if self.spec.job.training_stage is not FINE_TUNING or self.spec.start.base_digest:

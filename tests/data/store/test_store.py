@@ -32,13 +32,17 @@ def test_prepare_gives_one_fingerprint_for_one_text(tmp_path, corpus, cli):
     assert first["tokens"] == len(TokenStore(tmp_path / "text").tokens)
 
 
-def test_a_failed_build_leaves_the_earlier_store_whole(tmp_path, corpus, cli):
-    before = cli("prepare", corpus, "--out", tmp_path / "store", "--json")
-    (tmp_path / "bad.jsonl").write_text(corpus.read_text() + "{")
+def test_a_failed_build_and_other_data_leave_the_earlier_store_whole(tmp_path, corpus, cli):
+    data = tmp_path / "data.jsonl"
+    data.write_text(corpus.read_text())
+    before = cli("prepare", data, "--out", tmp_path / "store", "--json")
+    data.write_text(corpus.read_text() + "{")
     with pytest.raises(InputError, match="line 201"):
-        cli("prepare", tmp_path / "bad.jsonl", "--out", tmp_path / "store", "--tokenizer", tmp_path / "store")
+        cli("prepare", data, "--out", tmp_path / "store", "--tokenizer", tmp_path / "store")
+    with pytest.raises(InputError, match=r"is a store of .*data.jsonl. Choose another --out"):
+        cli("prepare", corpus, "--out", tmp_path / "store")
     assert cli("prepare", tmp_path / "store", "--json") == before
-    assert sorted(path.name for path in tmp_path.iterdir() if path.suffix != ".lock") == ["bad.jsonl", "store"]
+    assert sorted(path.name for path in tmp_path.iterdir() if path.suffix != ".lock") == ["data.jsonl", "store"]
     with pytest.raises(InputError, match="not a token store"):
         cli("prepare", corpus, "--out", tmp_path)
 

@@ -8,11 +8,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from helpers import ds_json, metrics, on_ranks, settings, train
-from reference import ERRORS, follows_plain_pytorch
+from reference import ERRORS, follows_plain_pytorch, orthogonalised
+from stages import stage_flags
 
 from minimind_ds.runtime.device import EMULATE_PRECISION
 from minimind_ds.tools.reference import first_step_errors
 from minimind_ds.train.checkpoint.folders import read_checkpoint
+from minimind_ds.train.engine.muon import orthogonalise
 
 BATCHINGS = ("packed", "bucketed", "padded")
 EIGHT_ROWS = 8 * 32
@@ -69,9 +71,33 @@ def test_several_ranks(corpus, chats, tmp_path, ranks):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-def test_the_update_is_plain_pytorchs(corpus, tmp_path, optimizer):
+@pytest.mark.parametrize("version", [None, 1, 2])
+def test_the_update_is_plain_pytorchs(corpus, tmp_path, optimizer, version):
     file = ds_json(tmp_path / "ds.json", gradient_clipping=0.1)
-    follows_plain_pytorch(corpus, tmp_path / "run", optimizer, deepspeed_config=file)
+    follows_plain_pytorch(corpus, tmp_path / "run", optimizer, steps=5, recipe_version=version, deepspeed_config=file)
+
+
+@pytest.mark.parametrize("shape", [(300, 260), (260, 700)])
+def test_muons_strips_give_the_textbooks_update(shape):
+    matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
+    wanted = orthogonalised(matrix, None)
+    assert (orthogonalise(matrix[None], torch.float32)[0] - wanted).norm() < 1e-4 * wanted.norm()
+
+
+@pytest.mark.parametrize("stage", ["lora", "dpo", "distillation", "grpo"])
+def test_compiled_later_stages(stage_files, tmp_path, capsys, stage):
+    """In step 2, when the adapters are no longer zero and the model has left its reference."""
+    for name in ("compiled", "plain"):
+        train(out=tmp_path / name, **stage_flags(stage, stage_files), compile=name == "compiled")
+    assert "matmul attention, compiled" in capsys.readouterr().out
+    compiled, plain = (
+        read_checkpoint(tmp_path / name / "checkpoints/step-2").tensors() for name in ("compiled", "plain")
+    )
+    got, wanted = (
+        torch.cat([one[key].flatten() for key in plain if key.endswith("exp_avg")]) for one in (compiled, plain)
+    )
+    assert (got - wanted).norm() < 1e-4 * wanted.norm()
+    assert metrics(tmp_path / "compiled", "loss") == pytest.approx(metrics(tmp_path / "plain", "loss"), 1e-4, 1e-6)
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])

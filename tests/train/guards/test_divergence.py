@@ -7,6 +7,7 @@ from helpers import metrics, saved_steps, sentences, status, train, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minimind_ds.config.watch import Watch
 from minimind_ds.data.sample.sampler import Position, skip_past
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.train.checkpoint.folders import read_checkpoint
@@ -14,7 +15,7 @@ from minimind_ds.train.guards.divergence import DivergenceGuard, StepRange
 from minimind_ds.train.guards.rollback import MAX_ROLLBACKS
 from minimind_ds.train.step import Stepper
 
-SMALL = {"recipe_version": 1, "tokens_per_step": 128, "micro_batch_size": 2}
+SMALL = {"tokens_per_step": 128, "micro_batch_size": 2}
 
 
 def guard_at(out, step):
@@ -115,7 +116,7 @@ def test_the_guard_can_be_turned_off(corpus, tmp_path):
     assert guard_at(tmp_path, 14).rollbacks == 0
 
 
-@pytest.mark.parametrize(("more_steps", "message"), [(1, "blew up"), (2, "blew up"), (8, "diverges")])
+@pytest.mark.parametrize(("more_steps", "message"), [(1, "blew up"), (2, "blew up"), (8, "blew up"), (14, "diverges")])
 def test_a_blow_up_in_the_last_steps_keeps_the_good_model(corpus, tmp_path, capsys, more_steps, message):
     train(corpus, tmp_path, steps=6, **SMALL)
     good = (tmp_path / "model/model.safetensors").read_bytes()
@@ -141,15 +142,15 @@ def test_a_rollback_keeps_what_its_checkpoint_had_passed_over():
 
 
 def test_a_loss_that_is_not_finite_stays_out_of_the_average():
-    guard = DivergenceGuard().after_step(StepRange(1, Position(), Position(row=1)), float("nan"))
+    guard = DivergenceGuard().after_step(StepRange(1, Position(), Position(row=1)), {"loss": float("nan")})
     assert (guard.average_loss, guard.non_finite_steps) == (None, 1)
 
 
 def test_overfitting_is_no_blow_up(tmp_path):
     data, valid = (write_jsonl(tmp_path / name, texts) for name, texts in (("a", sentences(4)), ("b", ["QZ#@ ~~ JKV"])))
-    train(data, tmp_path / "run", valid=valid, steps=60, lr=3e-2, eval_every=2, recipe_version=1)
+    train(data, tmp_path / "run", valid=valid, steps=60, lr=3e-2, eval_every=2)
     held_out = [record["valid_loss"] for record in metrics(tmp_path / "run") if "valid_loss" in record]
-    assert held_out[-1] > 1.25 * min(held_out)
+    assert held_out[-1] > min(held_out) + Watch().least_margin
     assert status(tmp_path / "run") == "finished"
 
 

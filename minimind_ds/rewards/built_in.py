@@ -22,6 +22,7 @@ ANSWER_COLUMNS = (
     "completion",
     "target",
 )
+PLACEHOLDERS = ("空", "无")  # MiniMind's prompts end in such a reply, which stands for none
 # A minus that follows a digit is a subtraction, and no sign.
 NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
 LONE_CAPITAL = re.compile(r"(?<![A-Za-z])[A-Z](?![A-Za-z'])")
@@ -34,12 +35,24 @@ def _texts(completions: list[Any]) -> list[str]:
     return [one if isinstance(one, str) else one[0]["content"] for one in completions]
 
 
-def expected_answers(columns: dict[str, Any]) -> list[str]:
+def expected_answers(columns: dict[str, Any], takes_blanks: bool = False) -> list[str]:
     """What one record gives as the right answer: several strings, if its field is a list."""
-    value: Any = next((columns[name] for name in ANSWER_COLUMNS if columns.get(name) not in (None, "", [])), [])
-    if isinstance(value, dict):
-        return expected_answers(value)
-    return [_final_part(str(one)) for one in (value if isinstance(value, list) else [value])]
+    folded = {name.strip().lower(): value for name, value in columns.items() if value is not None}
+    for name in ANSWER_COLUMNS:
+        value = folded.get(name)
+        if isinstance(value, dict):
+            answers = expected_answers(value, takes_blanks)
+        else:
+            given = [] if value in (None, "") else value if isinstance(value, list) else [value]
+            answers = [_final_part(str(one)) for one in given if takes_blanks or not _is_blank(one, name)]
+        if answers:
+            return answers
+    return []
+
+
+def _is_blank(value: Any, column: str) -> bool:
+    text = _final_part(str(value))
+    return value is None or text.lower() in ("", "nan") or (column == "completion" and text in PLACEHOLDERS)
 
 
 def _final_part(text: str) -> str:
@@ -67,9 +80,9 @@ def _is_right(reply: str, expected: str, alone: bool) -> bool:
 
 def answer(completions: list[Any], **columns: list[Any]) -> list[float]:
     """1 for the right final answer. Where a record lists several, the share of them that the reply has."""
-    expected = expected_answers({name: values[0] for name, values in columns.items()})
+    expected = expected_answers({name: values[0] for name, values in columns.items() if isinstance(values, list)})
     return [
-        sum(_is_right(text, one, len(expected) == 1) for one in expected) / len(expected)
+        sum(_is_right(text, one, len(expected) == 1) for one in expected) / max(1, len(expected))
         for text in _texts(completions)
     ]
 

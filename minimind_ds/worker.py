@@ -1,0 +1,159 @@
+"""A second process for code that we do not trust to behave, such as a user's reward function.
+
+There it may change folder, fork, set alarms, hang or crash, and the run can still save and stop.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+import traceback
+import weakref
+from collections.abc import Callable
+from contextlib import suppress
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from types import ModuleType
+from typing import Any, TypeVar
+
+from minimind_ds.errors import first_line
+
+POLL_SECONDS = 0.1
+EXIT_SECONDS = 2  # for an idle worker to tidy up, before it is killed
+Result = TypeVar("Result")
+
+
+class CallFailed(Exception):
+    """The call gave no result. The message follows the function's name, as in "raised KeyError"."""
+
+
+class WorkerDied(CallFailed):
+    """`status` is the process's exit status, or minus the signal that ended it."""
+
+    def __init__(self, status: int) -> None:
+        how = f"by {signal.strsignal(-status)}" if status < 0 else f"with status {status}"
+        super().__init__(f"ended its process {how}")
+        self.status = status
+
+
+class Worker:
+    """It starts at the first call, and anew after a call that was given up."""
+
+    def __init__(self) -> None:
+        self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
+        self._end: Callable[[], object] = lambda: None
+
+    def call(
+        self, function: Callable[..., Result], *arguments: Any, while_waiting: Callable[[float], None] | None = None
+    ) -> Result:
+        """Run a module-level function of ours there. `while_waiting` gets the seconds so far, and may raise."""
+        process, connection = self._running or self._start()
+        began = time.monotonic()
+        try:
+            connection.send((function, arguments))
+            while not connection.poll(POLL_SECONDS):
+                if process.poll() is not None:  # its children may keep the connection open
+                    raise EOFError
+                if while_waiting:
+                    while_waiting(time.monotonic() - began)
+            result, problem = connection.recv()
+        except (EOFError, ConnectionError):
+            self.close()
+            raise WorkerDied(process.returncode) from None
+        except BaseException:
+            process.kill()
+            self.close()
+            raise
+        if problem:
+            raise CallFailed(problem)
+        return result
+
+    def close(self) -> None:
+        """End the process, and all that it has started."""
+        self._end()
+        self._running = None
+
+    def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
+        ours, theirs = Pipe()
+        with theirs:
+            process = subprocess.Popen(
+                [sys.executable, "-c", f"import {__name__} as worker; worker.serve({theirs.fileno()})"],
+                env={
+                    **os.environ,
+                    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), *sys.path])),
+                },
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # so that Ctrl-C reaches only us, and we can end its children with it
+            )
+        self._running = process, ours
+        self._end = weakref.finalize(self, _end, process, ours)
+        return self._running
+
+
+def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    connection.close()
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(EXIT_SECONDS)
+    with suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def serve(descriptor: int) -> None:
+    """The worker's own loop."""
+    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    connection = Connection(descriptor)
+    with suppress(EOFError, ConnectionError):
+        while True:
+            function, arguments = connection.recv()
+            reply: tuple[Any, str | None]
+            try:
+                reply = function(*arguments), None
+            except CallFailed as failure:
+                reply = None, str(failure)
+            except BaseException as error:
+                reply = None, _described(error)
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(OSError, ValueError):
+                    stream.flush()
+            connection.send(reply)
+
+
+def _end_with_parent(parent: int) -> None:
+    """A call that hangs must not outlive a run that was killed."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os.killpg(0, signal.SIGKILL)
+
+
+def _described(error: BaseException) -> str:
+    """With the last line of the user's file that it passed through, which is what they can mend."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _loaded_files]
+    place = f" in {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
+    return f"raised {first_line(error)}{place}"
+
+
+_loaded_files: set[str] = set()
+
+
+@functools.cache
+def user_module(path: Path) -> ModuleType:
+    """In the worker: a user's file as a real module, so that a process pool can pickle its functions."""
+    _loaded_files.add(str(path))
+    name = path.stem.replace(".", "_")
+    while name in sys.modules or name in sys.stdlib_module_names:
+        name += "_"
+    spec = importlib.util.spec_from_file_location(name, path)
+    assert spec is not None
+    sys.path.append(str(path.parent))  # so that it can import its neighbours, as a script can
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    # Compiled from its text: cached bytecode would miss an edit within the same second.
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+    return module

@@ -1,0 +1,92 @@
+"""The guards on the default recipe, from both sides: no healthy run is stopped, and no ruined one passes."""
+
+import runpy
+
+import pytest
+from helpers import ROOT, metrics, status, train, write_jsonl
+
+from minimind_ds.data.read.demo_text import write_demo_text
+from minimind_ds.errors import RunError
+from minimind_ds.model.folder import open_model
+from minimind_ds.run_files import read_lines, read_run
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    """Real text and sums; `pre` is trained on both, and `chat` is that model fine-tuned."""
+    folder = tmp_path_factory.mktemp("calibration")
+    runpy.run_path(str(ROOT / "examples/sums.py"))["write_sums"](folder)
+    lines = write_demo_text(folder).read_text().splitlines(keepends=True)
+    (folder / "text.jsonl").write_text("".join(lines[:1500]))
+    (folder / "more.jsonl").write_text("".join(lines[1500:2100]))
+    (folder / "distinct.py").write_text(
+        "def tokens(completion_ids, **others):\n    return [len(set(ids)) / 10 for ids in completion_ids]\n"
+    )
+    data = [folder / "text.jsonl", folder / "chats.jsonl"]
+    sizes = {"max_seq_len": 64, "tokens_per_step": 1024}
+    train(data, folder / "pre", data_weights=[3, 1], steps=200, **sizes)
+    train(data[1], folder / "chat", init_from=folder / "pre", steps=60, lr=3e-3, **sizes)
+    return folder
+
+
+def options_for(stage, files):
+    grpo = {"data": files / "prompts.jsonl", "max_new_tokens": 12, "group_size": 4, "tokens_per_step": 256, "steps": 25}
+    grpo["valid"] = write_jsonl(files / "few.jsonl", [{"question": f"What is {a} + 40?"} for a in range(16)])
+    return {"init_from": files / "chat", "max_seq_len": 64, "steps": 40} | {
+        "pretraining": {"data": files / "more.jsonl", "init_from": None, "tokens_per_step": 256},
+        "text": {"data": files / "more.jsonl", "init_from": files / "pre", "tokens_per_step": 512, "steps": 60},
+        "chat": {"data": files / "chats.jsonl", "init_from": files / "pre", "tokens_per_step": 256},
+        "lora": {"data": files / "chats.jsonl", "init_from": files / "pre", "tokens_per_step": 256, "lora_rank": 4},
+        "distillation": {"data": files / "more.jsonl", "teacher": files / "pre", "tokens_per_step": 256},
+        "dpo": {"data": files / "pairs.jsonl"},
+        "grpo": grpo | {"reward": ["length:10-16", "no-repetition"]},
+        "exploring grpo": grpo | {"reward": f"{files / 'distinct.py'}:tokens", "temperature": 1.5, "lr": 3e-3},
+    }[stage]
+
+
+def events(out):
+    return [event["message"] for event in read_lines(out / "events.jsonl")]
+
+
+@pytest.mark.parametrize("seed", [0, 1])
+@pytest.mark.parametrize(
+    "stage", ["pretraining", "text", "chat", "lora", "distillation", "dpo", "grpo", "exploring grpo"]
+)
+def test_a_healthy_run_raises_no_alarm(files, tmp_path, stage, seed):
+    train(out=tmp_path, **options_for(stage, files), seed=seed)
+    run = read_run(tmp_path)
+    assert (run["status"], run["worse"]) == ("finished", False)
+    assert not [message for message in events(tmp_path) if "rolling back" in message]
+    assert ("start" in run) == (stage != "pretraining")
+    assert metrics(tmp_path, "step") == list(range(1, run["step"] + 1))
+
+
+@pytest.mark.parametrize(
+    ("stage", "rate"),
+    [("text", 0.3), ("chat", 1), ("lora", 3), ("distillation", 1), ("dpo", 0.01), ("dpo", 0.1), ("grpo", 0.3)],
+)
+def test_a_ruined_run_fails(files, tmp_path, cli, stage, rate):
+    with pytest.raises(RunError, match="lower --lr"):
+        train(out=tmp_path, **options_for(stage, files), lr=rate)
+    assert status(tmp_path) == "failed"
+    assert not (tmp_path / "model").exists()
+    assert "Failed. the run" in cli("report", tmp_path)
+
+
+def test_a_run_that_is_only_worse_says_so_and_its_best_is_the_start(files, tmp_path, capsys, cli):
+    """Text alone makes the chat model forget its sums."""
+    options = options_for("text", files) | {"init_from": files / "chat", "valid": files / "valid-chats.jsonl"}
+    train(out=tmp_path, **options, lr=3e-3)
+    assert "the model got worse: the held-out loss went from" in capsys.readouterr().err
+    run = read_run(tmp_path)
+    assert (run["status"], run["worse"], run["best_step"]) == ("finished", True, 0)
+    best = cli("eval", tmp_path / "best", "--data", files / "valid-chats.jsonl", "--json")
+    assert best["loss"] == pytest.approx(run["start"]["loss"], rel=1e-5)
+    assert "The model got worse" in cli("report", tmp_path)
+    assert "made its model worse" in open_model(tmp_path).caveat
+
+
+@pytest.mark.parametrize(("stage", "rate"), [("dpo", 1e-3), ("distillation", 0.3)])
+def test_a_run_that_is_harmed_short_of_ruin_never_passes_as_good(files, tmp_path, stage, rate):
+    train(out=tmp_path, **options_for(stage, files) | {"steps": 60}, lr=rate)
+    assert (read_run(tmp_path)["worse"], read_run(tmp_path)["best_step"]) == (True, 0)
