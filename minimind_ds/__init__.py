@@ -10,14 +10,29 @@ if TYPE_CHECKING:
     from minimind_ds.config.settings import TrainSettings
     from minimind_ds.data.sample.library import Collator, TokenBudgetSampler
     from minimind_ds.errors import MinimindError
+    from minimind_ds.objectives.log_probabilities import target_log_probabilities
+    from minimind_ds.objectives.objective import Objective
+    from minimind_ds.objectives.watch import Watch
 
 __version__ = "0.1.0"
-__all__ = ["Collator", "MinimindError", "TokenBudgetSampler", "TrainSettings", "run_training"]
+__all__ = [
+    "Collator",
+    "MinimindError",
+    "Objective",
+    "TokenBudgetSampler",
+    "TrainSettings",
+    "Watch",
+    "run_training",
+    "target_log_probabilities",
+]
 
 # Loaded on first use, so that `minimind-ds --help` does not wait for torch.
 _HOMES = {
     "Collator": "data.sample.library",
     "MinimindError": "errors",
+    "Objective": "objectives.objective",
+    "Watch": "objectives.watch",
+    "target_log_probabilities": "objectives.log_probabilities",
     "TokenBudgetSampler": "data.sample.library",
     "TrainSettings": "config.settings",
     "run_training": "api",

@@ -10,6 +10,7 @@ from minimind_ds.runtime import launch_env
 from minimind_ds.runtime.signals import StopRequest
 
 if TYPE_CHECKING:
+    from minimind_ds.objectives.objective import Objective
     from minimind_ds.train.run import RunResult
 
 
@@ -24,9 +25,10 @@ def _check_first_record(settings: TrainSettings) -> None:
         Corpus(settings.data, settings, as_prompts=bool(settings.reward)).check_first_record()
 
 
-def run_training(settings: TrainSettings) -> RunResult:
+def run_training(settings: TrainSettings, objective: Objective | None = None) -> RunResult:
     """Start or resume the run in `settings.out`. Under a launcher, call it on every rank.
 
+    `objective` takes the place of the one that the settings and the data would choose.
     The result has `status` ("finished", "stopped" or "paused"), `step` and `out`. Failures raise `MinimindError`.
     """
     with StopRequest(settings.time_limit) as stop:
@@ -37,7 +39,7 @@ def run_training(settings: TrainSettings) -> RunResult:
         from minimind_ds.train.run import Run
 
         with join(stop) as cluster:
-            run = Run(settings, cluster, stop)
+            run = Run(settings, cluster, stop, objective)
             try:
                 return run.execute()
             finally:

@@ -20,6 +20,7 @@ RUN, METRICS, EVENTS = "run.json", "metrics.jsonl", "events.jsonl"
 PRODUCER = "minimind-ds"
 WORSE_ADVICE = "Take RUN/best, or train again with a lower --lr or fewer steps."
 LINES_AT_ONCE = 10_000
+MIN_STEPS_TO_JUDGE = 20
 Record = dict[str, Any]
 # Each metric's value at every step, with NaN where it has none. Far smaller than the records.
 Columns = dict[str, NDArray[np.float64]]
@@ -78,3 +79,15 @@ def _column(values: list[Any]) -> NDArray[np.float64]:
         return np.fromiter(values, np.float64, len(values))  # None becomes NaN
     except (ValueError, TypeError):
         return np.array([v if isinstance(v, int | float) else SKIP_CODES.get(str(v), math.nan) for v in values], float)
+
+
+def series(metrics: Columns, key: str, first_step: int = 0) -> NDArray[np.float64]:
+    """One metric's values, where it has any."""
+    values = metrics.get(key, np.zeros(0))[first_step:]
+    return values[~np.isnan(values)]
+
+
+def early_and_late(values: NDArray[np.float64]) -> tuple[float, float]:
+    """The means of the first and the last tenth, of five values at least."""
+    tenth = max(5, len(values) // 10)
+    return (float(values[:tenth].mean()), float(values[-tenth:].mean())) if len(values) else (0.0, 0.0)

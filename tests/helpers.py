@@ -87,10 +87,10 @@ def settings(data, out, **changes):
     return TrainSettings(**{**QUICK, "data": data, "out": out, **changes})
 
 
-def train(data, out, **changes):
+def train(data, out, objective=None, **changes):
     """As `run_training`, less the second that the report's charts take."""
     with StopRequest(changes.get("time_limit")) as stop, join(stop) as cluster:
-        return Run(settings(data, out, **changes), cluster, stop).execute()
+        return Run(settings(data, out, **changes), cluster, stop, objective).execute()
 
 
 def flags(data, out, **changes):

@@ -8,11 +8,11 @@ from helpers import final_weights, metrics, settings, train
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position
 from minimind_ds.data.store.cache import Cache
+from minimind_ds.job.data import load_data, make_sampler
+from minimind_ds.job.inputs import find_starting_model
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.layers import EMBEDDING, saved_tensors
 from minimind_ds.model.transformer import Transformer, initial_weights
-from minimind_ds.train.data import load_data, make_sampler
-from minimind_ds.train.inputs import find_starting_model
 
 DECAY, CLIPPING, ROWS = 0.5, 0.1, 8  # more decay and clipping than the defaults', so that a fault in either shows
 # The relative errors allowed in a step's gradient norm, and in how far each tensor has moved after the last step.

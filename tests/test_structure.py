@@ -1,9 +1,14 @@
 """The rules of docs/architecture.md."""
 
 import ast
+import graphlib
+import os
 import sys
+from collections import defaultdict
 
 from helpers import ROOT, run
+
+from minimind_ds.objectives.built_in import BUILT_IN
 
 PACKAGE = ROOT / "minimind_ds"
 # Lowest first. A part may import from itself and from lower lines.
@@ -15,6 +20,7 @@ LAYERS = [
     ["data", "model", "runtime"],
     ["inference", "rewards"],
     ["objectives"],
+    ["job"],
     ["train", "export"],
     ["tools"],
     ["api"],
@@ -43,6 +49,29 @@ def test_imports_point_one_way():
                 assert HEIGHT[part] < HEIGHT[own], f"{path} imports {name}"
             assert package != "deepspeed" or own == "train", f"{path} imports {name}"
             assert package != "torch" or HEIGHT[own] > HEIGHT["config"], f"{path} imports {name}"
+
+
+def test_no_package_has_a_cycle_among_its_parts():
+    """A part is a module or a subpackage."""
+    names = {path: path.relative_to(ROOT).with_suffix("").parts for path in MODULES}
+    graphs = defaultdict(lambda: defaultdict(set))
+    for path, own in names.items():
+        for other in (tuple(name.split(".")) for name in imported(MODULES[path]) if name.startswith("minimind_ds.")):
+            depth = len(os.path.commonprefix([own, other]))
+            if depth < min(len(own), len(other)):
+                graphs[own[:depth]][own[depth]].add(other[depth])
+    assert {("minimind_ds", "train"), ("minimind_ds", "data", "read")} < graphs.keys()
+    for graph in graphs.values():
+        graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_its_own_file_names_an_objective():
+    """The benchmark names what it compares, and messages may."""
+    for path, tree in MODULES.items():
+        if not {"objectives", "bench"} & set(path.parts):
+            texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+            assert not texts & {"DPO", "GRPO", "distillation"}, path
+            assert not [name for name in imported(tree) if name.endswith(tuple(f".{one.__name__}" for one in BUILT_IN))]
 
 
 def test_generating_and_exporting_load_nothing_of_training(trained_run, tmp_path):

@@ -72,5 +72,7 @@ def run(flags: Flags) -> int:
     if flags.as_json:
         print_json(figures)
     else:
-        print_table([(name, f"{value:,}" if name == "tokens" else f"{value:,.4f}") for name, value in figures.items()])
+        print_table(
+            [(name, f"{value:,}" if isinstance(value, int) else f"{value:,.4f}") for name, value in figures.items()]
+        )
     return 0

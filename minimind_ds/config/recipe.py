@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from minimind_ds.config import auto
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import JobSettings, OptimizerName, RateScaling, ScheduleName
 from minimind_ds.config.stages import PRETRAINING, Stage
 from minimind_ds.errors import InputError
@@ -131,7 +132,7 @@ def reasons(settings: JobSettings, file: DeepSpeedFile, stage: Stage) -> list[st
     """Why a new run has its rate, unless somebody stated it."""
     if "lr" in _stated(settings, file):
         return []
-    if stage is PRETRAINING and settings.recipe_version != 1:
+    if stage is PRETRAINING and rules_of(settings.recipe_version).scales_pretraining:
         return ["the rate suits the model's width and the step"]
     return [f"the rate is the default for {stage.name}"]
 
@@ -148,7 +149,7 @@ def new(settings: JobSettings, file: DeepSpeedFile, stage: Stage, run: RunSize, 
         length_unit=run.length.unit,
         version=settings.recipe_version or VERSION,
     )
-    if stage is PRETRAINING and defaults.version > 1:
+    if stage is PRETRAINING and rules_of(defaults.version).scales_pretraining:
         given = replace(defaults, **stated)  # a rate that --lr-scaling scales is stated for the reference step
         step_tokens = run.tokens_per_step if given.lr_scaling == "none" else given.lr_reference_tokens
         defaults = replace(defaults, lr=auto.rate(optimizer, width, step_tokens))

@@ -135,7 +135,7 @@ class CacheSettings(ReadSettings):
 
 
 class MethodSettings(Settings):
-    """LoRA, and the objectives other than next-token prediction. config/method.py has the defaults."""
+    """LoRA, and the objectives other than next-token prediction. Each objective has its own defaults."""
 
     lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = None
     """Train only LoRA adapters of this rank, such as 16, on the model of --init-from."""

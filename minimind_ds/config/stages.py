@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 
 from minimind_ds.config.kinds import Kind
+from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import JobSettings, OptimizerName
 
 
@@ -67,8 +68,8 @@ LORA_RATE_FACTOR = 10
 
 def stage_of(kind: Kind, from_model: bool, settings: JobSettings, lora: bool = False) -> Stage:
     """`from_model` is whether the run starts from trained weights."""
-    for_text = CONTINUED_PRETRAINING if from_model and (lora or settings.recipe_version != 1) else PRETRAINING
-    stage = BY_KIND.get(kind, for_text)
+    is_continued = from_model and (lora or rules_of(settings.recipe_version).knows_continued_pretraining)
+    stage = BY_KIND.get(kind, CONTINUED_PRETRAINING if is_continued else PRETRAINING)
     # Conversations alone, from random weights, keep fine-tuning's defaults as released, and get a warning.
     if stage is FINE_TUNING and not from_model and (settings.data_weights or settings.teacher):
         stage = PRETRAINING

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -54,6 +54,7 @@ class SavedModel:
     trained: dict[str, Any]
     base: SavedModel | None = None  # if `path` is a PEFT folder
     caveat: str | None = None  # what its user should know: that its run has not finished, or made it worse
+    checked_digests: dict[str, str] = field(default_factory=dict)  # by file name, so that none is hashed twice
 
     @property
     def tokenizer_folder(self) -> Path | None:
@@ -69,7 +70,7 @@ class SavedModel:
                 :16
             ]
         files = [self.path] if self.path.is_file() else sorted(self.path.glob("model*.safetensors"))
-        return json_digest([file_digest(file) for file in files])[:16]
+        return json_digest([self.checked_digests.get(file.name) or file_digest(file) for file in files])[:16]
 
     @property
     def trained_on(self) -> DataKind | None:
@@ -156,11 +157,11 @@ def open_model(name: str | Path, as_base: bool = False) -> SavedModel:
         return _open_adapter(path)
     if not (path / "config.json").is_file():
         raise InputError(f"{path} is not a model: expected a run folder, a folder with config.json, or a .pth file")
-    _require_whole(path)
+    digests = _require_whole(path)
     trained = read_json(path / "config.json").get(OUR_KEY, {})
     if trained:
         require_format(trained, FORMAT_VERSION, path / "config.json")
-    return SavedModel(path, read_shape(path / "config.json"), trained)
+    return SavedModel(path, read_shape(path / "config.json"), trained, checked_digests=digests)
 
 
 def _open_run(run: Path, as_base: bool) -> SavedModel:
@@ -209,8 +210,8 @@ def _open_adapter(folder: Path) -> SavedModel:
     return SavedModel(folder, base.shape, trained or base.trained, base)
 
 
-def _require_whole(folder: Path) -> None:
-    """Hold our own models' files against the checksums that were saved with them."""
+def _require_whole(folder: Path) -> dict[str, str]:
+    """Hold our own models' files against the checksums that were saved with them, and return those of the weights."""
     if (folder / CHECKPOINT_STATE).is_file() and (folder / OPTIMIZER).is_file():
         digests = read_json(folder / CHECKPOINT_STATE).get("files", {})
         remedy = f"Name an earlier checkpoint in {folder.parent}, or restore this one."
@@ -218,10 +219,11 @@ def _require_whole(folder: Path) -> None:
         digests = read_json(folder / CHECKSUMS).get("sha256", {})
         remedy = f"Restore it, or name a checkpoint. If you changed it on purpose, delete {folder / CHECKSUMS}."
     else:
-        return
+        return {}
     for name in (WEIGHTS, ADAPTER_WEIGHTS, "config.json", "tokenizer.json"):
         if name in digests and (not (folder / name).is_file() or file_digest(folder / name) != digests[name]):
             raise InputError(f"{folder / name} is damaged: it is missing or fails its checksum. {remedy}")
+    return {name: digests[name] for name in digests if name == WEIGHTS}
 
 
 def write_checksums(folder: Path) -> None:

@@ -36,7 +36,7 @@ ARCHITECTURES = {
 
 @dataclass(frozen=True)
 class Experts:
-    """Each block's feed-forward layer as a mixture. Every expert has the shape's `intermediate_size`."""
+    """Each block's feed-forward layer as several experts. Every expert has the shape's `intermediate_size`."""
 
     count: int
     active: int  # for one token

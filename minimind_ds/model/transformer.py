@@ -243,8 +243,8 @@ def initial_weights(shape: ModelShape, seed: int, embedding_std: float = INIT_ST
 
 
 def _is_beyond_dense(name: str, shape: ModelShape) -> bool:
-    """Routers and further experts are drawn last. So for one seed, a mixture starts with the same attention as the
-    dense model of its active size, and the luck of that draw does not decide between the two.
+    """Routers and further experts are drawn last. So for one seed, a model with experts starts with the same attention
+    as the dense model of its active size, and the luck of that draw does not decide between the two.
     """
     if shape.experts is None:
         return False

@@ -1,4 +1,4 @@
-"""The losses that keep a mixture's experts equally busy (Fedus et al., 2021), and its routers decided.
+"""The losses that keep a model's experts equally busy (Fedus et al., 2021), and its routers decided.
 
 They are taken for each segment by itself. Over a whole micro-batch, as is usual, they would change with the split and
 count the padding.

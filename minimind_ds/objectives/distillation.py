@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -9,42 +11,56 @@ from torch import Tensor
 from minimind_ds.config.batch import IGNORE
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
-from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.frozen import SeparateModel
+from minimind_ds.objectives.log_probabilities import states_at_targets
 from minimind_ds.objectives.next_token import NextToken
-from minimind_ds.objectives.objective import LOSS, states_at_targets
+from minimind_ds.objectives.objective import LOSS, RunContext
 
 
+@dataclass
 class Distillation(NextToken):
     """The mean over a step's targets of (1 - weight) x cross-entropy + weight x T^2 x KL(teacher || student)."""
 
-    name = "distillation"
-    frozen: SeparateModel
+    teacher: str
+    distill_weight: float = 0.5
+    distill_temperature: float = 1.5
 
-    def __init__(self, tokenizer: Tokenizer, teacher: SeparateModel, weight: float, temperature: float) -> None:
-        super().__init__(tokenizer)
-        self.frozen = teacher
-        self._weight = weight
-        self._temperature = temperature
-        self._teacher_rows = teacher.model.shape.vocab_size
+    name = "distillation"
+    inputs = ("teacher",)
+    loss_by_token = True
+    charts = {"cross_entropy": "Cross-entropy", "kl": "KL divergence"}
+
+    @property
+    def teacher_name(self) -> str:
+        return self.teacher
+
+    def describe(self) -> str:
+        options = f"weight {self.distill_weight:g}, temperature {self.distill_temperature:g}"
+        return f", by distillation from {self.teacher}: {options}"
+
+    def begin(self, run: RunContext) -> None:
+        super().begin(run)
+        assert isinstance(run.frozen, SeparateModel)
+        self._teacher = run.frozen
+        self._teacher_rows = run.frozen.model.shape.vocab_size
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
-        _, teacher_states = self.frozen.at_targets(model, batch)
+        _, teacher_states = self._teacher.at_targets(model, batch)
         states, routings = states_at_targets(model, batch)
         cross_entropy, kl = model.lm_head(states, batch.targets, self._both_terms, teacher_states).sum(0)
         # T^2 keeps the gradient's size as the temperature changes.
-        loss = (1 - self._weight) * cross_entropy + self._weight * self._temperature**2 * kl
+        loss = (1 - self.distill_weight) * cross_entropy + self.distill_weight * self.distill_temperature**2 * kl
         return {LOSS: loss, "cross_entropy": cross_entropy, "kl": kl} | balance_sums(routings, batch)
 
     def _both_terms(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> Tensor:
         """[tokens, 2], for one chunk. All of it is in fp32: in 16 bits the divergence can come out negative."""
         shared = min(self._teacher_rows, logits.shape[1])  # either model may have more rows, which stand for no text
         with torch.no_grad():
-            teacher_logits = self.frozen.model.lm_head(teacher_states)[:, :shared]
-            teacher = (teacher_logits / self._temperature).log_softmax(-1)  # [tokens, shared]
-        student = (logits / self._temperature).log_softmax(-1)[:, :shared]
+            teacher_logits = self._teacher.model.lm_head(teacher_states)[:, :shared]
+            teacher = (teacher_logits / self.distill_temperature).log_softmax(-1)  # [tokens, shared]
+        student = (logits / self.distill_temperature).log_softmax(-1)[:, :shared]
         kl = (teacher.exp() * (teacher - student)).sum(-1) * (targets != IGNORE)
         return torch.stack([F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none"), kl], dim=1)
 

@@ -2,20 +2,48 @@
 
 from __future__ import annotations
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.model.adapters import adapters_off
+from minimind_ds.model.layers import Weights, saved_tensors
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.objective import FrozenModel, states_at_targets
+from minimind_ds.objectives.log_probabilities import states_at_targets
+from minimind_ds.runtime.cluster import Cluster
 
 
-class SeparateModel:
+class FrozenModel(ABC):
+    """It computes the way that the `policy` in training does, so that two equal models give equal numbers."""
+
+    @abstractmethod
+    def at_targets(self, policy: Transformer, batch: MicroBatch) -> tuple[Transformer, Tensor]:
+        """The model whose head to use, and its last hidden states [targets, hidden size]."""
+
+    @torch.no_grad()
+    def log_probabilities(self, policy: Transformer, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
+        """As `target_log_probabilities`, by this model."""
+        model, states = self.at_targets(policy, batch)
+        return model.lm_head.log_probabilities(states, batch.targets, temperature)
+
+
+class SeparateModel(FrozenModel):
     """A whole copy on each rank, outside the engine, so no ZeRO stage can shard or lose it."""
 
     def __init__(self, model: Transformer) -> None:
         self.model = model.requires_grad_(False)
+
+    @classmethod
+    def on_every_rank(cls, shape: ModelShape, read: Callable[[], Weights], cluster: Cluster) -> SeparateModel:
+        """Only rank 0's disk needs the weights."""
+        model = Transformer(shape, cluster.run_on_all(lambda: read() if cluster.is_leader else None))
+        for saved in saved_tensors(model):
+            cluster.broadcast(saved.view(saved.layer.weight))
+        return cls(model)
 
     @torch.no_grad()
     def at_targets(self, policy: Transformer, batch: MicroBatch) -> tuple[Transformer, Tensor]:
@@ -29,23 +57,10 @@ class SeparateModel:
             return self.model, states_at_targets(self.model, batch)[0]
 
 
-class WithoutAdapters:
+class WithoutAdapters(FrozenModel):
     """Under LoRA the model before training is still there, beneath the adapters."""
 
     @torch.no_grad()
     def at_targets(self, policy: Transformer, batch: MicroBatch) -> tuple[Transformer, Tensor]:
         with adapters_off(policy):
             return policy, states_at_targets(policy, batch)[0]
-
-
-@torch.no_grad()
-def log_probabilities(frozen: FrozenModel, policy: Transformer, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
-    """[targets]: of each target, by the frozen model."""
-    model, states = frozen.at_targets(policy, batch)
-    return model.lm_head.log_probabilities(states, batch.targets, temperature)
-
-
-def summed_cross_entropy(frozen: FrozenModel | None, policy: Transformer, batch: MicroBatch) -> Tensor:
-    """Of both models together. Unlike a loss over pairs or groups, it is the same in any order of the segments."""
-    by_frozen = log_probabilities(frozen, policy, batch).sum() if frozen else 0.0
-    return -by_frozen - policy.lm_head.log_probabilities(states_at_targets(policy, batch)[0], batch.targets).sum()

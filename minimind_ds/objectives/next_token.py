@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 
 from torch import Tensor
 
@@ -10,29 +11,42 @@ from minimind_ds.config.batch import IGNORE
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.sample.sampler import Sampler, Step
-from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.data.sample.sampler import Sampler
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
-from minimind_ds.objectives.objective import LOSS, Objective, states_at_targets
+from minimind_ds.objectives.log_probabilities import states_at_targets
+from minimind_ds.objectives.objective import LOSS, Figures, Objective, RunContext
 
 MAX_LOG_PERPLEXITY = 700  # exp overflows above it
 
 
+@dataclass
 class NextToken(Objective):
     """The mean cross-entropy over a step's targets."""
 
     name = "next token"
+    has_perplexity = True
+    loss_by_token = False
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
-
-    def denominator(self, step: Step) -> int:
-        return step.targets
+    def begin(self, run: RunContext) -> None:
+        super().begin(run)
+        self._tokenizer = run.tokenizer
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         states, routings = states_at_targets(model, batch)
         return {LOSS: model.lm_head(states, batch.targets)} | balance_sums(routings, batch)
+
+    def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
+        return self.total_loss(self.sums(model, batch))
+
+    def describe(self) -> str:
+        return ""
+
+    def headline(self, figures: Figures) -> list[str]:
+        if "perplexity" not in figures:
+            return super().headline(figures)
+        measures = [f"perplexity {figures['perplexity']:,.1f}", f"{figures['bits_per_byte']:.3f} bits a byte"]
+        return super().headline(figures) + measures
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         bits = means[LOSS] * examples.targets / math.log(2)
@@ -46,6 +60,6 @@ class NextToken(Objective):
         total = 0
         for step in Sampler(examples, seed=0).epoch_steps(rows_per_step=1024):
             for piece in each_piece(step.pieces):
-                for segment in examples.read(piece):
+                for segment in step.readable.read(piece):
                     total += int(self._tokenizer.token_bytes[segment.targets[segment.targets != IGNORE]].sum())
         return total

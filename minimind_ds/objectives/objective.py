@@ -1,49 +1,123 @@
-"""The interface between what is trained for and the loop. docs/architecture.md says how to add an objective."""
+"""The interface between what is trained for and all else. docs/library.md shows how to write an objective."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from typing import Protocol
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
+from minimind_ds.config.kinds import Kind
+from minimind_ds.config.precision import Precision
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.sampler import Step
-from minimind_ds.model.attention import DocumentBounds
-from minimind_ds.model.transformer import Routings, Transformer
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import GENTLE_WEIGHTS
+from minimind_ds.objectives.frozen import FrozenModel
+from minimind_ds.objectives.log_probabilities import target_log_probabilities
+from minimind_ds.objectives.watch import Watch
+from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
+from minimind_ds.runtime.cluster import Cluster
 
 LOSS = "loss"
 # Gives the whole model as it is now, for a rank to run by itself. All ranks call it, or none: it may be a collective.
 Policy = Callable[[], Transformer]
+Figures = Mapping[str, float]
+Trouble = tuple[str, str]  # its name, and its evidence and remedy
 
 
-class FrozenModel(Protocol):
-    """It computes the way that the `policy` in training does, so that two equal models give equal numbers."""
+class ReplyBudget(NamedTuple):
+    """How much an objective samples for each prompt."""
 
-    def at_targets(self, policy: Transformer, batch: MicroBatch) -> tuple[Transformer, Tensor]:
-        """The model whose head to use, and its last hidden states [targets, hidden size]."""
+    replies: int
+    tokens: int  # in the longest reply
+
+
+@dataclass(frozen=True)
+class RunContext:
+    """What an objective may need of its run."""
+
+    tokenizer: Tokenizer
+    cluster: Cluster
+    frozen: FrozenModel | None = None  # the teacher or the reference, if it has one
+    seed: int = 0
+    precision: Precision = "fp32"
+    total_steps: int = 1
+    cache_bytes: int = 0  # the most that the keys and values of sampled replies may take
+    should_stop: Callable[[], str | None] = lambda: None
+    warn: Callable[[str], None] = lambda message: None
 
 
 class Objective(ABC):
     """A loss that is a sum over examples, divided by a count that is known for the whole step.
 
-    That form is why any split into ranks and micro-batches gives the same update.
+    That form is why any split into ranks and micro-batches gives the same update. A subclass needs a `name` and
+    `sums`. The attributes of an instance are its options; with the name, they may not change when a run resumes.
     """
 
-    name: str
-    frozen: FrozenModel | None = None  # a reference or a teacher
-    routing_weights = GENTLE_WEIGHTS  # for a mixture of experts
+    name: ClassVar[str]
+    data_kinds: ClassVar[tuple[Kind, ...]] = ("text", "chat")
+    watch: ClassVar[Watch] = Watch()
+    grad_norm_warning: ClassVar[float] = 10.0
+    has_perplexity: ClassVar[bool] = False
+    loss_by_token: ClassVar[bool] = True  # whether autograd takes the head's gradient, which needs more memory
+    charts: ClassVar[dict[str, str]] = {}  # the report's titles for its metrics. One that ends in % shows a share
+    # Options that name files or models. A resume must give them again, since those may have moved.
+    inputs: ClassVar[tuple[str, ...]] = ()
+
+    # The run sets these two on its own copy of the objective.
+    frozen: FrozenModel | None = None
+    routing_weights = GENTLE_WEIGHTS
+
+    @property
+    def has_reference(self) -> bool:
+        """Whether the loss compares the model with what it was before step 1. That model is then `self.frozen`."""
+        return False
+
+    @property
+    def teacher_name(self) -> str | None:
+        """A model that it learns from, which is then `self.frozen`."""
+        return None
+
+    @property
+    def reply_budget(self) -> ReplyBudget | None:
+        """None unless it trains on replies that it samples."""
+        return None
+
+    def options(self) -> dict[str, Any]:
+        """By name."""
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def identity(self) -> dict[str, Any]:
+        """What a resume may not change."""
+        return {name: value for name, value in self.options().items() if name not in self.inputs}
+
+    def code_digest(self) -> str:
+        """Of the user's files that it runs. By this a resumed run notices that one was edited."""
+        return ""
+
+    def model_notes(self) -> dict[str, Any]:
+        """What the trained model's folder records."""
+        return {}
+
+    def begin(self, run: RunContext) -> None:
+        """Called on every rank before the first step."""
+        self.frozen = run.frozen
+
+    def close(self) -> None:  # noqa: B027
+        """Called when the run ends."""
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         """The step to train on. An objective with rollouts generates them here, and may raise `Paused`."""
         return step
 
-    @abstractmethod
     def denominator(self, step: Step) -> int:
-        """What the step's sums are divided by, such as its number of targets."""
+        """What the step's sums are divided by: its number of pairs, or else of targets."""
+        return len(step.pieces) if self.data_kinds == ("pairs",) else step.targets
 
     @abstractmethod
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
@@ -58,15 +132,54 @@ class Objective(ABC):
         return sum(for_routers, start=sums[LOSS])
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
-        """For the checks before step 1: a sum over random tokens, through the kernels that `sums` uses."""
-        return self.total_loss(self.sums(model, batch))
+        """For the checks before step 1: a sum over random texts, through the kernels that `sums` uses.
+
+        Unlike a loss over pairs or groups, it must be the same in any order of the segments.
+        """
+        by_frozen = self.frozen.log_probabilities(model, batch).sum() if self.frozen else 0.0
+        return -by_frozen - target_log_probabilities(model, batch).sum()
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """What an evaluation reports, from the sums over all `examples` divided by their denominators."""
         return means
 
+    def describe(self) -> str:
+        """For the first screen, after the stage's name."""
+        options = ", ".join(f"{name} {value}" for name, value in self.options().items())
+        return f", by {self.name}: {options}" if options else f", by {self.name}"
 
-def states_at_targets(model: Transformer, batch: MicroBatch) -> tuple[Tensor, Routings]:
-    """The last hidden states where there is a target, [targets, hidden size]. Prompts and padding go no further."""
-    hidden, routings = model.with_routings(batch.inputs, DocumentBounds(batch.positions, batch.offsets))
-    return hidden.flatten(0, 1).index_select(0, batch.target_indices), routings
+    def headline(self, figures: Figures) -> list[str]:
+        """The figures of a step or an evaluation that go on the screen."""
+        return [f"loss {figures[LOSS]:.4f}"]
+
+    def describe_best(self, loss: float) -> str:
+        """The lowest held-out loss, after "the best held-out"."""
+        return f"loss, {loss:.4f}"
+
+    def step_warning(self, figures: Figures) -> str | None:
+        """What is amiss in one step, after "in step N"."""
+        return None
+
+    @classmethod
+    def troubles(cls, metrics: Columns) -> Iterator[Trouble]:
+        """What looks wrong in a run's curves."""
+        losses = series(metrics, LOSS)
+        early, late = early_and_late(losses)
+        if len(losses) >= MIN_STEPS_TO_JUDGE and late > early - 0.01 * abs(early):
+            yield (
+                "Not converging",
+                f"The loss went from {early:.3f} to {late:.3f}. If it jumps about, lower --lr; if it is flat, raise "
+                "it, and look at the data with prepare --show 3.",
+            )
+        yield from overfitting(metrics)
+
+
+def overfitting(metrics: Columns) -> Iterator[Trouble]:
+    """A held-out loss that rises while the training loss falls."""
+    held_out, (early, late) = series(metrics, "valid_loss"), early_and_late(series(metrics, LOSS))
+    if len(held_out) >= 2 and held_out[-1] > 1.02 * held_out.min() > 0 and late < early:
+        yield (
+            "Overfitting",
+            f"The held-out loss rose from {held_out.min():.3f} to {held_out[-1]:.3f} while the training loss fell. "
+            "Use RUN/best, fewer epochs or more data.",
+        )

@@ -2,43 +2,61 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
 import torch.nn.functional as F
 from torch import Tensor
 
-from minimind_ds.config.batch import IGNORE
 from minimind_ds.data.sample.collate import MicroBatch
-from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives import frozen
 from minimind_ds.objectives.balance import balance_sums
-from minimind_ds.objectives.objective import LOSS, FrozenModel, Objective, states_at_targets
+from minimind_ds.objectives.log_probabilities import states_at_targets
+from minimind_ds.objectives.objective import LOSS, Figures, Objective, Trouble, overfitting
+from minimind_ds.objectives.watch import Watch
+from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 
 
+@dataclass
 class Preference(Objective):
     """The mean over a step's pairs of -log sigmoid(the chosen reply's reward - the rejected one's).
 
     A reply's reward is beta x log(its probability by the policy / by the reference).
     """
 
+    dpo_beta: float = 0.1
+    dpo_loss: str = "sum"  # with "mean", a reply's log-probability is divided by its length
+
     name = "DPO"
+    data_kinds = ("pairs",)
+    # DPO's own loss falls even as the model is ruined, so long as the rejected replies suffer more.
+    watch = Watch("chosen_loss", "loss on the chosen replies", tolerance=0.1)
+    grad_norm_warning = 100.0  # the loss is for a whole reply and not for a token, so a healthy gradient is larger
+    charts = {
+        "reward_accuracy": "Pairs ranked right, %",
+        "chosen_loss": "Loss on the chosen replies",
+        "chosen_reward": "Reward of the chosen replies",
+        "rejected_reward": "Reward of the rejected replies",
+        "reward_margin": "Reward margin",
+    }
 
-    def __init__(self, reference: FrozenModel | None, beta: float, per_token: bool) -> None:
-        """With `per_token`, a reply's log-probability is divided by its length. Only `eval` has no `reference`."""
-        self.frozen = reference
-        self._beta = beta
-        self._per_token = per_token
+    @property
+    def has_reference(self) -> bool:
+        return True
 
-    def denominator(self, step: Step) -> int:
-        return len(step.pieces)
+    def model_notes(self) -> dict[str, Any]:
+        return asdict(self)  # so that `eval` gives the run's own figures
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
-        by_reference = frozen.log_probabilities(self.frozen, model, batch) if self.frozen else 0.0
+        by_reference = self.frozen.log_probabilities(model, batch) if self.frozen else 0.0  # `eval` may have none
         states, routings = states_at_targets(model, batch)
         by_policy = model.lm_head.log_probabilities(states, batch.targets)
         # Subtracted token by token: the difference of two long sums would lose its digits.
-        rewards = self._beta * batch.sum_by_segment(by_policy - by_reference)  # [segments]
-        lengths = batch.sum_by_segment((batch.targets != IGNORE).float()).clamp(min=1)
-        if self._per_token:
+        rewards = self.dpo_beta * batch.sum_by_segment(by_policy - by_reference)  # [segments]
+        lengths = batch.targets_by_segment
+        if self.dpo_loss == "mean":
             rewards = rewards / lengths
         # A pair is two neighbouring segments, with the weights 1 and -1. Filler has 0.
         margins = (rewards * batch.segment_weights).view(-1, 2).sum(1)  # [pairs]
@@ -54,5 +72,21 @@ class Preference(Objective):
             **balance_sums(routings, batch, each_segment=0.5),
         }
 
-    def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
-        return frozen.summed_cross_entropy(self.frozen, model, batch)
+    def describe(self) -> str:
+        return f", by DPO: beta {self.dpo_beta:g}, on the {self.dpo_loss} of a reply's log-probabilities"
+
+    def headline(self, figures: Figures) -> list[str]:
+        accuracy, chosen = figures["reward_accuracy"], figures["chosen_loss"]
+        return [*super().headline(figures), f"accuracy {accuracy:.1%}", f"chosen replies' loss {chosen:.3f}"]
+
+    @classmethod
+    def troubles(cls, metrics: Columns) -> Iterator[Trouble]:
+        """The loss starts at ln 2, where the model is its own reference."""
+        losses = series(metrics, LOSS)
+        _, late = early_and_late(losses)
+        if len(losses) >= MIN_STEPS_TO_JUDGE and late > 0.99 * math.log(2):
+            remedy = "Raise --lr, and see with prepare --show 3 that the sides differ in a way that can be learnt."
+            if late > 1.05 * math.log(2):
+                remedy = "Lower --lr."
+            yield "No preference learnt", f"The loss began at 0.693 and is now {late:.3f}. {remedy}"
+        yield from overfitting(metrics)

@@ -37,7 +37,19 @@ class Scores(NamedTuple):
 def _file_and_function(name: str) -> tuple[Path, str] | None:
     """None for a built-in reward."""
     file, _, function = name.rpartition(":")
-    return (Path(file).expanduser().absolute(), function) if file.endswith(".py") else None
+    if not file.endswith(".py"):
+        built_in.named(name)
+        return None
+    path = Path(file).expanduser().absolute()
+    if not path.is_file():
+        raise InputError(f"--reward {name}: there is no file {path}")
+    return path, function
+
+
+def digest_of_rewards(names: Sequence[str]) -> str:
+    """Of the user's files among them; empty if there are none. A name that stands for no reward is refused."""
+    files = [found[0] for found in map(_file_and_function, names) if found]
+    return json_digest(list(map(file_digest, files)))[:16] if files else ""
 
 
 class Rewards:
@@ -52,14 +64,10 @@ class Rewards:
         self._own = {name: found for name in names if (found := _file_and_function(name))}
         self._built_in = {name: built_in.named(name) for name in names if name not in self._own}
         for name, (path, function) in self._own.items():
-            if not path.is_file():
-                raise InputError(f"--reward {name}: there is no file {path}")
             try:
                 self._in_worker(f"loading the reward {name}", calling.require_user_function, path, function)
             except CallFailed as failure:
                 raise InputError(f"--reward {name}: {path} {failure}") from None
-        # By this a resumed run notices that a file was edited.
-        self.digest = json_digest([file_digest(path) for path, _ in self._own.values()])[:16] if self._own else ""
 
     def score(self, record: PromptRecord, texts: list[str], ids: list[list[int]], progress: Progress) -> Scores:
         """A call never sees another prompt's replies, so no layout matters."""

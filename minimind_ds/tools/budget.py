@@ -46,7 +46,7 @@ class CorpusSize:
                 tokens += read_json(store / "store.json").get("tokens", 0)
                 continue
             needs_tokenising = True
-            for file in sources.expand([name], False).files:
+            for file in sources.expand([name]).files:
                 with sources.open_bytes(file) as (stream, bytes_read):
                     unpacked = len(stream.read(SAMPLED_BYTES))
                     tokens += file.stat().st_size * unpacked / max(1, bytes_read()) / BYTES_A_TOKEN

@@ -5,18 +5,17 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from minimind_ds.config.kinds import KINDS
-from minimind_ds.config.method import Method
+from minimind_ds.config.settings import MethodSettings
 from minimind_ds.data.sample.examples import require_targets
 from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.inference.loaded_model import LoadedModel, tokenizer_of
+from minimind_ds.job.method import Method, with_options
 from minimind_ds.model.folder import kept_base, open_model
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.frozen import SeparateModel
-from minimind_ds.objectives.next_token import NextToken
-from minimind_ds.objectives.objective import Objective
-from minimind_ds.objectives.preference import Preference
+from minimind_ds.objectives.objective import RunContext
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.evaluation import evaluate
 
@@ -33,15 +32,19 @@ def evaluate_saved(
     require_targets(examples, "--data")
     for message in filter(None, [*examples.notes(), loaded.saved.length_warning(examples.longest_segment())]):
         cache.say(f"warning: {message}")
-    if reference and store.kind != "pairs":
+    method = Method.choose(MethodSettings(), None).for_data([store.kind], MethodSettings(), from_model=True)
+    objective = with_options(type(method.objective), {}, loaded.saved.trained)
+    if reference and not objective.has_reference:
         raise InputError("--reference is for preference pairs, and --data holds none")
-    objective = _preference(loaded, reference, cache) if store.kind == "pairs" else NextToken(loaded.tokenizer)
+    cluster = Cluster(device=loaded.model.device)
+    frozen = _reference(loaded, reference, cache) if objective.has_reference else None
+    objective.begin(RunContext(loaded.tokenizer, cluster, frozen))
     rows = max(1, MICRO_BATCH_POSITIONS // length)
-    figures = evaluate(loaded.model, objective, examples, Cluster(device=loaded.model.device), rows, "fp32")
-    return figures | {"tokens": examples.targets}
+    figures = evaluate(loaded.model, objective, examples, cluster, rows, "fp32")
+    return figures | {"tokens": examples.targets, "examples": examples.count}
 
 
-def _preference(loaded: LoadedModel, reference: str | None, cache: Cache) -> Objective:
+def _reference(loaded: LoadedModel, reference: str | None, cache: Cache) -> SeparateModel | None:
     """By default the reference is what the model was trained from, if its run has kept that."""
     saved = loaded.saved
     name = reference or kept_base(saved.path)
@@ -54,5 +57,4 @@ def _preference(loaded: LoadedModel, reference: str | None, cache: Cache) -> Obj
         frozen = SeparateModel(Transformer(base.shape, base.weights()))
     else:
         cache.say("there is no --reference, so a reply's reward is its own log-probability, times beta")
-    beta, loss = (saved.trained.get(key, getattr(Method, key)) for key in ("dpo_beta", "dpo_loss"))
-    return Preference(frozen, beta, per_token=loss == "mean")
+    return frozen

@@ -6,14 +6,14 @@ import itertools
 import math
 import statistics
 from dataclasses import asdict
-from typing import Any, NamedTuple, get_args
+from typing import Any, get_args
 
 from minimind_ds.config import batch
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.cards import CARDS, Card, find_card
-from minimind_ds.config.kinds import KINDS, Kind
+from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.lint import load_checked
-from minimind_ds.config.method import Method
 from minimind_ds.config.precision import has_fp32_weights
 from minimind_ds.config.settings import Batching, JobSettings
 from minimind_ds.config.sizing import Epoch
@@ -23,14 +23,14 @@ from minimind_ds.data.sample.layout import fill, lay_out
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
+from minimind_ds.job.choices import Hardware, Job, resolve_job
+from minimind_ds.job.inputs import find_starting_model
+from minimind_ds.job.method import Method
+from minimind_ds.job.spec import decide_job
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import DEFAULT_PRESET, named_shape
-from minimind_ds.model.shape import ModelShape
 from minimind_ds.tools import budget
 from minimind_ds.tools.step_time import ASSUMED_PEAK_SHARE, StepTime, step_time
-from minimind_ds.train.data import epoch_of, load_data, make_sampler
-from minimind_ds.train.inputs import find_starting_model
-from minimind_ds.train.job import Hardware, Job, resolve_job
 
 SAMPLED_STEPS = 50
 USABLE_MEMORY_SHARE = 0.8
@@ -51,25 +51,24 @@ def _named_card(name: str | None) -> Card | None:
     return card
 
 
-class _Inputs(NamedTuple):
-    shape: ModelShape
-    kind: Kind
-    epoch: Epoch
-    sampler: RowOrder | None  # None without data
-
-
-def _inputs(settings: JobSettings, cache: Cache) -> _Inputs:
+def _job(settings: JobSettings, file: DeepSpeedFile, hardware: Hardware, cache: Cache) -> tuple[Job, RowOrder | None]:
+    """Without data there is no sampler, and the job is for text."""
+    method = Method.choose(settings, None)
     if settings.data:
-        start = find_starting_model(settings, cache, None)
-        data = load_data(settings, cache, start, None)
-        sampler = make_sampler(settings, data, None)
-        return _Inputs(start.shape, data.main_kind, epoch_of(sampler, data), sampler)
-    if settings.reward or settings.dpo_beta or settings.dpo_loss:
-        raise InputError("a plan for DPO or GRPO needs --data, since its steps go by pairs or prompts")
+        start = find_starting_model(settings, cache, None, method)
+        _, sampler, job = decide_job(settings, file, hardware, cache, start, method)
+        return job, sampler
+    from_model, teacher_name = settings.init_from is not None, method.objective.teacher_name
+    try:
+        method = method.for_data(["text"], settings, from_model=True)
+    except InputError:
+        raise InputError("this plan needs --data, since its steps go by pairs or prompts") from None
     shape = (
         open_model(settings.init_from).shape if settings.init_from else named_shape(settings.model or DEFAULT_PRESET)
     )
-    return _Inputs(shape, "text", _assumed_epoch(settings), None)
+    stage = stage_of("text", from_model, settings, lora=method.lora is not None)
+    teacher = open_model(teacher_name).shape if teacher_name else None
+    return resolve_job(settings, file, hardware, shape, method, stage, _assumed_epoch(settings), teacher), None
 
 
 def _assumed_epoch(settings: JobSettings) -> Epoch:
@@ -80,7 +79,7 @@ def _assumed_epoch(settings: JobSettings) -> Epoch:
 
 def _context_and_fills(job: Job, sampler: RowOrder | None) -> tuple[float, dict[str, float]]:
     """From the first steps. Without data, every row is taken to be one document."""
-    if sampler is None or job.method.objective == "GRPO":
+    if sampler is None or job.method.objective.reply_budget:
         return job.max_seq_len / 2, {}
     steps = list(itertools.islice(sampler.epoch_steps(job.size.rows_per_step), SAMPLED_STEPS))
     fills = {}
@@ -113,12 +112,8 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
     native_formats = ["fp16"] if card and not card.has_bf16 else ["bf16", "fp16"]
     memory_limit = int(USABLE_MEMORY_SHARE * card.memory_gib * 2**30) if card else None
     hardware = Hardware(ranks or batch.implied_ranks(file) or 1, native_formats, "cuda", memory_limit)
-    shape, kind, epoch, sampler = _inputs(settings, cache)
-    from_model = settings.init_from is not None
-    method = Method.from_flags(settings, {}).for_data(kind, settings, from_model)
-    stage = stage_of(kind, from_model, settings, lora=method.lora is not None)
-    teacher = open_model(settings.teacher).shape if settings.teacher else None
-    job = resolve_job(settings, file, shape, hardware, stage, epoch, method=method, teacher=teacher)
+    job, sampler = _job(settings, file, hardware, cache)
+    shape, objective = job.footprint.shape, job.method.objective
     size, schedule, checkpointing = job.size, job.schedule, settings.gradient_checkpointing
     context, fills = _context_and_fills(job, sampler)
     steps = schedule.total_steps if sampler or schedule.recipe.length_unit != "epochs" else None
@@ -131,8 +126,8 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
     timing: StepTime | None = None
     if card and job.precision == "fp32":
         notes.append(f"there is no rate for the {card_name} in fp32, and so no time")
-    elif card and method.objective == "GRPO":
-        notes.append("there is no time for GRPO: it depends on how long the replies turn out")
+    elif card and objective.reply_budget:
+        notes.append(f"there is no time for {objective.name}: it depends on how long the replies turn out")
     elif card:
         notes.append(f"there is no measured rate for the {card_name}: assuming {ASSUMED_PEAK_SHARE:.0%} of its peak")
         over_packed = fills.get("packed", 1) / fills.get(job.batching, 1)
@@ -142,10 +137,10 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
             positions=size.rows_per_rank * job.max_seq_len * over_packed,
             context=context,
             micro_batches=math.ceil(size.accumulation_steps * over_packed),
-            compiled=job.stage < 3,
+            compiled=job.zero_stage < 3,
             checkpointing=checkpointing,
-            frozen=shape if method.has_reference else teacher,
-            adapters_only=method.lora is not None,
+            frozen=shape if objective.has_reference else job.footprint.frozen,
+            adapters_only=job.method.lora is not None,
         )
         if timing.host_seconds > timing.device_seconds:
             flags = "--micro-batch-size" if size.accumulation_steps > 1 else "--tokens-per-step"
@@ -156,7 +151,7 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
         "parameters": shape.parameters,
         "active_parameters": shape.active_parameters,
         "trainable_parameters": job.footprint.trainable,
-        "objective": method.objective,
+        "objective": objective.name,
         "ranks": size.ranks,
         "rows_per_step": size.rows_per_step,
         "tokens_per_step": schedule.tokens_per_step,
@@ -166,7 +161,7 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
         "lr": schedule.peak_rate,
         "steps": steps,
         "precision": job.precision,
-        "stage": job.stage,
+        "stage": job.zero_stage,
         "reductions_per_step": 1 if has_fp32_weights(job.precision) else size.accumulation_steps,
         "fill": fills,
         "memory_bytes": _memory(job, size, checkpointing),
@@ -182,7 +177,8 @@ def plan_for_hours(
     settings: JobSettings, cache: Cache, ranks: int | None, card_name: str, hours: float, data_bytes: float | None
 ) -> dict[str, Any]:
     """The plan of the run that suits that time, with a `recommendation`. Here --tokens is how many the data has."""
-    if settings.reward or settings.lora_rank or settings.teacher or not (data_bytes or budget.are_text(settings)):
+    method = Method.choose(settings, None)
+    if method.lora or method.is_settled or not (data_bytes or budget.are_text(settings)):
         raise InputError("--hours plans pretraining on text. For the time of any other run, leave it out.")
     corpus: budget.CorpusSize | None = None
     if settings.tokens:

@@ -12,14 +12,13 @@ from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position
 from minimind_ds.data.store.cache import Cache
+from minimind_ds.job.checkpoint import Checkpoint, read_checkpoint
+from minimind_ds.job.spec import specify_run
 from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.objective import LOSS
+from minimind_ds.objectives.objective import LOSS, Objective
 from minimind_ds.run_files import METRICS, read_lines
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.checkpoint.folders import Checkpoint, read_checkpoint
-from minimind_ds.train.objective_choice import choose_objective
-from minimind_ds.train.run_spec import specify_run
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,20 @@ def recorded_gradient(checkpoint: Checkpoint, name: str, tensors: dict[str, torc
     return tensors[f"{name}.exp_avg"] / (1 - recipe.beta1)
 
 
-def first_step_errors(settings: TrainSettings) -> Errors:
+def first_step_errors(settings: TrainSettings, own_objective: Objective | None = None) -> Errors:
     """For a run that has saved its first step."""
     checkpoint = read_checkpoint(settings.out / "checkpoints/step-1")
     state, alone_on_cpu = checkpoint.state, Cluster()
     in_fp32 = settings.model_copy(update={"precision": "fp32", "deepspeed_config": "zero2_auto.json"})
-    spec = specify_run(in_fp32, load_checked(in_fp32.deepspeed_config)[0], checkpoint, alone_on_cpu, Cache(settings))
-    objective = choose_objective(spec, alone_on_cpu)
+    file, _ = load_checked(in_fp32.deepspeed_config)
+    spec = specify_run(in_fp32, file, checkpoint, alone_on_cpu, Cache(settings), own_objective)
+    objective = spec.begin_objective(alone_on_cpu)
     model = Transformer(spec.start.shape, spec.first_weights(), lora=spec.job.method.lora)
     planned = spec.sampler.step(Position(), state.rows_per_step)
     step = objective.prepare(planned, lambda: model)
     loss = torch.zeros(())
     for piece in each_piece(step.pieces):
-        alone = batch_of([step.examples.read(piece)], height=1, width=piece.length)
+        alone = batch_of([step.readable.read(piece)], height=1, width=piece.length)
         sums = objective.sums(model, alone)
         (objective.total_loss(sums) / objective.denominator(step)).backward()
         loss += sums[LOSS].detach() / objective.denominator(step)

@@ -13,9 +13,21 @@ import numpy as np
 
 from minimind_ds.config.units import show_seconds
 from minimind_ds.files import atomic_file
-from minimind_ds.run_files import EVENTS, METRICS, WORSE_ADVICE, Columns, Record, as_columns, each_record, read_run
+from minimind_ds.objectives.built_in import BY_NAME
+from minimind_ds.objectives.objective import Objective
+from minimind_ds.run_files import (
+    EVENTS,
+    METRICS,
+    WORSE_ADVICE,
+    Columns,
+    Record,
+    as_columns,
+    each_record,
+    read_run,
+    series,
+)
 from minimind_ds.tools.charts import Curve, colour, svg_chart
-from minimind_ds.tools.diagnosis import collapsed_experts, diagnose, series
+from minimind_ds.tools.diagnosis import collapsed_experts, diagnose
 
 SHOWN_EVENTS, SHOWN_SAMPLES = 100, 5
 LOAD_STEPS = 20
@@ -31,35 +43,24 @@ OTHER_HELD_OUT = (
     "These runs hold out different data, so their held-out figures do not compare. "
     "Give them one --valid, or use `minimind-ds eval` on one file."
 )
-# Metric, title, and the factor that gives the title's unit.
-CHARTS = (
-    ("reward", "Reward", 1),
-    ("valid_reward", "Held-out reward", 1),
-    ("reply_tokens", "Tokens a reply", 1),
-    ("varied_groups", "Groups whose rewards differ, %", 100),
-    ("entropy", "Entropy of the replies", 1),
-    ("loss", "Training loss", 1),
-    ("valid_loss", "Held-out loss", 1),
-    ("valid_bits_per_byte", "Held-out bits per byte", 1),
-    ("reward_accuracy", "Pairs ranked right, %", 100),
-    ("valid_reward_accuracy", "Held-out pairs ranked right, %", 100),
-    ("chosen_loss", "Loss on the chosen replies", 1),
-    ("valid_chosen_loss", "Held-out loss on the chosen replies", 1),
-    ("chosen_reward", "Reward of the chosen replies", 1),
-    ("rejected_reward", "Reward of the rejected replies", 1),
-    ("reward_margin", "Reward margin", 1),
-    ("kl", "KL divergence", 1),
-    ("balance_loss", "Balance loss: 1 is even", 1),
-    ("router_entropy", "Router entropy: 0 is certain", 1),
-    ("grad_norm", "Gradient norm, before clipping", 1),
-    ("lr", "Learning rate", 1),
-    ("tokens_per_second", "Tokens a second", 1),
-    ("memory_bytes", "Peak memory, GB", 1e-9),
-    ("fill", "Fill, %", 100),
-    ("data_wait", "Waiting for data, %", 100),
-    ("flops_share", "Share of peak FLOPs, %", 100),
-    ("loss_scale", "fp16 loss scale", 1),
-)
+# Each metric's title. One that ends in % shows a share, and one that ends in GB shows bytes.
+CHARTS = {
+    "loss": "Training loss",
+    "valid_loss": "Held-out loss",
+    "valid_bits_per_byte": "Held-out bits per byte",
+    "balance_loss": "Balance loss: 1 is even",
+    "router_entropy": "Router entropy: 0 is certain",
+    "grad_norm": "Gradient norm, before clipping",
+    "lr": "Learning rate",
+    "tokens_per_second": "Tokens a second",
+    "memory_bytes": "Peak memory, GB",
+    "fill": "Fill, %",
+    "data_wait": "Waiting for data, %",
+    "flops_share": "Share of peak FLOPs, %",
+    "loss_scale": "fp16 loss scale",
+}
+UNIT_FACTORS = {"%": 100, "GB": 1e-9}
+NOT_CHARTED = {"step", "tokens", "seconds", "context", "communication", "skipped", "valid_perplexity"}
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,11 @@ class RunView:
         return cls(folder, read_run(folder), metrics, events, np.mean(loads, axis=0).tolist() if loads else [])
 
     @property
+    def objective(self) -> type[Objective]:
+        """A user's own is known only by its figures."""
+        return BY_NAME.get(self.info.get("objective", ""), Objective)  # type: ignore[type-abstract]
+
+    @property
     def troubles(self) -> list[tuple[str, str]]:
         """Each with its evidence and remedy."""
         settings, troubles = self.info.get("settings", {}), []
@@ -93,7 +99,8 @@ class RunView:
             troubles.append(("Failed", str(self.info.get("message"))))
         elif self.info.get("worse"):
             troubles.append(("The model got worse", f"In this run {self.info.get('outcome')}. {WORSE_ADVICE}"))
-        troubles += diagnose(self.metrics, settings.get("grad_norm_warning", 10.0), settings.get("batching", "packed"))
+        norm_threshold, batching = settings.get("grad_norm_warning", 10.0), settings.get("batching", "packed")
+        troubles += diagnose(self.metrics, self.objective, norm_threshold, batching)
         return [*troubles, *collapsed_experts(self.expert_load)]
 
     def curve(self, key: str, factor: float) -> Curve:
@@ -122,6 +129,7 @@ class RunView:
             "seconds": float(series(self.metrics, "seconds").max(initial=0)),
             "tokens_per_second": float(np.median(rates)) if len(rates) else 0.0,
             "start": self.start or None,
+            "held_out_examples": self.info.get("held_out_examples"),
             "worse": bool(self.info.get("worse")),
         }
 
@@ -146,6 +154,7 @@ class RunView:
             "best held-out loss": f"{best[1]:.4f} at step {best[0]:,}"
             if best
             else shown("valid_loss", ".4f").split()[0],
+            "held-out examples": shown("held_out_examples", ","),
             "perplexity": shown("valid_perplexity", ",.1f"),
             "bits a byte": shown("valid_bits_per_byte", ".3f"),
             "held-out accuracy": shown("valid_reward_accuracy", ".1%"),
@@ -199,13 +208,24 @@ def comparison_warnings(runs: Sequence[RunView]) -> list[str]:
     return warnings
 
 
+def _chart_titles(runs: Sequence[RunView]) -> dict[str, str]:
+    """The objectives' own, the usual ones, and then whatever else was logged, such as each reward's or source's."""
+    own = {key: title for run in runs for key, title in run.objective.charts.items()}
+    held_out = {f"valid_{key}": f"Held-out {title[0].lower()}{title[1:]}" for key, title in own.items()}
+    titles = own | dict(list(held_out.items())[:2]) | CHARTS
+    for key in sorted({key for run in runs for key in run.metrics} - titles.keys() - NOT_CHARTED):
+        name = key.removeprefix("valid_")
+        if name not in own and name not in CHARTS:
+            titles[key] = key.replace("valid_", "Held-out ", 1).replace("/", " of ", 1)
+    return titles
+
+
 def write_report(folders: Sequence[Path], out: Path) -> list[RunView]:
     """Write the page to `out`, and return the runs as read."""
     runs = [RunView.read(folder) for folder in folders]
     charts = {}
-    of_sources = sorted({key for run in runs for key in run.metrics if key.startswith("valid_loss/")})
-    for key, title, factor in (*CHARTS, *((key, f"Held-out loss of {key.partition('/')[2]}", 1) for key in of_sources)):
-        curves = [run.curve(key, factor) for run in runs]
+    for key, title in _chart_titles(runs).items():
+        curves = [run.curve(key, UNIT_FACTORS.get(title.rpartition(", ")[2], 1)) for run in runs]
         if any(len(xs) for xs, _ in curves):
             charts[title] = svg_chart(curves, "tokens")
     names = sorted({name for run in runs for name in run.info.get("settings", {})})

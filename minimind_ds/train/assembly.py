@@ -11,23 +11,22 @@ import torch
 
 from minimind_ds.config import engine_config
 from minimind_ds.config.cards import find_card
-from minimind_ds.config.method import Method
 from minimind_ds.config.settings_file import flags_of_run
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import InputError
+from minimind_ds.job.checkpoint import Checkpoint
+from minimind_ds.job.spec import RunSpec
+from minimind_ds.job.state import RunState
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
-from minimind_ds.train.checkpoint.folders import Checkpoint
 from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.checkpoint.saver import Saver
-from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.evaluation import Evaluator
 from minimind_ds.train.feed import Feed
-from minimind_ds.train.guards.memory import MemoryGuard
 from minimind_ds.train.guards.probe import Probe
 from minimind_ds.train.guards.rollback import Rollback
 from minimind_ds.train.guards.warm_up import WarmUp, paths_to_try
@@ -36,8 +35,7 @@ from minimind_ds.train.logs.journal import Journal
 from minimind_ds.train.logs.overview import Overview
 from minimind_ds.train.logs.run_folder import RunFolder
 from minimind_ds.train.loop import Loop
-from minimind_ds.train.objective_choice import choose_objective
-from minimind_ds.train.run_spec import RunSpec
+from minimind_ds.train.memory import MemoryGuard
 from minimind_ds.train.step import Stepper
 
 
@@ -52,6 +50,7 @@ class Assembly:
         console: Console,
         folder: RunFolder | None,
         cleanup: ExitStack,
+        objective: Objective,
     ) -> None:
         self._spec = spec
         self._cluster = cluster
@@ -59,8 +58,9 @@ class Assembly:
         self._console = console
         self._folder = folder
         self._cleanup = cleanup
+        self._objective = objective
         self.memory = MemoryGuard(spec.job.size, spec.settings.gradient_checkpointing, spec.memory_limit, console.warn)
-        self.journal = Journal(folder, console, spec.settings, spec.job.schedule, spec.start.shape, self._peak_flops())
+        self.journal = Journal(folder, console, spec, self._peak_flops())
 
     def build_loop(self, resumed: Checkpoint | None) -> Loop:
         """Warm up, start DeepSpeed, load the weights, and show the first screen."""
@@ -69,7 +69,7 @@ class Assembly:
         self._open_logs(state)
         torch.manual_seed(spec.sampler.seed)
 
-        objective = choose_objective(spec, cluster, lambda: self._stop.reason, self._console.warn)
+        objective = self._objective
         began = time.monotonic()
         warm_up = WarmUp(job.footprint, objective, self.memory, cluster, self._console, self._stop)
         model = self._ready_model(warm_up)
@@ -129,7 +129,9 @@ class Assembly:
     def _peak_flops(self) -> float | None:
         device = self._cluster.device
         card = find_card(devices.name(device)) if device.type == "cuda" else None
-        if self._spec.job.method != Method():  # a token's FLOPs are known only for plain training
+        if (
+            self._spec.job.method.lora or self._objective.loss_by_token
+        ):  # a token's FLOPs are known only for plain training
             return None
         return card.peak_tflops * 1e12 * self._cluster.size if card else None
 
@@ -142,10 +144,10 @@ class Assembly:
 
     def _ready_model(self, warm_up: WarmUp) -> Transformer:
         job, compiled = self._spec.job, self._spec.settings.compile
-        if compiled and job.stage == 3:
+        if compiled and job.zero_stage == 3:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
-        fixed_shape = job.batching == "packed" and job.method.objective != "GRPO"  # replies fill any number of rows
+        fixed_shape = job.batching == "packed" and not self._objective.reply_budget  # replies fill any number of rows
         paths = paths_to_try(
             self._cluster.device, job.precision, compiled, fixed_shape, self._spec.start.shape.head_dim
         )

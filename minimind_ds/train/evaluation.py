@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from minimind_ds.config.batch import BatchSize
+from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import Precision
 from minimind_ds.data.sample.collate import collate
 from minimind_ds.data.sample.examples import Examples
@@ -21,17 +22,17 @@ from minimind_ds.data.sample.sampler import Position, Sampler, Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import Paused
 from minimind_ds.inference.generator import Prompt, Sampling, continuation
+from minimind_ds.job.data import Data
+from minimind_ds.job.outcome import Outcome
+from minimind_ds.job.schedule import Schedule
+from minimind_ds.job.state import RunState
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import without_loads
 from minimind_ds.objectives.objective import LOSS, Objective, Policy
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
-from minimind_ds.train.checkpoint.state import RunState
-from minimind_ds.train.data import Data
-from minimind_ds.train.guards.memory import MemoryGuard
-from minimind_ds.train.guards.outcome import Outcome
-from minimind_ds.train.schedule import Schedule
+from minimind_ds.train.memory import MemoryGuard
 
 MIN_STEPS_BETWEEN = 200
 MIN_PROMPTS_AT_ONCE = 16  # generating is slow in small batches
@@ -69,7 +70,7 @@ def mean_sums(
         size = BatchSize(len(step.rows), micro_batch_size, cluster.size)
         for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
             with devices.autocast(cluster.device, precision):
-                sums = objective.sums(model, collate(layout, step.examples).to(cluster.device))
+                sums = objective.sums(model, collate(layout, step.readable).to(cluster.device))
             for name, value in sums.items():
                 own_sums[name] += value
         # The ranks leave together, since `prepare` may need them all.
@@ -93,7 +94,7 @@ def evaluate(
 ) -> dict[str, float]:
     """The objective's figures on all of `examples`. Raises `Paused` if any rank was told to stop."""
     steps = Sampler(examples, seed=0).epoch_steps(
-        max(MIN_PROMPTS_AT_ONCE if examples.kind == "prompts" else 1, micro_batch_size * cluster.size)
+        max(MIN_PROMPTS_AT_ONCE if objective.reply_budget else 1, micro_batch_size * cluster.size)
     )
     means = mean_sums(model, objective, steps, cluster, micro_batch_size, precision, should_stop)
     return objective.held_out_figures(without_loads(means), examples)
@@ -114,6 +115,7 @@ class Evaluation:
     figures: dict[str, float]
     sample: str | None  # on rank 0
     reached_target: bool
+    basis: str  # how many examples the figures rest on, in words
     outcome: Outcome | None  # these figures beside the start's
 
 
@@ -150,8 +152,14 @@ class Evaluator:
         figures = figures or state.latest_figures
         if not state.start_figures or not figures:
             return None
-        examples = self.data.valid.count if self.data.valid else sum(one.count for one in self._sets())
-        return Outcome(state.guard.watch, state.start_figures, figures, examples)
+        return Outcome(state.guard.watch, state.start_figures, figures, self._count(), self._basis())
+
+    def _count(self) -> int:
+        return sum(one.count for one in self.data.held_out_sets)
+
+    def _basis(self) -> str:
+        kinds = {one.kind for one in self.data.held_out_sets}
+        return f"{self._count():,} {KINDS[kinds.pop()].examples_name if len(kinds) == 1 else 'examples'}"
 
     def run(self, state: RunState) -> Evaluation:
         """Raises `Paused` if a stop request cuts it short."""
@@ -166,7 +174,8 @@ class Evaluator:
         del model
         devices.release_memory(self.cluster.device)
         target, perplexity = self.target_perplexity, figures.get("perplexity", math.inf)
-        return Evaluation(figures, sample, target is not None and perplexity <= target, self.outcome(state, figures))
+        reached_target = target is not None and perplexity <= target
+        return Evaluation(figures, sample, reached_target, self._basis(), self.outcome(state, figures))
 
     def _sets(self) -> list[Examples]:
         """All that is evaluated on."""

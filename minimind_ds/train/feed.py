@@ -10,6 +10,7 @@ import torch
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.settings import Batching
 from minimind_ds.data.sample.collate import MicroBatch, collate
+from minimind_ds.data.sample.examples import Readable
 from minimind_ds.data.sample.layout import Layout, fill, lay_out
 from minimind_ds.data.sample.prefetch import Prefetcher
 from minimind_ds.data.sample.sampler import Position, Range, RowOrder, Step
@@ -49,7 +50,7 @@ class Feed:
     def batches_of(self, step: Step, size: BatchSize) -> StepBatches:
         """Divide `step` among the ranks, and read this rank's share."""
         by_rank = lay_out(step.rows, size, self._batching, step.examples.max_seq_len, one_shape=step.planned is None)
-        batches = [collate(layout, step.examples) for layout in by_rank[self._rank]]
+        batches = [collate(layout, step.readable) for layout in by_rank[self._rank]]
         longest = max(int(((batch.positions + 1) * ~batch.is_padding).max()) for batch in batches)
         if self._device.type == "cuda":
             # A new thread starts on GPU 0, and pinning would open a context there.
@@ -61,6 +62,10 @@ class Feed:
         if self._prefetcher:
             self._prefetcher.close()
 
+    def _planned(self, step: Step, size: BatchSize) -> StepBatches:
+        """Prompts have no batches: their objective makes another step from them."""
+        return self.batches_of(step, size) if isinstance(step.examples, Readable) else StepBatches(step, [], [], 0, 0)
+
     def _steps(self, start: Position, size: BatchSize, passed_over: list[Range]) -> Iterator[StepBatches]:
         for step in self._sampler.steps(start, size.rows_per_step, passed_over):
-            yield self.batches_of(step, size)
+            yield self._planned(step, size)

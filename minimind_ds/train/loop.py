@@ -7,13 +7,13 @@ from typing import Literal
 
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import Paused
+from minimind_ds.job.schedule import Schedule
+from minimind_ds.job.state import RunState
 from minimind_ds.rewards.scoring import RewardError
 from minimind_ds.train.checkpoint.saver import Saver
-from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.evaluation import Evaluation, Evaluator
 from minimind_ds.train.guards.rollback import Rollback
 from minimind_ds.train.logs.journal import Journal
-from minimind_ds.train.schedule import Schedule
 from minimind_ds.train.step import Stepper, StepResult
 
 Ending = Literal["finished", "stopped", "paused"]

@@ -14,23 +14,25 @@ from minimind_ds.config.lint import load_checked
 from minimind_ds.config.settings import TrainSettings
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError, Paused, RankError
+from minimind_ds.job.checkpoint import Checkpoint
+from minimind_ds.job.outcome import Outcome
+from minimind_ds.job.schedule import Schedule
+from minimind_ds.job.spec import RunSpec, specify_run
+from minimind_ds.job.state import RunState
 from minimind_ds.model.folder import BEST
+from minimind_ds.objectives.objective import Objective
 from minimind_ds.run_files import WORSE_ADVICE
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.device import is_out_of_memory
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.assembly import Assembly
-from minimind_ds.train.checkpoint.folders import Checkpoint, Checkpoints
-from minimind_ds.train.checkpoint.state import RunState
-from minimind_ds.train.guards.memory import NOTHING_LEFT
-from minimind_ds.train.guards.outcome import Outcome
+from minimind_ds.train.checkpoint.folders import Checkpoints
 from minimind_ds.train.logs import trackers
 from minimind_ds.train.logs.console import Console
 from minimind_ds.train.logs.journal import Journal
 from minimind_ds.train.logs.run_folder import RunFolder
 from minimind_ds.train.loop import Ending
-from minimind_ds.train.run_spec import RunSpec, specify_run
-from minimind_ds.train.schedule import Schedule
+from minimind_ds.train.memory import NOTHING_LEFT
 
 ROOM_FOR_LOGS_BYTES = 1 << 16
 STATE_IN_RUN_JSON = {"step", "tokens", "best_step", "best_valid_loss", "target_step"}
@@ -54,12 +56,15 @@ def _outcome_in_run_json(outcome: Outcome | None) -> dict[str, Any]:
 class Run:
     """One call of `train`, on one rank."""
 
-    def __init__(self, settings: TrainSettings, cluster: Cluster, stop: StopRequest) -> None:
+    def __init__(
+        self, settings: TrainSettings, cluster: Cluster, stop: StopRequest, objective: Objective | None = None
+    ) -> None:
         self.console = Console(speaks=cluster.is_leader)
         self.has_trained = False
         self._settings = settings
         self._cluster = cluster
         self._stop = stop
+        self._own_objective = objective
         self._folder: RunFolder | None = None  # on rank 0
         self._cleanup = ExitStack()
 
@@ -70,8 +75,7 @@ class Run:
             resumed = self._cluster.run_on_leader(self._claim_folder)
             cache = Cache(self._settings, self.console.say, self._stop.raise_if_requested)
             try:
-                spec = specify_run(self._settings, file, resumed, self._cluster, cache, lambda: self._stop.reason)
-                self._cleanup.callback(spec.rewards.close)
+                spec = specify_run(self._settings, file, resumed, self._cluster, cache, self._own_objective)
                 if spec.job.precision_notice:
                     self.console.say(f"note: {spec.job.precision_notice}")
                 if resumed and (result := self._nothing_to_do(spec.job.schedule, resumed.state)):
@@ -144,7 +148,9 @@ class Run:
     def _train(self, spec: RunSpec, resumed: Checkpoint | None) -> RunResult:
         if self._cluster.heartbeat:
             self._cluster.heartbeat.on_loss = lambda message: self._set_status("failed", message)
-        assembly = Assembly(spec, self._cluster, self._stop, self.console, self._folder, self._cleanup)
+        objective = spec.begin_objective(self._cluster, lambda: self._stop.reason, self.console.warn)
+        self._cleanup.callback(objective.close)
+        assembly = Assembly(spec, self._cluster, self._stop, self.console, self._folder, self._cleanup, objective)
         loop = None
         try:
             self._set_status("running", "", worse=False)
@@ -161,7 +167,7 @@ class Run:
             if explanation:
                 raise RankError(explanation) from None
             raise
-        return self._end(ending, loop.state, loop.evaluator.outcome(loop.state), assembly.journal)
+        return self._end(ending, loop.state, loop.evaluator.outcome(loop.state), assembly.journal, objective)
 
     def _explain(self, error: Exception, memory_advice: str) -> str | None:
         """Our own words for the failures that are the machine's, and no bug."""
@@ -172,7 +178,9 @@ class Run:
             return f"rank {self._cluster.rank} ran out of memory; any checkpoint is intact. {memory_advice}"
         return None
 
-    def _end(self, ending: Ending, state: RunState, outcome: Outcome | None, journal: Journal) -> RunResult:
+    def _end(
+        self, ending: Ending, state: RunState, outcome: Outcome | None, journal: Journal, objective: Objective
+    ) -> RunResult:
         out = self._settings.out
         reason = next(filter(None, self._cluster.gather(self._stop.reason)), None)
         if state.step == 0:
@@ -186,8 +194,7 @@ class Run:
             if outcome:
                 message += f"\n{outcome.describe()}"
             if state.best_step not in (None, state.step):
-                loss = state.best_valid_loss or 0.0
-                figure = f"reward, {-loss:.3f}" if self._settings.reward else f"loss, {loss:.4f}"
+                figure = objective.describe_best(state.best_valid_loss or 0.0)
                 best = f"step {state.best_step} had the best held-out {figure}"
                 message += (
                     f"\n{best if state.best_step else 'no step did better than the start'}: that model is {out / BEST}"

@@ -15,14 +15,14 @@ from minimind_ds.data.sample.collate import MicroBatch, batch_of, collate
 from minimind_ds.data.sample.layout import FILLER_WIDTH, split
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.errors import Paused
+from minimind_ds.job.state import RunState
 from minimind_ds.objectives.objective import LOSS, Objective
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
-from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.feed import Feed, StepBatches
-from minimind_ds.train.guards.memory import MemoryGuard
+from minimind_ds.train.memory import MemoryGuard
 
 SkipReason = Literal["non_finite", "loss_scale"]
 
@@ -135,7 +135,7 @@ class Stepper:
 
     def _accumulate_within_memory(self, share: StepBatches, denominator: int) -> dict[str, Tensor]:
         """If memory runs out, and no collective is under way, redo this rank's share in smaller micro-batches."""
-        batches, examples = share.batches, share.step.examples
+        batches, examples = share.batches, share.step.readable
         while True:
             self._engine.set_gradient_checkpointing(self._memory.checkpointing)
             try:

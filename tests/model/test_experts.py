@@ -13,6 +13,7 @@ from stages import stage_flags
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import Segment
 from minimind_ds.errors import InputError
+from minimind_ds.job.checkpoint import read_checkpoint
 from minimind_ds.model import grouped_matmul
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.feed_forward import STRAIGHT_THROUGH_SHARE
@@ -26,7 +27,6 @@ from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.tools.diagnosis import collapsed_experts
 from minimind_ds.tools.reference import first_step_errors
 from minimind_ds.tools.report import write_report
-from minimind_ds.train.checkpoint.folders import read_checkpoint
 
 SHARED = replace(PRESETS["tiny"], **VARIANTS["top 2 and shared"])
 
@@ -72,9 +72,7 @@ def test_a_cpu_meets_few_matmul_shapes_and_pads_little():
 def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(tokenizer):
     model = Transformer(PRESETS["tiny-moe"], lively(PRESETS["tiny-moe"]))
     tokens = torch.randint(512, (2, 20), generator=torch.Generator().manual_seed(0)).numpy()
-    tight, padded = (
-        NextToken(tokenizer).sums(model, batch_of([[Segment(*tokens)]], *size)) for size in ((1, 20), (3, 64))
-    )
+    tight, padded = (NextToken().sums(model, batch_of([[Segment(*tokens)]], *size)) for size in ((1, 20), (3, 64)))
     torch.testing.assert_close(tight, padded)
     assert sum(load for name, load in tight.items() if name.startswith("expert_load/0")) == pytest.approx(20)
 
@@ -92,7 +90,7 @@ def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(toke
 def test_a_certain_router_has_a_finite_gradient(tokenizer):
     weights = lively(PRESETS["tiny-moe"])
     weights["model.layers.0.mlp.gate.weight"] *= 1e5
-    model, objective = Transformer(PRESETS["tiny-moe"], weights), NextToken(tokenizer)
+    model, objective = Transformer(PRESETS["tiny-moe"], weights), NextToken()
     objective.routing_weights = balance.NEW_TOP_1_WEIGHTS
     tokens = torch.arange(40).view(2, 20).numpy()
     objective.total_loss(objective.sums(model, batch_of([[Segment(*tokens)]], 1, 24))).backward()

@@ -12,13 +12,12 @@ from minimind_ds.config.batch import IGNORE
 from minimind_ds.config.lint import load_checked
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.store.cache import Cache
+from minimind_ds.job.checkpoint import read_checkpoint
+from minimind_ds.job.spec import specify_run
 from minimind_ds.model import head
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.checkpoint.folders import read_checkpoint
-from minimind_ds.train.objective_choice import choose_objective
-from minimind_ds.train.run_spec import specify_run
 
 trl = pytest.importorskip("trl")
 import datasets  # noqa: E402
@@ -132,7 +131,7 @@ def test_grpo(stage_files, tmp_path, stage):
     step = SecondStep(stage, stage_files, tmp_path)
     saved = open_model(step.first.path)
     policy = Transformer(saved.shape, saved.weights())
-    groups = choose_objective(step.spec, Cluster())._rollouts.for_step(step.step, policy)
+    groups = step.spec.begin_objective(Cluster())._rollouts.for_step(step.step, policy)
     records = [step.step.examples.record(number) for number in step.step.example_ids for _ in range(3)]
     inputs = [{"prompt": record.as_given, **record.columns} for record in records]
 

@@ -9,11 +9,11 @@ from helpers import CLI, flags, metrics, on_ranks, saved_steps, settings, starte
 from stages import STAGES, stage_flags
 
 from minimind_ds import TrainSettings
+from minimind_ds.job.checkpoint import read_checkpoint
 from minimind_ds.model import head
 from minimind_ds.runtime.cluster import join
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.tools.reference import first_step_errors
-from minimind_ds.train.checkpoint.folders import read_checkpoint
 from minimind_ds.train.run import Run
 
 # ZeRO stage, batching and micro-batch. With the run on one rank, each stage and mode meets two rank counts.

@@ -6,6 +6,7 @@ from stages import STAGES, stage_flags
 
 from minimind_ds.data.tokenize.tokenizer import load_tokenizer
 from minimind_ds.errors import InputError
+from minimind_ds.objectives.preference import Preference
 from minimind_ds.run_files import as_columns, read_run
 from minimind_ds.tools.diagnosis import diagnose
 
@@ -15,7 +16,7 @@ from minimind_ds.tools.diagnosis import diagnose
     [
         ("lora", {"init_from": None}, "--lora-rank improves a trained model"),
         ("lora", {"lora_rank": None, "lora_alpha": 2}, "--lora-alpha has no effect without --lora-rank"),
-        ("lora", {"dpo_beta": 0.2}, "are for preference pairs"),
+        ("lora", {"dpo_beta": 0.2}, "--dpo-beta is for DPO, which takes preference pairs"),
         ("lora", {"kl_weight": 0}, "--kl-weight has no effect without --reward"),
         ("dpo", {"init_from": None, "model": "tiny"}, "DPO improves a fine-tuned model"),
         ("dpo", {"target_perplexity": 5}, "measures no perplexity"),
@@ -99,6 +100,6 @@ def test_dpo_that_stays_at_its_first_loss_is_named():
         records = [
             {"step": step, "loss": 0.6931 if step < 20 else last_loss, "reward_accuracy": 0.5} for step in range(40)
         ]
-        return [name for name, _ in diagnose(as_columns(records))]
+        return [name for name, _ in diagnose(as_columns(records), Preference)]
 
     assert (troubles(0.6929), troubles(0.5)) == (["No preference learnt"], [])

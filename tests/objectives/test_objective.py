@@ -9,7 +9,6 @@ from helpers import metrics, on_ranks, settings, train
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.tools import reference
-from minimind_ds.train import assembly
 
 OPTIONS = {"steps": 2, "save_every": 1, "tokens_per_step": 256}
 
@@ -34,11 +33,8 @@ class QuietStates(Objective):
 
 
 def train_quietly(corpus, out, **changes):
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (assembly, reference):
-            patch.setattr(module, "choose_objective", lambda *arguments: QuietStates())
-        train(corpus, out, **OPTIONS, **changes)
-        return reference.first_step_errors(settings(corpus, out))
+    train(corpus, out, QuietStates(), **OPTIONS, **changes)
+    return reference.first_step_errors(settings(corpus, out), QuietStates())
 
 
 def other_layouts(corpus, folder):

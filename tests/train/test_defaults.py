@@ -14,9 +14,9 @@ from minimind_ds.config.settings import JobSettings
 from minimind_ds.config.sizing import Epoch
 from minimind_ds.config.stages import CONTINUED_PRETRAINING, FINE_TUNING, PRETRAINING, stage_of
 from minimind_ds.errors import InputError
+from minimind_ds.job.choices import Hardware, resolve_job
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import PRESETS
-from minimind_ds.train.job import Hardware, resolve_job
 
 CARD = Hardware(1, ["bf16"], "cuda", memory_limit=20 * 10**9)
 EPOCH = Epoch(rows=2_000_000, targets=10**9, max_seq_len=512)

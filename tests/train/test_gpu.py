@@ -28,7 +28,7 @@ def test_the_kernel_agrees_with_the_plain_one(tokenizer, name, precision):
     shape, device = replace(PRESETS[name], layers=2), torch.device("cuda")
     weights = initial_weights(shape, 0)
     model = Transformer(shape, weights)
-    check = PathCheck(model, NextToken(tokenizer), 512, precision)
+    check = PathCheck(model, NextToken(), 512, precision)
     model.to(device, torch.float16 if precision == "fp16" else torch.float32)
     model.use(ComputePath(attention.fastest(device, DTYPES[precision], False, shape.head_dim), chunked_head=True))
     assert check.error(model, rows=2) < 0.04

@@ -15,10 +15,11 @@ from minimind_ds.data.sample.packing import EXAMPLE
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.inference import generator
+from minimind_ds.job.spec import specify_run
+from minimind_ds.model import folder
 from minimind_ds.model.folder import open_model
 from minimind_ds.run_files import read_run
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.run_spec import specify_run
 
 DISTINCT = [f"{text} {number}" for number, text in enumerate(sentences(300, seed=3, longest=9))]
 
@@ -184,3 +185,10 @@ def test_adapters_that_we_cannot_read_get_the_true_cause(stage_files, tmp_path):
     (file.parent / "checksums.json").unlink()
     with pytest.raises(InputError, match="lm_head"):
         open_model(file.parent).weights()
+
+
+def test_the_starting_model_is_opened_and_hashed_once(stage_files, tmp_path, monkeypatch):
+    hashed, digest = [], folder.file_digest
+    monkeypatch.setattr(folder, "file_digest", lambda path: hashed.append(path) or digest(path))
+    train(out=tmp_path, **stage_flags("dpo", stage_files))
+    assert hashed.count(stage_files / "chat/model/model.safetensors") == 1

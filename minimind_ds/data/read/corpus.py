@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
-from minimind_ds.data.read import formats, plain_text, records, records_v1, sources, transcripts
+from minimind_ds.data.read import formats, plain_text, records, sources, transcripts
 from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord
 from minimind_ds.data.read.formats import BadRecord, WrapperField
 from minimind_ds.data.read.records import Reading, WrongFields
@@ -22,13 +22,18 @@ from minimind_ds.errors import InputError
 
 # Raise this whenever the same files would give other tokens. A run keeps the version that it began with.
 READER_VERSION = 3
-FIRST_READER_SETTINGS = {"text_field", "text_split", "encoding", "skip_bad", "split_markers"}
 EARLY_VERDICT_RECORDS = 1000
 Documents = Iterator[tuple[str, Document]]  # each with the words that say where it stands
 
 
 class Corpus:
     """The files that `names` stand for. Its tally is that of the last pass through `documents`."""
+
+    # `data/legacy` sets these otherwise, for the runs of earlier releases.
+    known_columns: Sequence[str] = records.KNOWN_FIELDS
+    keeps_nulls = False
+    unwraps_json = True
+    knows_end_of_text = True
 
     def __init__(
         self,
@@ -41,22 +46,26 @@ class Corpus:
     ) -> None:
         self._table_columns = list(table_columns)
         self._as_prompts = as_prompts
-        self.is_first_reader = reader_version == 1
         self.reader_version = reader_version
-        self._listing = sources.expand(names, self.is_first_reader)
+        self._listing = self.list_files(names)
         self.files = self._listing.files
         self.settings = settings.reading()
         self.on_progress = on_progress
         self.kind: Kind | None = None
         self.tally = Tally()
 
+    @staticmethod
+    def list_files(names: Sequence[str]) -> sources.Listing:
+        """What the names stand for."""
+        return sources.expand(names)
+
     def identity(self) -> object:
         """Changes whenever reading again could give other documents."""
+        return self._file_stamps(), self.settings.model_dump(), self.reader_version
+
+    def _file_stamps(self) -> list[list[Any]]:
         stats = [(file.resolve(), file.stat()) for file in self.files]
-        files = [[str(path), stat.st_size, stat.st_mtime_ns] for path, stat in stats]
-        if self.is_first_reader:
-            return files, self.settings.model_dump(include=FIRST_READER_SETTINGS)
-        return files, self.settings.model_dump(), self.reader_version
+        return [[str(path), stat.st_size, stat.st_mtime_ns] for path, stat in stats]
 
     def file_account(self) -> Tally:
         """Of the files alone. It is made anew each time, since files that are not read are no part of `identity`."""
@@ -134,14 +143,7 @@ class Corpus:
         try:
             if isinstance(value, BadRecord):
                 raise value
-            if self.reader_version >= 3 and not self.settings.named_fields:
-                value = transcripts.with_turns(value)
-            if self._as_prompts:
-                reading = records.interpret_as_prompt(value, self.settings)
-            elif self.is_first_reader:
-                reading = Reading(*records_v1.interpret(value, self.settings.text_field))
-            else:
-                reading = records.interpret(value, self.settings)
+            reading = self._interpret(value)
         except BadRecord as problem:
             wrapped = formats.wrapped_list(value) if isinstance(problem, WrongFields) else None
             if wrapped is None:
@@ -152,6 +154,11 @@ class Corpus:
                 yield from self._readings(f"{place}, record {number}", record)
         else:
             yield place, reading
+
+    def _interpret(self, value: Any) -> Reading:
+        if self.reader_version >= 3 and not self.settings.named_fields:
+            value = transcripts.with_turns(value)
+        return (records.interpret_as_prompt if self._as_prompts else records.interpret)(value, self.settings)
 
     def _accept(self, place: str, reading: Reading) -> Sequence[Document]:
         """Count the record, and return its documents."""
@@ -171,7 +178,7 @@ class Corpus:
         if isinstance(document, PromptRecord):
             return [replace(document, place=place)]
         if isinstance(document, str) and self.settings.split_markers:
-            parts = plain_text.split_at_markers(document, also_end_of_text=not self.is_first_reader)
+            parts = plain_text.split_at_markers(document, also_end_of_text=self.knows_end_of_text)
             if parts is not None:
                 self.tally.count("marked", place)
                 return parts
@@ -181,7 +188,7 @@ class Corpus:
         head, done_before, suffix = sources.read_head(file), bar.n, sources.data_suffix(file)
         with sources.open_bytes(file) as (stream, bytes_read):
             if head.startswith((b"PAR1", b"ARROW1")) or suffix in sources.COLUMNAR_SUFFIXES:
-                values = formats.read_columnar(stream, head, file, keep_nulls=self.is_first_reader)
+                values = formats.read_columnar(stream, head, file, keep_nulls=self.keeps_nulls)
             else:
                 encoding = sources.encoding_of(file, head, self.settings.encoding)
                 opening = re.sub("\r\n?", "\n", head.decode(encoding, "replace"))
@@ -198,12 +205,11 @@ class Corpus:
         if not head.strip() and len(head) < 1000:
             return
         if suffix in (".csv", ".tsv"):
-            known = records_v1.KNOWN_FIELDS if self.is_first_reader else records.KNOWN_FIELDS
-            columns = [name.strip().lower() for name in settings.named_fields] or self._table_columns or known
-            yield from formats.read_table(text, head, columns, file, records.advice_for)
+            named = [name.strip().lower() for name in settings.named_fields] or self._table_columns
+            yield from formats.read_table(text, head, named or self.known_columns, file, records.advice_for)
         elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head):
-            yield from formats.read_json(text, head, file, may_unwrap=not self.is_first_reader)
-        elif settings.split_markers and not self.is_first_reader and plain_text.has_marker_lines(head):
+            yield from formats.read_json(text, head, file, may_unwrap=self.unwraps_json)
+        elif settings.split_markers and self.knows_end_of_text and plain_text.has_marker_lines(head):
             # The file says itself where its documents end, so lines do not.
             split = "paragraph" if settings.text_split == "paragraph" else "file"
             yield from formats.read_text(text, split, last_line=plain_text.END_OF_TEXT)

@@ -21,7 +21,6 @@ HEAD_BYTES = 1 << 16
 COMPRESSED_SUFFIXES = (".gz", ".zst", ".zstd", ".xz", ".bz2")
 COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".md", ".csv", ".tsv", *COLUMNAR_SUFFIXES)
-NEW_SINCE_THE_FIRST_READER = (".xz", ".bz2", ".arrow", ".feather")
 # Files that travel with a data set and are no part of it; then those that Hugging Face `datasets` saves beside Arrow.
 COMPANIONS = re.compile(r"(readme|license|licence)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
 ARROW_COMPANIONS = re.compile(r"state\.json|dataset_dict\.json|cache-.*\.arrow")
@@ -59,7 +58,7 @@ class Listing:
         self.passed_over.setdefault(why, []).append(file)
 
 
-def expand(names: Sequence[str], as_first_reader: bool = False) -> Listing:
+def expand(names: Sequence[str], unknown_suffixes: Sequence[str] = ()) -> Listing:
     """The files that files, folders and globs stand for, each once."""
     listing = Listing()
     seen: set[Path] = set()
@@ -71,7 +70,7 @@ def expand(names: Sequence[str], as_first_reader: bool = False) -> Listing:
         for match in matches:
             if not match.is_dir() and not match.is_file():
                 raise InputError(f"{match} is a pipe or a device. Data is read more than once, so save it to a file.")
-            for file in _data_files(match, listing, as_first_reader) if match.is_dir() else [match]:
+            for file in _data_files(match, listing, unknown_suffixes) if match.is_dir() else [match]:
                 if file.resolve() in seen:
                     listing.pass_over(file, "were named twice, and are read once")
                 else:
@@ -80,11 +79,11 @@ def expand(names: Sequence[str], as_first_reader: bool = False) -> Listing:
     return listing
 
 
-def _data_files(folder: Path, listing: Listing, as_first_reader: bool) -> list[Path]:
+def _data_files(folder: Path, listing: Listing, unknown_suffixes: Sequence[str]) -> list[Path]:
     found = [file for file in sorted(folder.rglob("*")) if file.is_file()]
     # A run or a store may lie inside the data folder, and its JSON files are no data.
     ours = {file.parent for file in found if file.name in ("run.json", "store.json") and file.parent != folder}
-    has_arrow = not as_first_reader and any(file.suffix == ".arrow" for file in found)
+    has_arrow = ".arrow" not in unknown_suffixes and any(file.suffix == ".arrow" for file in found)
     files = []
     for file in found:
         is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
@@ -92,9 +91,7 @@ def _data_files(folder: Path, listing: Listing, as_first_reader: bool) -> list[P
             listing.pass_over(file, "are hidden or belong to a run or a store, and were passed over")
         elif COMPANIONS.fullmatch(file.name) or (has_arrow and ARROW_COMPANIONS.fullmatch(file.name)):
             listing.pass_over(file, "describe the data, and were passed over")
-        elif data_suffix(file) not in DATA_SUFFIXES or (
-            as_first_reader and file.suffix.lower() in NEW_SINCE_THE_FIRST_READER
-        ):
+        elif data_suffix(file) not in DATA_SUFFIXES or file.suffix.lower() in unknown_suffixes:
             listing.pass_over(file, UNKNOWN_ENDING)
         else:
             files.append(file)

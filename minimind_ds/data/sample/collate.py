@@ -44,6 +44,11 @@ class MicroBatch(NamedTuple):
         return by_target.new_zeros(len(self.segment_weights)).index_add(0, self.target_table[2], by_target)
 
     @property
+    def targets_by_segment(self) -> Tensor:
+        """How many each has, in the shape of `segment_weights`. The filler counts 1, so that one may divide by it."""
+        return self.sum_by_segment((self.targets != IGNORE).float()).clamp(min=1)
+
+    @property
     def is_padding(self) -> Tensor:
         """[rows, length]"""
         return torch.arange(self.inputs.shape[1], device=self.inputs.device) >= self.row_lengths[:, None]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,19 +38,24 @@ class SamplePrompt(NamedTuple):
     stop_ids: list[int]
 
 
-class Readable(Protocol):
-    """What a step's pieces are read from."""
+class Plannable(Protocol):
+    """What steps can be planned from."""
 
     max_seq_len: int
-
-    def read(self, piece: Piece) -> list[Segment]:
-        """The piece's tokens. The segments' lengths add up to the piece's."""
 
     def targets_of(self, pieces: Pieces) -> Ids:
         """How many positions of each piece have a target."""
 
 
-class Examples(Readable, Protocol):
+@runtime_checkable
+class Readable(Plannable, Protocol):
+    """What has tokens to train on. Prompts do not, until replies have been sampled."""
+
+    def read(self, piece: Piece) -> list[Segment]:
+        """The piece's tokens. The segments' lengths add up to the piece's."""
+
+
+class Examples(Plannable, Protocol):
     """A set of things to train on. Lengths count positions: n tokens are n - 1 inputs, each with a target."""
 
     kind: Kind

@@ -7,13 +7,10 @@ from collections.abc import Callable
 import numpy as np
 from numpy.typing import NDArray
 
+from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.data.store.token_store import TokenStore
 
-HELD_OUT_SHARE = 50  # one document in this many
-MAX_HELD_OUT_DOCUMENTS = 1000
 MAX_HELD_OUT_TOKENS = 131_072
-HELD_OUT_PROMPT_SHARE = 20
-MAX_HELD_OUT_PROMPTS = 128  # each costs a group of replies at every evaluation
 STAND_INS = 7  # the examples after one that has a copy, which are tried in its place
 Ids = NDArray[np.int64]
 
@@ -23,14 +20,14 @@ def evenly_spaced(count: int, among: int) -> Ids:
     return np.arange(count) * among // max(1, count)
 
 
-def held_out_prompts(prompts: int) -> Ids:
+def held_out_count(kind: Kind, examples: int) -> int:
     """Of that many."""
-    return evenly_spaced(min(MAX_HELD_OUT_PROMPTS, prompts // HELD_OUT_PROMPT_SHARE), prompts)
+    return min(KINDS[kind].max_held_out, examples // KINDS[kind].held_out_one_in)
 
 
 def held_out_documents(store: TokenStore) -> Ids:
     """Evenly spaced ones."""
-    count = min(MAX_HELD_OUT_DOCUMENTS, max(1, store.examples // HELD_OUT_SHARE), store.examples - 1)
+    count = min(max(1, held_out_count(store.kind, store.examples)), store.examples - 1)
     affordable = MAX_HELD_OUT_TOKENS * store.examples // len(store.tokens)
     return within_cap(store, evenly_spaced(min(count, max(1, affordable)), store.examples))
 

@@ -10,10 +10,11 @@ import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from fractions import Fraction
+from typing import cast
 
 import numpy as np
 
-from minimind_ds.data.sample.examples import Examples, Ids, Segment
+from minimind_ds.data.sample.examples import Examples, Ids, Readable, Segment
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Piece, Pieces, Rows, pack
 from minimind_ds.data.sample.sampler import LATEST_ORDER, RowOrder
 from minimind_ds.data.sample.shuffle import permuted
@@ -34,7 +35,7 @@ class Mixture:
 
     def read(self, piece: Piece) -> list[Segment]:
         number, example = divmod(piece.example, SOURCE_STRIDE)
-        return self.sources[number].read(piece._replace(example=example))
+        return cast(Readable, self.sources[number]).read(piece._replace(example=example))
 
     def targets_of(self, pieces: Pieces) -> Ids:
         numbers, own_pieces = pieces[:, EXAMPLE] // SOURCE_STRIDE, pieces.copy()

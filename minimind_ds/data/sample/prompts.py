@@ -81,10 +81,6 @@ class Prompts:
     def pieces_in(self, slots: Ids) -> Pieces:
         return cut(slots, self.lengths(slots), self.max_seq_len)
 
-    def read(self, piece: Piece) -> list[Segment]:
-        """Nothing: the tokens to train on are the replies', which do not exist yet."""
-        return []
-
     def targets_of(self, pieces: Pieces) -> Ids:
         return np.full(len(pieces), self._targets_each)
 

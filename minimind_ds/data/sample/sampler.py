@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from minimind_ds.config.batch import ceil_div
-from minimind_ds.data.sample.examples import Examples, Readable
+from minimind_ds.data.sample.examples import Examples, Plannable, Readable
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, cut, pack
 from minimind_ds.data.sample.shuffle import permuted
 
@@ -42,7 +42,7 @@ Range = tuple[Position, Position]  # from the first, up to but without the secon
 class Step:
     """The rows of one optimizer step, on all ranks together."""
 
-    examples: Readable  # what the rows' pieces are read from
+    examples: Plannable  # what the rows' pieces are of
     rows: list[Pieces]
     targets: int
     start: Position
@@ -51,6 +51,12 @@ class Step:
     # For a step that an objective has made from the sampler's: that one, and what was measured on the way.
     planned: Step | None = None
     figures: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def readable(self) -> Readable:
+        """Its examples, for a step that has tokens."""
+        assert isinstance(self.examples, Readable)
+        return self.examples
 
     @property
     def pieces(self) -> Pieces:
@@ -82,7 +88,7 @@ class RowOrder(ABC):
 
     has_epochs = True  # whether a position's epoch ever moves on
 
-    def __init__(self, examples: Readable, targets_per_epoch: int, seed: int, order: int, windows: int) -> None:
+    def __init__(self, examples: Plannable, targets_per_epoch: int, seed: int, order: int, windows: int) -> None:
         self.examples = examples
         self.targets_per_epoch = targets_per_epoch
         self.seed = seed

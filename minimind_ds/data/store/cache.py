@@ -10,6 +10,7 @@ from pathlib import Path
 
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import CacheSettings
+from minimind_ds.data.legacy import reader as legacy
 from minimind_ds.data.read.corpus import READER_VERSION, Corpus
 from minimind_ds.data.store.token_store import (
     FORMAT_VERSION,
@@ -24,11 +25,6 @@ from minimind_ds.data.tokenize.tokenizer import Tokenizer, from_sentencepiece
 from minimind_ds.data.tokenize.tokenizer_training import MIN_VOCABULARY, train_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.files import atomic_file, default_cache_dir, json_digest, locked
-
-FIRST_READER_WARNING = (
-    "{path} was prepared by the first release, which trained on replies marked as bad and left out some fields "
-    "without a word. For a new run, prepare it again."
-)
 
 
 def prepared_store_path(names: Sequence[str]) -> Path | None:
@@ -66,7 +62,7 @@ class Cache:
             return TokenStore(prepared).tokenizer
         if vocabulary_size < MIN_VOCABULARY:
             raise InputError(f"a vocabulary of {vocabulary_size} is too small to train; the least is {MIN_VOCABULARY}")
-        corpora = [self._corpus(names) for names in sources]
+        corpora = [self.corpus(names) for names in sources]
         key = json_digest([*(corpus.identity() for corpus in corpora), vocabulary_size])[:24]
         path = self.folder / "tokenizers" / f"{key}.model"
         model = _read_with_digest(path)
@@ -79,7 +75,7 @@ class Cache:
         """The tokens of the files, in the cache or in `out`."""
         if prepared := prepared_store_path(names):
             return _suiting(TokenStore(prepared), tokenizer)
-        corpus = self._corpus(names)
+        corpus = self.corpus(names)
         key = _store_key(corpus, tokenizer)
         path = out or self.folder / "stores" / key
         store = self._current_store(path, key)  # with no lock, so that a read-only cache serves too
@@ -92,8 +88,9 @@ class Cache:
         store.not_trained["files"] = files.not_trained()["files"]
         return store
 
-    def _corpus(self, names: Sequence[str]) -> Corpus:
-        return Corpus(names, self.settings, self.on_progress, self.reader_version)
+    def corpus(self, names: Sequence[str]) -> Corpus:
+        """The files, as this cache reads them."""
+        return legacy.corpus_class(self.reader_version)(names, self.settings, self.on_progress, self.reader_version)
 
     def _train_tokenizer(self, corpora: list[Corpus], vocabulary_size: int, path: Path) -> bytes:
         self.say(f"training a tokenizer of {vocabulary_size:,} tokens")
@@ -140,7 +137,7 @@ class Cache:
         except InputError:
             return  # there is none, or it is damaged
         # Earlier releases did not record the names, but their key covers them.
-        as_it_was_read = replace(self, reader_version=there.manifest.reader_version)._corpus(names)
+        as_it_was_read = replace(self, reader_version=there.manifest.reader_version).corpus(names)
         if there.manifest.sources != sources and there.manifest.source_key != _store_key(as_it_was_read, tokenizer):
             origin = ", ".join(there.manifest.sources) or "other data"
             raise InputError(f"{path} is a store of {origin}. Choose another --out, or delete that store first.")
@@ -181,5 +178,5 @@ def _suiting(store: TokenStore, tokenizer: Tokenizer) -> TokenStore:
         if store.tokenizer.chat_template != tokenizer.chat_template:
             raise InputError(f"{store.path} was prepared with another chat template. Prepare it again with this one.")
         if store.manifest.reader_version == 1:
-            store.notes.append(FIRST_READER_WARNING.format(path=store.path))
+            store.notes.append(legacy.STORE_WARNING.format(path=store.path))
     return store

@@ -11,13 +11,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from minimind_ds.data.legacy.reader import audit_for
 from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.read.documents import conversations_of
 from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.data.store.checksums import file_checksums
 from minimind_ds.data.store.token_store import ARRAYS, CHECKSUMS, MANIFEST, Manifest, fingerprint_of
-from minimind_ds.data.tokenize.chat import ChatFormat, Rendered
-from minimind_ds.data.tokenize.chat_audit import ChatAudit
+from minimind_ds.data.tokenize.chat import Rendered
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.files import atomic_folder, write_json
 
@@ -33,15 +33,11 @@ def _text_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
 
 
 def _chat_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
-    chat = ChatFormat(tokenizer, as_first_reader=corpus.is_first_reader)
-    audit = ChatAudit(chat)
+    audit = audit_for(corpus.reader_version, tokenizer)
 
     def rendered(batch: Batch) -> Iterator[Rendered]:
         for place, document in batch:
             try:
-                if corpus.is_first_reader:
-                    yield chat.render(document)
-                    continue
                 sides = [audit.render(conversation) for conversation in conversations_of(document)]
             except BadRecord as problem:
                 corpus.reject(place, problem)
@@ -54,7 +50,7 @@ def _chat_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
             else:
                 corpus.tally.count("template", place)
 
-    return lambda batch: chat.encode(list(rendered(batch)))
+    return lambda batch: audit.chat.encode(list(rendered(batch)))
 
 
 def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: str, sources: list[str]) -> None:

@@ -42,13 +42,14 @@ def _ids_and_ends(encoding: Any) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
 class ChatFormat:
     """A tokenizer's chat template, and what it writes around a reply."""
 
-    def __init__(self, tokenizer: Tokenizer, as_first_reader: bool = False) -> None:
-        """The first reader had no `strftime_now`, and encoded even the longest conversation in one part."""
+    has_date = True  # whether a template may call `strftime_now`
+    encodes_in_parts = True  # a very long conversation, to save memory
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
         self.tokenizer = tokenizer
-        self._encodes_in_parts = not as_first_reader
         self._specials = re.compile("|".join(map(re.escape, tokenizer.specials)) or "$^")
         try:
-            self._template = ChatTemplate(tokenizer.chat_template, tokenizer.bos, tokenizer.eos, not as_first_reader)
+            self._template = ChatTemplate(tokenizer.chat_template, tokenizer.bos, tokenizer.eos, self.has_date)
             self._reply_prompt, self._reply_header, self._reply_end = self._learn_reply_frame()
         except (jinja2.TemplateError, BadRecord) as error:
             raise InputError(f"the tokenizer's chat template cannot be used: {error}") from None
@@ -96,7 +97,7 @@ class ChatFormat:
 
     def encode(self, rendered: Sequence[Rendered]) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
         """The ids of each conversation, and a mask that is true on the assistant's."""
-        is_long = [self._encodes_in_parts and len(one.text) > PART_CHARACTERS for one in rendered]
+        is_long = [self.encodes_in_parts and len(one.text) > PART_CHARACTERS for one in rendered]
         short_texts = [one.text for one, long in zip(rendered, is_long, strict=True) if not long]
         encodings = iter(self.tokenizer.with_specials.encode_batch(short_texts, add_special_tokens=False))
         encoded = []

@@ -12,13 +12,14 @@ from minimind_ds.data.tokenize.chat import ChatFormat, Rendered
 
 THOUGHT_TAGS = re.compile(r"</?think>")
 MARK = "zq7mark"  # text that a template has no reason to write by itself
+Losses = Counter[str]
 
 
 class ChatAudit:
     """For one template."""
 
     def __init__(self, chat: ChatFormat) -> None:
-        self._chat = chat
+        self.chat = chat
         question = {"role": "user", "content": "?"}
         call = {"type": "function", "function": {"name": MARK, "arguments": {MARK: MARK}}}
         plain_call = {"type": "function", "function": {"name": "f", "arguments": {}}}
@@ -35,14 +36,14 @@ class ChatAudit:
 
     def _writes(self, messages: list[Message], tools: list[Message] | None = None) -> bool:
         try:
-            return MARK in self._chat.text(messages, tools)
+            return MARK in self.chat.text(messages, tools)
         except BadRecord:
             return True  # it may only dislike our probe; if it refuses a real conversation, that is reported
 
-    def render(self, conversation: Conversation) -> tuple[Rendered | None, Counter[str]]:
+    def render(self, conversation: Conversation) -> tuple[Rendered | None, Losses]:
         """The text with only the replies to train on marked, or None if there are none; and the losses, by kind."""
-        rendered = self._chat.render(conversation)
-        losses: Counter[str] = Counter()
+        rendered = self.chat.render(conversation)
+        losses = Losses()
         untrained = set(conversation.untrained)
         if conversation.tools and not self._writes_tools:
             losses["lost tools"] += 1

@@ -15,11 +15,12 @@ from minimind_ds.data.sample.prompts import Prompts
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.tokenize.chat import stop_ids_of
+from minimind_ds.job.data import load_data, make_sampler
+from minimind_ds.job.inputs import find_starting_model
+from minimind_ds.job.method import Method
 from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.transformer import initial_weights
 from minimind_ds.tools.bench.workload import Workload
-from minimind_ds.train.data import load_data, make_sampler
-from minimind_ds.train.inputs import find_starting_model
 
 # Each stage's flags. benchmarks/trl_stages.py reads them from the workload.
 STAGES: dict[str, dict[str, Any]] = {
@@ -60,7 +61,7 @@ class StageWorkload(Workload):
     def _example(self, step: Step, piece: Piece) -> dict[str, Any]:
         if isinstance(step.examples, Prompts):
             return {"prompt": [{"role": "user", "content": step.examples.record(piece.example).as_given}]}
-        (prompt, reply), *rejected = map(_ids, step.examples.read(piece))
+        (prompt, reply), *rejected = map(_ids, step.readable.read(piece))
         if rejected:
             return {"prompt_ids": prompt, "chosen_ids": reply, "rejected_ids": rejected[0][1]}
         return {"input_ids": prompt + reply, "labels": [IGNORE] * len(prompt) + reply}
@@ -82,7 +83,8 @@ def prepare_stage(stage: str, text: Workload, cache: Cache) -> StageWorkload:
     flags = {"data": data, "init_from": model, "max_seq_len": text.max_seq_len, **STAGES[stage]}
     settings = JobSettings(**flags, cache_dir=folder / "cache")
     cache = Cache(settings, cache.say)
-    examples = load_data(settings, cache, find_starting_model(settings, cache, None), None)
+    budget = Method.choose(settings, None).objective.reply_budget
+    examples = load_data(settings, cache, find_starting_model(settings, cache, None), None, budget)
     words = [word for name, value in flags.items() for word in (flag_name(name), str(value))]
     words += ["--cache-dir", str(folder / "cache"), "--report-to", "none"]
     return StageWorkload(folder, text.shape, make_sampler(settings, examples, None), words, stage)

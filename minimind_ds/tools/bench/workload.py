@@ -18,10 +18,10 @@ from minimind_ds.data.sample.sampler import Position, RowOrder, Sampler, Step
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import write_json
+from minimind_ds.job.data import load_data, make_sampler
+from minimind_ds.job.inputs import find_starting_model
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.shape import ModelShape
-from minimind_ds.train.data import load_data, make_sampler
-from minimind_ds.train.inputs import find_starting_model
 
 CEILING_SECONDS = 0.25
 
@@ -50,7 +50,7 @@ class Workload:
 
 
 def _write_pieces(path: Path, steps: list[Step]) -> int:
-    segments = [segment for step in steps for piece in each_piece(step.pieces) for segment in step.examples.read(piece)]
+    segments = [segment for step in steps for piece in each_piece(step.pieces) for segment in step.readable.read(piece)]
     pieces = [np.append(segment.inputs, segment.targets[-1]) for segment in segments]
     np.savez(path, tokens=np.concatenate(pieces), lengths=[len(piece) for piece in pieces])
     return len(pieces)

@@ -5,75 +5,30 @@ from __future__ import annotations
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors.torch import load_file
-
 from minimind_ds import files
-from minimind_ds.errors import InputError, RunError
-from minimind_ds.model.adapter_folder import ADAPTER_WEIGHTS, read_adapters
-from minimind_ds.model.expert_names import from_disk
+from minimind_ds.errors import RunError
+from minimind_ds.job.checkpoint import FORMAT_VERSION, Checkpoint, Damaged, read_checkpoint
+from minimind_ds.job.state import RunState
 from minimind_ds.model.folder import (
     BEST,
     CHECKPOINT_STATE,
     OPTIMIZER,
     START,
-    WEIGHTS,
     folder_of_step,
     numbered_checkpoints,
     save_tensors,
 )
 from minimind_ds.model.layers import Weights
-from minimind_ds.train.checkpoint.state import RunState
 
-FORMAT_VERSION = 3
 RANDOM_STATE = "random_state"
 KEPT = 3
-
-
-class Damaged(Exception):
-    """A checkpoint fails its checksums."""
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    """A checkpoint that has been found whole."""
-
-    path: Path
-    state: RunState
-
-    @property
-    def holds_adapters(self) -> bool:
-        """Then the frozen weights are not in it."""
-        return (self.path / ADAPTER_WEIGHTS).is_file()
-
-    def tensors(self) -> Weights:
-        """The weights that are trained, and the optimizer's state."""
-        if self.holds_adapters:
-            return read_adapters(self.path) | load_file(self.path / OPTIMIZER)
-        return from_disk(load_file(self.path / WEIGHTS), self.state.identity.shape) | load_file(self.path / OPTIMIZER)
 
 
 def _write_state(folder: Path, state: RunState, digests: dict[str, str]) -> None:
     body = {"format_version": FORMAT_VERSION, "files": digests, "state": state.model_dump(mode="json")}
     files.write_json(folder / CHECKPOINT_STATE, {**body, "checksum": files.json_digest(body)})
-
-
-def read_checkpoint(path: Path, verify_files: bool = True) -> Checkpoint:
-    """Raises `Damaged` unless it is whole."""
-    try:
-        body = files.read_json(path / CHECKPOINT_STATE)
-    except InputError as error:
-        raise Damaged(str(error)) from None
-    checksum = body.pop("checksum", None)
-    if checksum != files.json_digest(body):
-        raise Damaged(f"{CHECKPOINT_STATE} fails its checksum")
-    files.require_format(body, FORMAT_VERSION, path / CHECKPOINT_STATE)
-    for name, digest in body["files"].items() if verify_files else ():
-        if not (path / name).is_file() or files.file_digest(path / name) != digest:
-            raise Damaged(f"{name} is missing or fails its checksum")
-    return Checkpoint(path, RunState.model_validate(body["state"]))
 
 
 def _damage_of(path: Path) -> str | None:

@@ -16,6 +16,8 @@ from minimind_ds.config.kinds import KINDS
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
 from minimind_ds.files import atomic_folder
+from minimind_ds.job.inputs import lasting_name
+from minimind_ds.job.spec import RunSpec
 from minimind_ds.model.adapters import merged
 from minimind_ds.model.folder import (
     BASE,
@@ -28,8 +30,6 @@ from minimind_ds.model.folder import (
     write_model_folder,
 )
 from minimind_ds.model.layers import Weights
-from minimind_ds.train.inputs import lasting_name
-from minimind_ds.train.run_spec import RunSpec
 
 
 @dataclass(frozen=True)
@@ -102,10 +102,7 @@ class ModelFiles:
         # Another's model states only the most positions that it takes, which is no length for later stages' rows.
         if context <= row_length or context < self.spec.start.shape.max_positions:
             trained["max_seq_len"] = context
-        method = self.spec.job.method
-        if method.objective == "DPO":  # so that `eval` gives the run's own figures
-            return trained | {"dpo_beta": method.dpo_beta, "dpo_loss": method.dpo_loss}
-        return trained
+        return trained | self.spec.job.method.objective.model_notes()
 
     def _write_model(self, folder: Path, weights: Weights, trained: dict[str, Any]) -> None:
         start = self.spec.start

@@ -15,13 +15,14 @@ from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import MinimindError, RunError
 from minimind_ds.files import atomic_folder
+from minimind_ds.job.checkpoint import Checkpoint
+from minimind_ds.job.state import RunState
 from minimind_ds.model.folder import BASE, write_checksums
 from minimind_ds.model.layers import Weights
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoint, Checkpoints, set_aside
+from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoints, set_aside
 from minimind_ds.train.checkpoint.model_files import ModelFiles
-from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.logs.journal import Journal
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.recipe import VERSION
 
 # Each round applies x -> ax + bx^3 + cx^5 to the singular values. As in Polar Express (Amsel et al., 2025), each has
@@ -27,7 +28,7 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype, recipe_version: int = VE
     x = torch.div(matrices, norms, out=torch.empty_like(matrices, dtype=dtype))
     if tall:
         x = x.mT  # so that the Gram matrix is the smaller one
-    if recipe_version < 3:
+    if not rules_of(recipe_version).has_polar_rounds:
         for coefficients in JORDANS_ROUNDS:
             x = _one_round(x, x @ x.mT, coefficients)
         return x.mT if tall else x

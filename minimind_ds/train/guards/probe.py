@@ -6,15 +6,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from minimind_ds.config.precision import Precision
+from minimind_ds.data.sample.examples import Readable
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position, RowOrder, Step
+from minimind_ds.job.divergence import StepRange
+from minimind_ds.job.state import RunState
 from minimind_ds.objectives.objective import Objective, Policy
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.evaluation import mean_sums
-from minimind_ds.train.guards.divergence import StepRange
-from minimind_ds.train.guards.memory import MemoryGuard
+from minimind_ds.train.memory import MemoryGuard
 
 MAX_ROWS = 64
 
@@ -50,6 +51,7 @@ class Probe:
         """Reading checks the store. If one rank finds damage, all must raise together."""
         with self.cluster.failing_together():
             step = self.sampler.step(start, rows)
-            for piece in each_piece(step.pieces):
-                step.examples.read(piece)
+            if isinstance(step.examples, Readable):
+                for piece in each_piece(step.pieces):
+                    step.examples.read(piece)
         return step

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from minimind_ds.errors import Paused, RunError
+from minimind_ds.job.checkpoint import Checkpoint
+from minimind_ds.job.divergence import MAX_HIGH_LOSS_STEPS
+from minimind_ds.job.outcome import Outcome
+from minimind_ds.job.state import RunState
 from minimind_ds.rewards.scoring import RewardError
-from minimind_ds.train.checkpoint.folders import Checkpoint
 from minimind_ds.train.checkpoint.saver import Saver
-from minimind_ds.train.checkpoint.state import RunState
-from minimind_ds.train.guards.divergence import MAX_HIGH_LOSS_STEPS
-from minimind_ds.train.guards.outcome import Outcome
 from minimind_ds.train.guards.probe import MAX_ROWS, Probe
 from minimind_ds.train.logs.journal import Journal
 

@@ -12,6 +12,7 @@ import torch
 
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.errors import RunError, first_line
+from minimind_ds.job.footprint import Footprint
 from minimind_ds.model import attention
 from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.objectives.objective import Objective
@@ -19,9 +20,9 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine import muon
-from minimind_ds.train.guards.memory import NOTHING_LEFT, Footprint, MemoryGuard
 from minimind_ds.train.guards.path_check import PathCheck, trial_weights
 from minimind_ds.train.logs.console import Console
+from minimind_ds.train.memory import NOTHING_LEFT, MemoryGuard
 
 
 def paths_to_try(

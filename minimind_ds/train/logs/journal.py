@@ -8,22 +8,19 @@ from contextlib import suppress
 from statistics import median_low
 from typing import Any
 
-from minimind_ds.config.settings import TrainSettings
 from minimind_ds.config.units import show_seconds
-from minimind_ds.model.shape import ModelShape
+from minimind_ds.job.spec import RunSpec
+from minimind_ds.job.state import RunState
 from minimind_ds.objectives.balance import EXPERT_LOAD, load_table, without_loads
-from minimind_ds.train.checkpoint.state import RunState
 from minimind_ds.train.evaluation import Evaluation
 from minimind_ds.train.logs.console import Console
 from minimind_ds.train.logs.run_folder import RunFolder
 from minimind_ds.train.logs.trackers import Trackers
-from minimind_ds.train.schedule import Schedule
 from minimind_ds.train.step import StepResult
 
 RECENT_STEPS = 20
 STEPS_BETWEEN_WARNINGS = 100
 SHOWN_DOCUMENTS = 12
-COLLAPSED_ENTROPY = 0.01  # nats a token
 
 
 def _step_figures(result: StepResult) -> dict[str, Any]:
@@ -49,15 +46,6 @@ def _step_figures(result: StepResult) -> dict[str, Any]:
     return figures
 
 
-def _headline(figures: dict[str, Any], separator: str) -> str:
-    """GRPO's loss says nothing of how the run fares, and DPO's says little."""
-    if "reward" in figures:
-        return f"reward {figures['reward']:.3f}{separator}{figures['reply_tokens']:.0f} tokens a reply"
-    accuracy = f"{separator}accuracy {figures['reward_accuracy']:.1%}" if "reward_accuracy" in figures else ""
-    chosen = f"{separator}chosen replies' loss {figures['chosen_loss']:.3f}" if "chosen_loss" in figures else ""
-    return f"loss {figures['loss']:.4f}{accuracy}{chosen}"
-
-
 def _evaluation_figures(evaluation: Evaluation) -> dict[str, float]:
     return {f"valid_{name}": value for name, value in evaluation.figures.items()}
 
@@ -65,28 +53,21 @@ def _evaluation_figures(evaluation: Evaluation) -> dict[str, float]:
 class Journal:
     """Only rank 0 has a folder and a screen; on the other ranks all this does nothing."""
 
-    def __init__(
-        self,
-        folder: RunFolder | None,
-        console: Console,
-        settings: TrainSettings,
-        schedule: Schedule,
-        shape: ModelShape,
-        peak_flops: float | None,
-    ) -> None:
+    def __init__(self, folder: RunFolder | None, console: Console, spec: RunSpec, peak_flops: float | None) -> None:
         """`peak_flops` is that of all the run's cards together, where it is known."""
         self._folder = folder
         self._console = console
-        self._settings = settings
-        self._schedule = schedule
-        self._shape = shape
+        self._settings = spec.settings
+        self._schedule = spec.job.schedule
+        self._shape = spec.start.shape
+        self._objective = spec.job.method.objective
         self._peak_flops = peak_flops
         self._step = 0
-        self.last_step = schedule.total_steps  # for the progress line
+        self.last_step = self._schedule.total_steps  # for the progress line
         self._trackers: Trackers | None = None
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
         self._started = time.monotonic()
-        self._next_norm_warning = self._next_reward_warning = 0
+        self._next_norm_warning = self._next_objective_warning = 0
 
     def set_step(self, step: int) -> None:
         """The step that events belong to from now on."""
@@ -119,7 +100,9 @@ class Journal:
 
     def warn_of_bad_step(self, state: RunState, result: StepResult) -> None:
         """Name a step that was skipped, or whose gradient was large."""
-        self._warn_of_equal_rewards(state, result)
+        if state.step >= self._next_objective_warning and (amiss := self._objective.step_warning(result.means)):
+            self._next_objective_warning = state.step + STEPS_BETWEEN_WARNINGS
+            self.warn(f"in step {state.step} {amiss}")
         if result.skipped == "loss_scale":
             self.event("loss_scale", f"skipped while fp16 finds its scale ({state.guard.loss_scale_skips} so far)")
         elif result.grad_norm is None:
@@ -132,19 +115,6 @@ class Journal:
         elif result.grad_norm > self._settings.grad_norm_warning and state.step >= self._next_norm_warning:
             self._next_norm_warning = state.step + STEPS_BETWEEN_WARNINGS
             self.warn(f"step {state.step} has a gradient norm of {result.grad_norm:.3g}. If that lasts, lower --lr.")
-
-    def _warn_of_equal_rewards(self, state: RunState, result: StepResult) -> None:
-        if result.means.get("varied_groups") == 0 and state.step >= self._next_reward_warning:
-            self._next_reward_warning = state.step + STEPS_BETWEEN_WARNINGS
-            cause = "If that lasts, the prompts are too hard or too easy, or --max-new-tokens is too low."
-            if result.means["entropy"] < COLLAPSED_ENTROPY:
-                cause = (
-                    "The model always writes the same reply. If it is a poor one, the model has collapsed: lower --lr."
-                )
-            self.warn(
-                f"in step {state.step} no group's rewards differ (their mean is {result.means['reward']:.3g}), so it "
-                f"teaches nothing. {cause}"
-            )
 
     def record(self, state: RunState, result: StepResult, evaluation: Evaluation | None) -> None:
         """Add the step that led to `state`."""
@@ -160,7 +130,7 @@ class Journal:
         self._folder.metrics.append(record)
         self._trackers.log(record, evaluation.sample if evaluation else None)
         self._recent_seconds.append(result.seconds)
-        self._show_progress(state, record)
+        self._show_progress(state, record, result.means)
         if evaluation:
             self._show_evaluation(state, evaluation)
 
@@ -189,10 +159,10 @@ class Journal:
             self._trackers = None
         self._console.close()
 
-    def _show_progress(self, state: RunState, record: dict[str, Any]) -> None:
+    def _show_progress(self, state: RunState, record: dict[str, Any], figures: dict[str, float]) -> None:
         steps_left = 0 if self._schedule.is_over(state) else max(1, self.last_step - state.step)
         seconds_left = steps_left * median_low(self._recent_seconds)
-        line = f"{_headline(record, '  ')}  {record['tokens_per_second']:,.0f} tokens/s"
+        line = f"{'  '.join(self._objective.headline(figures))}  {record['tokens_per_second']:,.0f} tokens/s"
         line += f"  {show_seconds(seconds_left)} left"
         if price := self._settings.price_per_hour:
             line += f"  cost {price * (record['seconds'] + seconds_left) / 3600:,.2f} in all"
@@ -201,9 +171,7 @@ class Journal:
 
     def _show_evaluation(self, state: RunState, evaluation: Evaluation) -> None:
         figures = evaluation.figures
-        line = f"step {state.step}: held-out {_headline(figures, ', ')}"
-        if "perplexity" in figures:
-            line += f", perplexity {figures['perplexity']:,.1f}, {figures['bits_per_byte']:.3f} bits a byte"
+        line = f"step {state.step}: held-out {', '.join(self._objective.headline(figures))}; on {evaluation.basis}"
         by_source = [
             f"{name.partition('/')[2]} {loss:.4f}" for name, loss in figures.items() if name.startswith("loss/")
         ]

@@ -12,9 +12,10 @@ from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import low_precision_sum_warning
 from minimind_ds.config.stages import FINE_TUNING
+from minimind_ds.data.sample.examples import Readable
+from minimind_ds.job.data import Source
+from minimind_ds.job.spec import RunSpec
 from minimind_ds.model.transformer import ComputePath
-from minimind_ds.train.data import Source
-from minimind_ds.train.run_spec import RunSpec
 
 MANY_PASSES = 10
 
@@ -42,14 +43,16 @@ class Overview:
         if lora := job.method.lora:
             model += f"\nonly adapters are trained: {job.footprint.trainable:,} parameters, {lora}"
         about = "" if recipe.length_unit == "steps" else "about "
-        engine = f"ZeRO-{job.stage} on {self.device_name}, {job.precision}, {self.path.describe()}"
+        engine = f"ZeRO-{job.zero_stage} on {self.device_name}, {job.precision}, {self.path.describe()}"
         if self.checkpointing:
             engine += ", gradient checkpointing"
         if self.spec.file.offloads_optimizer:
             engine += ", offload"
-        step = "a row for each prompt" if self.spec.rewards.names else f"{schedule.tokens_per_step:,} positions"
+        step = (
+            "a row for each prompt" if job.method.objective.reply_budget else f"{schedule.tokens_per_step:,} positions"
+        )
         lines = {
-            "run": self._run_line(),
+            "run": job.stage.name + job.method.objective.describe(),
             "model": model,
             "data": self._data_lines(),
             "batch": f"{self.size.describe()}; {job.batching}, {step}",
@@ -60,26 +63,13 @@ class Overview:
         }
         return {topic: line for topic, line in lines.items() if line}
 
-    def _run_line(self) -> str:
-        """The stage and the objective."""
-        settings, method = self.spec.settings, self.spec.job.method
-        details = {
-            "next token": "",
-            "DPO": f", by DPO: beta {method.dpo_beta:g}, on the {method.dpo_loss} of a reply's log-probabilities",
-            "distillation": f", by distillation from {settings.teacher}: weight {method.distill_weight:g}, "
-            f"temperature {method.distill_temperature:g}",
-            "GRPO": f", by GRPO for {' + '.join(settings.reward)}: {method.group_size} replies a prompt, of up to "
-            f"{method.max_new_tokens} tokens, temperature {method.temperature:g}, KL weight {method.kl_weight:g}",
-        }
-        return self.spec.job.training_stage.name + details[method.objective]
-
     def _data_lines(self) -> str:
         """One for each source."""
         data, lines = self.spec.data, []
         for source in data.sources:
             held_out = source.held_out if data.mixed_sources else data.valid
             line = f"{source.train.count:,} {KINDS[source.train.kind].examples_name}"
-            if source.train.kind != "prompts":
+            if isinstance(source.train, Readable):
                 line += f", {source.train.targets:,} target tokens"
             held_out_name = KINDS[(held_out or source.train).kind].examples_name
             line += f"; {held_out.count if held_out else 0:,} {held_out_name} held out"
@@ -101,11 +91,19 @@ class Overview:
             if self._passes(source) > MANY_PASSES
         ]
         low_precision = low_precision_sum_warning(self.spec.file, job.precision, self.size.accumulation_steps)
-        others = [low_precision, self._no_base_warning(), *self.spec.start.warnings(self.spec.data.longest_segment)]
+        no_balance = None
+        if self.spec.start.shape.experts and not job.method.is_built_in:
+            no_balance = f"{job.method.objective.name} gets no balance loss, so watch that no expert falls idle"
+        others = [
+            low_precision,
+            no_balance,
+            self._no_base_warning(),
+            *self.spec.start.warnings(self.spec.data.longest_segment),
+        ]
         return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, others)]
 
     def _no_base_warning(self) -> str | None:
-        if self.spec.job.training_stage is not FINE_TUNING or self.spec.start.base_digest:
+        if self.spec.job.stage is not FINE_TUNING or self.spec.start.base_digest:
             return None
         return (
             "there is no --init-from, so this fine-tunes random weights, which learn little from conversations alone. "
@@ -117,7 +115,7 @@ class Overview:
         spec, job = self.spec, self.spec.job
         settled = {
             **asdict(job.schedule.recipe),
-            **job.method.options(),
+            **job.method.flags(),
             "recipe_version": job.schedule.recipe.version,
             "seed": spec.sampler.seed,
             "max_seq_len": job.max_seq_len,
@@ -130,7 +128,9 @@ class Overview:
         }
         return {
             "summary": self.summary(),
-            "objective": job.method.objective,
+            "objective": job.method.objective.name,
+            "objective_options": job.method.objective.options(),
+            "held_out_examples": sum(one.count for one in spec.data.held_out_sets),
             "settings": spec.settings.model_dump(mode="json") | settled,
             "flags": spec.settings.model_dump(mode="json", exclude_unset=True),
             "directory": str(Path.cwd()),

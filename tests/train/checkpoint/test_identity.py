@@ -3,7 +3,7 @@ import json
 import pytest
 from helpers import ROOT
 
-from minimind_ds.train.checkpoint.identity import RunIdentity
+from minimind_ds.job.identity import RunIdentity
 
 
 @pytest.mark.parametrize(("run", "architecture"), [("run", "llama"), ("two-ranks/run", "qwen3")])

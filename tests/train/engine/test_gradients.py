@@ -11,9 +11,9 @@ from helpers import ds_json, metrics, on_ranks, settings, train
 from reference import ERRORS, follows_plain_pytorch, orthogonalised
 from stages import stage_flags
 
+from minimind_ds.job.checkpoint import read_checkpoint
 from minimind_ds.runtime.device import EMULATE_PRECISION
 from minimind_ds.tools.reference import first_step_errors
-from minimind_ds.train.checkpoint.folders import read_checkpoint
 from minimind_ds.train.engine.muon import orthogonalise
 
 BATCHINGS = ("packed", "bucketed", "padded")

@@ -7,11 +7,11 @@ from helpers import metrics, saved_steps, sentences, status, train, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
-from minimind_ds.config.watch import Watch
 from minimind_ds.data.sample.sampler import Position, skip_past
 from minimind_ds.errors import InputError, RunError
-from minimind_ds.train.checkpoint.folders import read_checkpoint
-from minimind_ds.train.guards.divergence import DivergenceGuard, StepRange
+from minimind_ds.job.checkpoint import read_checkpoint
+from minimind_ds.job.divergence import DivergenceGuard, StepRange
+from minimind_ds.objectives.watch import Watch
 from minimind_ds.train.guards.rollback import MAX_ROLLBACKS
 from minimind_ds.train.step import Stepper
 

@@ -9,8 +9,8 @@ import torch
 from helpers import ds_json, metrics, on_ranks, saved_steps, train
 
 from minimind_ds.errors import RankError
+from minimind_ds.job.checkpoint import read_checkpoint
 from minimind_ds.runtime import device
-from minimind_ds.train.checkpoint.folders import read_checkpoint
 from minimind_ds.train.step import Stepper
 
 SMALL = {"tokens_per_step": 128, "micro_batch_size": 2}

@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
-from minimind_ds.config.method import Method
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.sample.prompts import Prompts, TokenisedPrompt, read_prompts
+from minimind_ds.data.sample.prompts import TokenisedPrompt, read_prompts
 from minimind_ds.data.store.cache import Cache, prepared_store_path
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError
@@ -57,8 +56,3 @@ def read_prompt_files(
         notes.append(f"{too_long:,} of {len(usable):,} prompts are dropped: they are {cause}")
         not_trained["records"]["too_long"] = too_long
     return PromptFiles(fitting, notes, corpus.tally.remarks() + files.remarks(), not_trained)
-
-
-def as_examples(prompts: list[TokenisedPrompt], max_seq_len: int, method: Method) -> Prompts:
-    """For the sampler."""
-    return Prompts(prompts, max_seq_len, method.group_size, method.max_new_tokens)

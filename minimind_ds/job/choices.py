@@ -8,15 +8,16 @@ from dataclasses import dataclass, replace
 from minimind_ds.config import batch, engine_config, precision, recipe, sizing
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
-from minimind_ds.config.method import Method
+from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import Batching, JobSettings
 from minimind_ds.config.sizing import Epoch, Sizing
 from minimind_ds.config.stages import Stage
+from minimind_ds.job.footprint import Footprint
+from minimind_ds.job.method import Method
+from minimind_ds.job.schedule import Schedule
+from minimind_ds.job.state import RunState
 from minimind_ds.model.shape import ModelShape
-from minimind_ds.train.checkpoint.state import RunState
-from minimind_ds.train.guards.memory import Footprint
-from minimind_ds.train.schedule import Schedule
 
 MIN_RANK_FILL = 0.8
 
@@ -35,7 +36,7 @@ class Hardware:
 class Job:
     """The choices, the same on all ranks."""
 
-    training_stage: Stage
+    stage: Stage
     method: Method
     max_seq_len: int
     size: BatchSize
@@ -43,7 +44,7 @@ class Job:
     batching: Batching
     precision: Precision
     precision_notice: str | None
-    stage: int  # ZeRO's
+    zero_stage: int
     schedule: Schedule
     footprint: Footprint
     reasons: list[str]  # for the choices that nobody stated
@@ -53,17 +54,16 @@ class Job:
 def resolve_job(
     settings: JobSettings,
     file: DeepSpeedFile,
-    shape: ModelShape,
     hardware: Hardware,
+    shape: ModelShape,
+    method: Method,
     stage: Stage,
     epoch: Epoch,
-    saved: RunState | None = None,
-    stop_at_target: bool = False,
-    method: Method | None = None,
     teacher: ModelShape | None = None,
+    saved: RunState | None = None,
 ) -> Job:
     """Flags beat the file. What neither states comes from the `saved` state, or from the defaults."""
-    method = method or Method()
+    objective, stop_at_target = method.objective, getattr(settings, "stop_at_target", False)
     if shape.experts:
         method = method.for_experts(settings)
     if saved:
@@ -90,16 +90,15 @@ def resolve_job(
         chosen.optimizer,
         file.offloads_optimizer,
         lora=method.lora,
-        frozen=shape if method.has_reference and not method.lora else teacher,
-        loss_by_token=method.objective != "next token",
+        frozen=shape if objective.has_reference and not method.lora else teacher,
+        loss_by_token=objective.loss_by_token,
     )
 
     size, reasons = sized.size, list(sized.reasons)
-    if method.objective == "GRPO":
-        size = replace(size, rows_each=method.group_size)
-    # A run of the first recipe keeps its micro-batch too, and so its very bits.
+    if objective.reply_budget:
+        size = replace(size, rows_each=objective.reply_budget.replies)
     fits_micro_batch = batch.micro_batch_is_auto(file, settings) and (
-        chosen.version > 1 or settings.micro_batch_size == "auto"
+        rules_of(chosen.version).fits_micro_batch or settings.micro_batch_size == "auto"
     )
     if fits_micro_batch:
         cap = footprint.rows_that_fit(hardware.memory_limit, settings.gradient_checkpointing, hardware.device_type)
@@ -114,7 +113,7 @@ def resolve_job(
         _idle_ranks_warning(sized, epoch.max_seq_len),
     ]
     return Job(
-        training_stage=stage,
+        stage=stage,
         method=method,
         max_seq_len=epoch.max_seq_len,
         size=size,
@@ -122,7 +121,7 @@ def resolve_job(
         batching=settings.batching,
         precision=arithmetic,
         precision_notice=notice,
-        stage=zero_stage,
+        zero_stage=zero_stage,
         schedule=schedule,
         footprint=footprint,
         reasons=reasons,

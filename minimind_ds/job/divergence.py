@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from pydantic import BaseModel, ConfigDict
 
-from minimind_ds.config.watch import Watch
 from minimind_ds.data.sample.sampler import Position, Range
+from minimind_ds.objectives.watch import Watch
 
 MAX_NON_FINITE = 3
 NON_FINITE_WINDOW = 20

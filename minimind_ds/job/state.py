@@ -11,8 +11,8 @@ from pydantic import BaseModel, ConfigDict
 
 from minimind_ds.config.recipe import Recipe
 from minimind_ds.data.sample.sampler import Position, Step, skip_past
-from minimind_ds.train.checkpoint.identity import RunIdentity
-from minimind_ds.train.guards.divergence import DivergenceGuard, StepRange
+from minimind_ds.job.divergence import DivergenceGuard, StepRange
+from minimind_ds.job.identity import RunIdentity
 
 
 class RunState(BaseModel):

@@ -1,13 +1,11 @@
-"""Keep a run inside its memory by shrinking the micro-batch, which does not change the update."""
+"""How much memory a run needs, by arithmetic."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from minimind_ds.config.batch import BatchSize, ceil_div
+from minimind_ds.config.batch import ceil_div
 from minimind_ds.config.lora import Lora
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.config.settings import OptimizerName
@@ -16,7 +14,6 @@ from minimind_ds.errors import InputError
 from minimind_ds.model.activations import activation_bytes, expert_block_bytes, head_bytes
 from minimind_ds.model.shape import ModelShape
 
-NOTHING_LEFT = "Lower --max-seq-len, choose a smaller --model, or use zero2_offload.json."
 # Positions in a micro-batch above which a device is no faster.
 MAX_USEFUL_POSITIONS = {"cpu": 4096, "cuda": 131072}
 BYTES_A_LOGIT_BY_TOKEN = 12  # logits, their softmax and a teacher's, all in fp32
@@ -39,7 +36,7 @@ class Footprint:
     shape: ModelShape
     max_seq_len: int
     precision: Precision
-    stage: int
+    zero_stage: int
     ranks: int
     optimizer: OptimizerName
     offload: bool
@@ -78,7 +75,7 @@ class Footprint:
         if self.optimizer == "muon":  # it keeps one moment of each matrix, where AdamW keeps two
             moments -= 1 if self.lora else self.shape.layers * self.shape.block_matrix_parameters / self.trainable
         parts = {
-            "weights": ceil_div(self.weight_bytes, self.ranks) if self.stage == 3 else self.weight_bytes,
+            "weights": ceil_div(self.weight_bytes, self.ranks) if self.zero_stage == 3 else self.weight_bytes,
             # The unreduced gradient (a bucket of it, with 16-bit weights), and this rank's reduced share.
             "gradients": self.gradient_bytes + fp32_shard_bytes,
             # ZeRO keeps fp32 masters beside the weights, even when those are fp32.
@@ -122,68 +119,3 @@ class Footprint:
         while rows > 1 and self.activation_bytes(rows, checkpointing, device_type) > room:
             rows -= 1
         return rows
-
-
-@dataclass
-class MemoryGuard:
-    """Decides the micro-batch size and gradient checkpointing. Whoever runs the model applies them."""
-
-    size: BatchSize
-    checkpointing: bool
-    limit: int  # bytes
-    warn: Callable[[str], None]
-    _exhausted: bool = False
-
-    @contextmanager
-    def quietly(self) -> Iterator[None]:
-        """While an "auto" micro-batch is being fitted, shrinking it is no news."""
-        warn = self.warn
-        self.warn = lambda message: warn(message) if self._exhausted else None
-        try:
-            yield
-        finally:
-            self.warn = warn
-
-    def shrink(self, cause: str) -> bool:
-        """Take the next measure. False if none is left."""
-        if self.size.micro_batch_size > 1:
-            self.adopt(self.size.micro_batch_size // 2, self.checkpointing, cause)
-        elif not self.checkpointing:
-            self.adopt(1, True, cause)
-        else:
-            return False
-        return True
-
-    def adopt(self, rows: int, checkpointing: bool, cause: str) -> None:
-        """Take whichever of these needs less memory than the present setting."""
-        earlier = self.size.micro_batch_size
-        if rows < earlier:
-            self.size = self.size.capped(rows)
-            self.warn(
-                f"{cause}: micro-batch {earlier} -> {self.size.micro_batch_size}, "
-                f"accumulation {self.size.accumulation_steps}. The update stays the same."
-            )
-        if checkpointing and not self.checkpointing:
-            self.checkpointing = True
-            self.warn(f"{cause}: one row is too much, so gradient checkpointing is on. The update stays the same.")
-
-    def shrink_if_over_limit(self, peak: int) -> bool:
-        """Whether it shrank. Over the limit with nothing left to shrink, the run goes on."""
-        if peak <= self.limit or self._exhausted:
-            return False
-        cause = f"{show_bytes(peak)} of memory is over the limit of {show_bytes(self.limit)}"
-        if self.shrink(cause):
-            return True
-        self._exhausted = True
-        self.warn(f"{cause}, even with one row and gradient checkpointing. {NOTHING_LEFT}")
-        return False
-
-    def advice(self, tokens_per_step: int) -> str:
-        """For when memory ran out where the work could not be redone."""
-        rows = self.size.micro_batch_size
-        if rows > 1:
-            return (
-                f"Run again with --micro-batch-size {rows // 2} --tokens-per-step {tokens_per_step}, "
-                "and no --accumulation-steps: that is the same update."
-            )
-        return NOTHING_LEFT if self.checkpointing else "Run again with --gradient-checkpointing."

@@ -2,36 +2,37 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
-from minimind_ds.config.method import Method, reward_names
-from minimind_ds.config.settings import TrainSettings
+from minimind_ds.config.settings import JobSettings, TrainSettings
 from minimind_ds.config.stages import stage_of
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
+from minimind_ds.job.checkpoint import Checkpoint
+from minimind_ds.job.choices import Hardware, Job, resolve_job
+from minimind_ds.job.data import Data, epoch_of, load_data, make_sampler
+from minimind_ds.job.divergence import DivergenceGuard
+from minimind_ds.job.footprint import require_host_memory
+from minimind_ds.job.identity import RunIdentity
+from minimind_ds.job.inputs import StartingModel, find_starting_model
+from minimind_ds.job.method import Method
+from minimind_ds.job.state import RunState
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.transformer import initial_adapters
-from minimind_ds.rewards.scoring import Rewards
+from minimind_ds.objectives.balance import routing_weights
+from minimind_ds.objectives.frozen import FrozenModel, SeparateModel, WithoutAdapters
+from minimind_ds.objectives.objective import Objective, RunContext
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.checkpoint.folders import Checkpoint
-from minimind_ds.train.checkpoint.identity import RunIdentity
-from minimind_ds.train.checkpoint.state import RunState
-from minimind_ds.train.data import Data, epoch_of, load_data, make_sampler
-from minimind_ds.train.guards.divergence import DivergenceGuard
-from minimind_ds.train.guards.memory import require_host_memory
-from minimind_ds.train.inputs import StartingModel, find_starting_model
-from minimind_ds.train.job import Hardware, Job, resolve_job
 
-DPO_NORM_WARNING = 100.0
 # Settings that steer the loop, and so must agree between ranks for their collectives to match.
 LOOP_SETTINGS = (
     "batching",
@@ -53,15 +54,16 @@ class RunSpec:
     start: StartingModel
     data: Data
     sampler: RowOrder
-    rewards: Rewards
     job: Job
     reader_version: int
+    code_digest: str  # of the user's files that the objective runs
     memory_limit: int  # bytes, on the rank that has the least
 
     @property
     def first_state(self) -> RunState:
         """The state before step 1."""
-        recipe = self.job.schedule.recipe
+        recipe, objective = self.job.schedule.recipe, self.job.method.objective
+        teacher = {"teacher": self.start.teacher_digest} if self.start.teacher else {}
         identity = RunIdentity(
             tokenizer=self.start.tokenizer.fingerprint,
             data=self.data.fingerprint,
@@ -71,8 +73,8 @@ class RunSpec:
             seed=self.sampler.seed,
             max_seq_len=self.job.max_seq_len,
             optimizer=recipe.optimizer,
-            objective=self.job.method.objective,
-            method=self._method_identity(),
+            objective=objective.name,
+            method=self.job.method.identity() | teacher,
             reader_version=self.reader_version,
             data_order=self.sampler.order,
             data_weights=[source.share for source in self.data.mixed_sources],
@@ -83,9 +85,9 @@ class RunSpec:
             rows_per_step=self.job.size.rows_per_step,
             valid_fingerprint=self.data.valid_fingerprint,
             held_out=self.data.chosen_held_out,
-            rewards_digest=self.rewards.digest,
+            rewards_digest=self.code_digest,
             context=self.start.base.context_length if self.start.base else self.job.max_seq_len,
-            guard=DivergenceGuard(watch=self.job.method.watch),
+            guard=DivergenceGuard(watch=objective.watch),
         )
 
     def first_weights(self) -> Weights:
@@ -93,9 +95,56 @@ class RunSpec:
         weights, lora = self.start.weights(self.sampler.seed, self.job.schedule.recipe), self.job.method.lora
         return weights | initial_adapters(self.start.shape, lora, self.sampler.seed) if lora else weights
 
-    def _method_identity(self) -> dict[str, Any]:
-        inputs = {"teacher": self.start.teacher_digest, "reward": reward_names(self.settings)}
-        return self.job.method.options() | {name: value for name, value in inputs.items() if value}
+    def begin_objective(
+        self,
+        cluster: Cluster,
+        should_stop: Callable[[], str | None] = lambda: None,
+        warn: Callable[[str], None] = lambda message: None,
+    ) -> Objective:
+        """A copy of the objective with the models that it consults, to be closed after the run. Every rank calls it."""
+        job, start = self.job, self.start
+        objective = copy.copy(job.method.objective)
+        objective.routing_weights = routing_weights(start.shape.experts, from_model=bool(start.base_digest))
+        frozen: FrozenModel | None = None
+        if start.teacher:
+            frozen = SeparateModel.on_every_rank(start.teacher.shape, start.teacher.weights, cluster)
+        elif objective.has_reference and job.method.lora:
+            frozen = WithoutAdapters()
+        elif objective.has_reference:
+            frozen = SeparateModel.on_every_rank(start.shape, self.first_weights, cluster)
+        run = RunContext(
+            tokenizer=start.tokenizer,
+            frozen=frozen,
+            seed=self.sampler.seed,
+            precision=job.precision,
+            total_steps=job.schedule.total_steps,
+            cache_bytes=job.footprint.rollout_bytes(self.memory_limit),
+            cluster=cluster,
+            should_stop=should_stop,
+            warn=warn,
+        )
+        cluster.run_on_all(lambda: objective.begin(run))
+        return objective
+
+
+def decide_job(
+    settings: JobSettings,
+    file: DeepSpeedFile,
+    hardware: Hardware,
+    cache: Cache,
+    start: StartingModel,
+    method: Method,
+    saved: RunState | None = None,
+) -> tuple[Data, RowOrder, Job]:
+    """Read the data, and make all choices. `plan` calls this too."""
+    data = load_data(settings, cache, start, saved, method.objective.reply_budget)
+    sampler = make_sampler(settings, data, saved.identity if saved else None)
+    from_model = start.base_digest is not None
+    method = method.for_data(data.kinds, settings, from_model)
+    stage = stage_of(data.main_kind, from_model, settings, lora=method.lora is not None)
+    teacher = start.teacher.shape if start.teacher else None
+    job = resolve_job(settings, file, hardware, start.shape, method, stage, epoch_of(sampler, data), teacher, saved)
+    return data, sampler, job
 
 
 def specify_run(
@@ -104,7 +153,7 @@ def specify_run(
     resumed: Checkpoint | None,
     cluster: Cluster,
     cache: Cache,
-    should_stop: Callable[[], str | None] = lambda: None,
+    own_objective: Objective | None = None,
 ) -> RunSpec:
     """Every rank calls this, and gets the same result or the same error."""
     saved = resumed.state if resumed else None
@@ -112,34 +161,17 @@ def specify_run(
         cache = replace(cache, reader_version=saved.identity.reader_version)
     host_memory = devices.total_memory(torch.device("cpu"), cluster.local_size)
     check_shape = partial(require_host_memory, available=host_memory)
-    start = cluster.run_on_leader(lambda: find_starting_model(settings, cache, resumed, check_shape))
+    method = Method.choose(settings, saved.identity if saved else None, own_objective)
+    code_digest = cluster.run_on_all(method.objective.code_digest)
+    start = cluster.run_on_leader(lambda: find_starting_model(settings, cache, resumed, method, check_shape))
 
     memory_limit = min(cluster.gather(_memory_limit(settings, cluster)))
     hardware = Hardware(cluster.size, devices.native_formats(cluster.device), cluster.device.type, memory_limit)
 
     def on_this_rank() -> RunSpec:
-        rewards = Rewards(settings.reward, should_stop)
-        data = load_data(settings, cache, start, saved)
-        sampler = make_sampler(settings, data, saved.identity if saved else None)
-        from_model = start.base_digest is not None
-        method = Method.from_flags(settings, saved.identity.method if saved else {})
-        method = method.for_data(data.main_kind, settings, from_model)
-        if settings.target_perplexity and method.objective in ("DPO", "GRPO"):
-            raise InputError(f"{method.objective} measures no perplexity; leave out --target-perplexity")
-        job = resolve_job(
-            settings,
-            file,
-            start.shape,
-            hardware,
-            stage_of(data.main_kind, from_model, settings, lora=method.lora is not None),
-            epoch_of(sampler, data),
-            saved,
-            settings.stop_at_target,
-            method,
-            start.teacher.shape if start.teacher else None,
-        )
-        settled = _with_norm_warning(settings, method)
-        return RunSpec(settled, file, start, data, sampler, rewards, job, cache.reader_version, memory_limit)
+        data, sampler, job = decide_job(settings, file, hardware, cache, start, method, saved)
+        settled = _suited_to(job.method.objective, settings)
+        return RunSpec(settled, file, start, data, sampler, job, cache.reader_version, code_digest, memory_limit)
 
     spec = cluster.run_on_all(on_this_rank)
     cluster.require_same(
@@ -149,7 +181,7 @@ def specify_run(
             **asdict(spec.job.size),
             **{name: getattr(settings, name) for name in LOOP_SETTINGS},
             "held-out data": spec.data.valid_fingerprint,
-            "reward files": spec.rewards.digest,
+            "reward files": code_digest,
             "precision": spec.job.precision,
             "DeepSpeed config": json_digest(file.values)[:16],
         }
@@ -159,11 +191,12 @@ def specify_run(
     return spec
 
 
-def _with_norm_warning(settings: TrainSettings, method: Method) -> TrainSettings:
-    """DPO's loss is for a whole reply and not for a token, so a healthy run's gradient is larger."""
-    if method.objective != "DPO" or "grad_norm_warning" in settings.model_fields_set:
+def _suited_to(objective: Objective, settings: TrainSettings) -> TrainSettings:
+    if settings.target_perplexity and not objective.has_perplexity:
+        raise InputError(f"{objective.name} measures no perplexity; leave out --target-perplexity")
+    if "grad_norm_warning" in settings.model_fields_set or objective.grad_norm_warning == settings.grad_norm_warning:
         return settings
-    return settings.model_copy(update={"grad_norm_warning": DPO_NORM_WARNING})
+    return settings.model_copy(update={"grad_norm_warning": objective.grad_norm_warning})
 
 
 def _memory_limit(settings: TrainSettings, cluster: Cluster) -> int:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from minimind_ds.config.watch import Watch
+from minimind_ds.objectives.watch import Watch
 
 
 @dataclass(frozen=True)
@@ -15,6 +15,7 @@ class Outcome:
     start: dict[str, float]
     end: dict[str, float]
     examples: int  # how many are held out
+    basis: str  # the same in words
 
     @property
     def is_worse(self) -> bool:
@@ -26,4 +27,4 @@ class Outcome:
     def describe(self) -> str:
         """Both figures, as a clause."""
         start, end = (figures.get(self.watch.figure, float("nan")) for figures in (self.start, self.end))
-        return f"the held-out {self.watch.words} went from {start:.4f} to {end:.4f}"
+        return f"the held-out {self.watch.words} went from {start:.4f} to {end:.4f}, on {self.basis}"

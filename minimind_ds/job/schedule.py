@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from minimind_ds.config.recipe import MAX_WARMUP_STEPS, Recipe, SecondWarmUp
 from minimind_ds.data.sample.sampler import Position, RowOrder
-from minimind_ds.train.checkpoint.state import RunState
+from minimind_ds.job.state import RunState
 
 MAX_JUMP = 0.1  # of the peak rate
 SECOND_WARMUP_SHARE = 0.1  # of the steps that are left

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minimind_ds.config.kinds import KINDS, Kind
-from minimind_ds.config.method import Method
+from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.config.sizing import Epoch
 from minimind_ds.data.sample.copies import occurrences, tokens_of
@@ -19,23 +19,24 @@ from minimind_ds.data.sample.examples import Examples, require_targets
 from minimind_ds.data.sample.held_out import (
     Ids,
     evenly_spaced,
+    held_out_count,
     held_out_documents,
-    held_out_prompts,
     within_cap,
     without_copies,
 )
 from minimind_ds.data.sample.mixture import MixtureSampler
-from minimind_ds.data.sample.prompts import TokenisedPrompt
+from minimind_ds.data.sample.prompts import Prompts, TokenisedPrompt
 from minimind_ds.data.sample.sampler import BY_PIECE, LATEST_ORDER, RowOrder, Sampler
 from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
-from minimind_ds.train.checkpoint.identity import RunIdentity
-from minimind_ds.train.checkpoint.state import RunState
-from minimind_ds.train.inputs import StartingModel, source_files
-from minimind_ds.train.prompt_data import as_examples, read_prompt_files
+from minimind_ds.job.identity import RunIdentity
+from minimind_ds.job.inputs import StartingModel, source_files
+from minimind_ds.job.prompt_data import read_prompt_files
+from minimind_ds.job.state import RunState
+from minimind_ds.objectives.objective import ReplyBudget
 
 # Other people's models state the most positions that they take, which may be far more than they were trained on.
 MAX_ASSUMED_ROW_LENGTH = 2048
@@ -73,10 +74,21 @@ class Data:
         return self.sources if len(self.sources) > 1 else []
 
     @property
+    def held_out_sets(self) -> list[Examples]:
+        """Those that the main held-out figures rest on."""
+        return [self.valid] if self.valid else [source.held_out for source in self.mixed_sources if source.held_out]
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """Each source's."""
+        return [source.train.kind for source in self.sources]
+
+    @property
     def main_kind(self) -> Kind:
         """The kind with the largest share, which decides the defaults."""
-        kinds = [source.train.kind for source in self.sources]
-        return max(kinds, key=lambda kind: sum(source.share for source in self.sources if source.train.kind == kind))
+        return max(
+            self.kinds, key=lambda kind: sum(source.share for source in self.sources if source.train.kind == kind)
+        )
 
     @property
     def model_kind(self) -> Kind:
@@ -116,7 +128,7 @@ def _row_length(
     settings: JobSettings, kinds: list[Kind], start: StartingModel, saved: RunIdentity | None, at_least: int = 0
 ) -> int:
     length = max(at_least, *(KINDS[kind].max_seq_len for kind in kinds))
-    if start.base and start.base.path.is_dir() and settings.recipe_version != 1:
+    if start.base and start.base.path.is_dir() and rules_of(settings.recipe_version).keeps_row_length:
         # Training on shorter rows than before would wear away what the model can do with long ones.
         trained = start.base.trained.get("max_seq_len")
         if set(kinds) == {"text"}:
@@ -217,12 +229,17 @@ def _given_valid(
     return valid
 
 
-def load_data(settings: JobSettings, cache: Cache, start: StartingModel, saved: RunState | None) -> Data:
-    """Tokenise --data and --valid, unless the cache has them. Without --valid, hold a little of --data out."""
+def load_data(
+    settings: JobSettings, cache: Cache, start: StartingModel, saved: RunState | None, budget: ReplyBudget | None = None
+) -> Data:
+    """Tokenise --data and --valid, unless the cache has them. Without --valid, hold a little of --data out.
+
+    With a `budget` for their replies, the records are read as prompts.
+    """
     identity = saved.identity if saved else None
     held = _HeldOut(saved, identity.data_order if identity else settings.recipe_version or LATEST_ORDER)
-    if settings.reward:
-        return _prompts(settings, cache, start, identity, held)
+    if budget:
+        return _prompts(settings, cache, start, identity, held, budget)
     stores = [cache.store_for(files, start.tokenizer) for files in source_files(settings, cache)]
     kinds = [store.kind for store in stores]
     _require_alike(kinds, "the entries of --data")
@@ -238,11 +255,15 @@ def load_data(settings: JobSettings, cache: Cache, start: StartingModel, saved: 
 
 
 def _prompts(
-    settings: JobSettings, cache: Cache, start: StartingModel, saved: RunIdentity | None, held: _HeldOut
+    settings: JobSettings,
+    cache: Cache,
+    start: StartingModel,
+    saved: RunIdentity | None,
+    held: _HeldOut,
+    budget: ReplyBudget,
 ) -> Data:
-    method = Method.from_flags(settings, saved.method if saved else {})
-    length = _row_length(settings, ["prompts"], start, saved, at_least=2 * method.max_new_tokens)
-    longest = max(0, length - method.max_new_tokens + 1)  # a reply's last token is a target, and no input
+    length = _row_length(settings, ["prompts"], start, saved, at_least=2 * budget.tokens)
+    longest = max(0, length - budget.tokens + 1)  # a reply's last token is a target, and no input
     read = read_prompt_files(source_files(settings, cache)[0], settings, cache, start.tokenizer, longest)
     counts = Counter(tokens.tobytes() for _, tokens in read.prompts)
 
@@ -258,13 +279,17 @@ def _prompts(
     else:
         have_copies = occurrences_of(train) > 1
         chosen = held.choose(
-            "--data", "prompts", held_out_prompts(len(train)), len(train), lambda ids: have_copies[ids]
+            "--data",
+            "prompts",
+            evenly_spaced(held_out_count("prompts", len(train)), len(train)),
+            len(train),
+            lambda ids: have_copies[ids],
         )
         places = set(chosen.tolist())
         held_out = [prompt for place, prompt in enumerate(train) if place in places]
         train = [prompt for place, prompt in enumerate(train) if place not in places]
-    valid = as_examples(held_out, length, method) if held_out else None
-    source = Source("--data", 1.0, as_examples(train, length, method), None, len(read.prompts) - len(train))
+    valid = Prompts(held_out, length, *budget) if held_out else None
+    source = Source("--data", 1.0, Prompts(train, length, *budget), None, len(read.prompts) - len(train))
     notes = read.notes + held.notes + ([] if valid else [NOTHING_HELD_OUT])
     return Data([source], valid, notes, read.remarks + held.remarks, read.not_trained, held.order, held.chosen)
 

@@ -7,21 +7,20 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from minimind_ds.config.method import Method
 from minimind_ds.config.recipe import Recipe
 from minimind_ds.config.settings import JobSettings
-from minimind_ds.data.read.sources import expand
 from minimind_ds.data.store.cache import Cache, prepared_store_path
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.inference.loaded_model import tokenizer_of
+from minimind_ds.job.checkpoint import Checkpoint
+from minimind_ds.job.method import Method
 from minimind_ds.model.folder import BASE, BEST, SavedModel, open_model
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, named_shape
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import initial_weights
 from minimind_ds.run_files import read_run
-from minimind_ds.train.checkpoint.folders import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -72,17 +71,18 @@ def find_starting_model(
     settings: JobSettings,
     cache: Cache,
     resumed: Checkpoint | None,
+    method: Method | None = None,
     check_shape: Callable[[ModelShape], None] = lambda shape: None,
 ) -> StartingModel:
     """From --init-from, or from --model and a tokenizer that is given, saved, the teacher's or trained.
 
-    `check_shape` is called before any slow work.
+    `check_shape` is called before any slow work. Each model is opened here once, and passed on.
     """
-    if (settings.lora_rank or settings.reward) and not settings.init_from and not resumed:
-        flag = "--lora-rank" if settings.lora_rank else "--reward"
-        raise InputError(f"{flag} improves a trained model: name it as --init-from")
-    teacher = _teacher(settings, resumed)
-    if base := _base(settings, resumed):
+    method = method or Method.choose(settings, None)
+    method.require_base(from_model=bool(settings.init_from or resumed))
+    teacher = _teacher(method.objective.teacher_name, resumed)
+    teachers_tokenizer = load_tokenizer(teacher.tokenizer_folder) if teacher and teacher.tokenizer_folder else None
+    if base := _base(settings.init_from, resumed, method.keeps_base):
         check_shape(base.shape)
         if settings.model and named_shape(settings.model).with_vocabulary(base.shape.vocab_size) != base.shape:
             raise InputError(f"--model {settings.model} is not the shape of {settings.init_from}. Leave --model out.")
@@ -93,20 +93,23 @@ def find_starting_model(
         if settings.model:
             shape = named_shape(settings.model)
         check_shape(shape)
-        tokenizer = _tokenizer(settings, cache, resumed, teacher, shape.vocab_size)
+        if teacher and not settings.tokenizer and not resumed:
+            tokenizer = teachers_tokenizer or tokenizer_of(teacher, None)
+        else:
+            tokenizer = _tokenizer(settings, cache, resumed, shape.vocab_size)
         saved_digest = resumed.state.identity.initial_weights if resumed else None
         start = StartingModel(shape.with_vocabulary(tokenizer.size), tokenizer, None, saved_digest)
     if cache.reader_version < 3:  # the run began when every tokenizer was given a BOS
         start = replace(start, tokenizer=replace(start.tokenizer, separator=None))
     if teacher is None:
         return start
-    _require_same_tokens(teacher, start.tokenizer, settings)
+    _require_same_tokens(teacher, teachers_tokenizer, start.tokenizer, settings)
     return replace(start, teacher=teacher, teacher_digest=teacher.digest())
 
 
-def _teacher(settings: JobSettings, resumed: Checkpoint | None) -> SavedModel | None:
+def _teacher(name: str | None, resumed: Checkpoint | None) -> SavedModel | None:
     try:
-        return open_model(settings.teacher) if settings.teacher else None
+        return open_model(name) if name else None
     except InputError as error:
         need = " A run needs its teacher to the end: restore it, or name its new place." if resumed else ""
         raise InputError(f"--teacher: {error}{need}") from None
@@ -124,15 +127,14 @@ def _began_with(name: str, run: Path) -> bool:
     return True
 
 
-def _base(settings: JobSettings, resumed: Checkpoint | None) -> SavedModel | None:
-    name = settings.init_from
+def _base(name: str | None, resumed: Checkpoint | None, is_kept: bool) -> SavedModel | None:
     if not resumed:
         return open_model(name) if name else None
     if name and not _began_with(name, resumed.path.parents[1]):
         return open_model(name)  # it must prove to be the same model
     # A resumed run has its own weights, so it may have moved to a machine without the first ones.
     is_there = name is not None and _is_still_there(name)
-    if Method.of_saved(resumed.state.identity.objective, resumed.state.identity.method).keeps_base:
+    if is_kept and (name or resumed.state.identity.initial_weights):
         try:
             kept = open_model(resumed.path.parents[1] / BASE)
         except InputError as error:  # a lost or damaged copy is made anew, if the original is still what it was
@@ -147,22 +149,19 @@ def _base(settings: JobSettings, resumed: Checkpoint | None) -> SavedModel | Non
     return open_model(str(name)) if is_there else None
 
 
-def _tokenizer(
-    settings: JobSettings, cache: Cache, resumed: Checkpoint | None, teacher: SavedModel | None, size: int
-) -> Tokenizer:
+def _tokenizer(settings: JobSettings, cache: Cache, resumed: Checkpoint | None, size: int) -> Tokenizer:
     if settings.tokenizer:
         return load_tokenizer(settings.tokenizer)
     if resumed and (settings.data_weights or not prepared_store_path(settings.data)):
         return load_tokenizer(resumed.path)
-    if teacher:
-        return tokenizer_of(teacher, None)
     return cache.tokenizer_for_sources(source_files(settings, cache), size)
 
 
-def _require_same_tokens(teacher: SavedModel, tokenizer: Tokenizer, settings: JobSettings) -> None:
+def _require_same_tokens(
+    teacher: SavedModel, teachers: Tokenizer | None, tokenizer: Tokenizer, settings: JobSettings
+) -> None:
     """A base model and its chat version differ in their end token, which does not matter here."""
-    folder = teacher.tokenizer_folder
-    differs = folder is not None and load_tokenizer(folder).vocabulary != tokenizer.vocabulary
+    differs = teachers is not None and teachers.vocabulary != tokenizer.vocabulary
     if differs or teacher.shape.vocab_size < tokenizer.size:
         student = settings.init_from or settings.tokenizer or "the student"
         raise InputError(
@@ -181,8 +180,7 @@ def _without_valid(names: list[str], valid: list[str], cache: Cache) -> list[str
     """`--data corpus/ --valid corpus/valid.jsonl` means the folder without that file."""
     if not valid or prepared_store_path(names) or prepared_store_path(valid):
         return names
-    is_first_reader = cache.reader_version == 1
-    held_out = {file.resolve() for file in expand(valid, is_first_reader).files}
-    files = expand(names, is_first_reader).files
+    held_out = {file.resolve() for file in cache.corpus(valid).files}
+    files = cache.corpus(names).files
     others = [str(file) for file in files if file.resolve() not in held_out]
     return others if 0 < len(others) < len(files) else names

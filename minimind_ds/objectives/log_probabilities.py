@@ -1,0 +1,23 @@
+"""What a model makes of a micro-batch's targets."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from minimind_ds.data.sample.collate import MicroBatch
+from minimind_ds.model.attention import DocumentBounds
+from minimind_ds.model.transformer import Routings, Transformer
+
+
+def states_at_targets(model: Transformer, batch: MicroBatch) -> tuple[Tensor, Routings]:
+    """The last hidden states where there is a target, [targets, hidden size]. Prompts and padding go no further."""
+    hidden, routings = model.with_routings(batch.inputs, DocumentBounds(batch.positions, batch.offsets))
+    return hidden.flatten(0, 1).index_select(0, batch.target_indices), routings
+
+
+def target_log_probabilities(model: Transformer, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
+    """The log-probability of each of `batch.targets`, in fp32, and 0 for the filler at their end.
+
+    It works under every ZeRO stage, and never holds the logits of the whole batch.
+    """
+    return model.lm_head.log_probabilities(states_at_targets(model, batch)[0], batch.targets, temperature)
