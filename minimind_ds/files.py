@@ -36,18 +36,26 @@ def sibling(path: Path, suffix: str) -> Path:
 
 
 @contextmanager
+def naming(path: Path) -> Iterator[None]:
+    """A full disk's error names no file. In this block it names `path`."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno and error.filename in (None, str(sibling(path, PARTIAL))):
+            error.filename = str(path)
+        raise
+
+
+@contextmanager
 def atomic_file(path: Path) -> Iterator[Path]:
     """Yield a temporary path, which takes the place of `path` if the block succeeds."""
     partial = sibling(path, PARTIAL)
     path.parent.mkdir(parents=True, exist_ok=True)
     try:
-        yield partial
-        sync(partial)
-        partial.replace(path)
-    except OSError as error:
-        if error.errno and error.filename in (None, str(partial)):  # a full disk names no file
-            error.filename = str(path)
-        raise
+        with naming(path):
+            yield partial
+            sync(partial)
+            partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
 

@@ -5,8 +5,10 @@ There it may change folder, fork, set alarms, hang or crash, and the run can sti
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import importlib.util
+import inspect
 import os
 import signal
 import subprocess
@@ -15,14 +17,15 @@ import threading
 import time
 import traceback
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from types import ModuleType
 from typing import Any, TypeVar
 
-from minimind_ds.errors import first_line
+from minimind_ds.errors import InputError, first_line
+from minimind_ds.files import file_digest, json_digest
 
 POLL_SECONDS = 0.1
 EXIT_SECONDS = 2  # for an idle worker to tidy up, before it is killed
@@ -48,6 +51,7 @@ class Worker:
     def __init__(self) -> None:
         self._running: tuple[subprocess.Popen[bytes], Connection] | None = None
         self._end: Callable[[], object] = lambda: None
+        self._loaded: set[Path] = set()
 
     def call(
         self, function: Callable[..., Result], *arguments: Any, while_waiting: Callable[[float], None] | None = None
@@ -74,8 +78,19 @@ class Worker:
             raise CallFailed(problem)
         return result
 
+    @property
+    def is_running(self) -> bool:
+        return self._running is not None
+
+    def load(self, path: Path, while_waiting: Callable[[float], None] | None = None) -> None:
+        """Import a user's file there, unless that has been done."""
+        if path not in self._loaded:
+            self.call(_load, path, while_waiting=while_waiting)
+            self._loaded.add(path)
+
     def close(self) -> None:
         """End the process, and all that it has started."""
+        self._loaded.clear()
         self._end()
         self._running = None
 
@@ -95,6 +110,17 @@ class Worker:
         self._running = process, ours
         self._end = weakref.finalize(self, _end, process, ours)
         return self._running
+
+
+def time_limit(seconds: float, besides: Callable[[float], None] = lambda waited: None) -> Callable[[float], None]:
+    """A `while_waiting` that gives a call up."""
+
+    def check(waited: float) -> None:
+        besides(waited)
+        if waited > seconds:
+            raise CallFailed(f"timed out after {seconds:g} s")
+
+    return check
 
 
 def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
@@ -157,3 +183,43 @@ def user_module(path: Path) -> ModuleType:
     # Compiled from its text: cached bytecode would miss an edit within the same second.
     exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
     return module
+
+
+def _load(path: Path) -> None:
+    user_module(path)
+
+
+def user_function(path: Path, name: str) -> Callable[..., Any]:
+    """In the worker: the function of that name in a user's file."""
+    function = getattr(user_module(path), name, None)
+    if not callable(function):
+        raise CallFailed(f"has no function {name}")
+    return function
+
+
+def awaited(value: Any) -> Any:
+    """What a function returned or, if it is async, what it comes to."""
+    return _event_loop().run_until_complete(value) if inspect.isawaitable(value) else value
+
+
+@functools.cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for all calls, since a function's client may be bound to the loop that it was first used in."""
+    return asyncio.new_event_loop()
+
+
+def file_and_function(flag: str, name: str) -> tuple[Path, str | None] | None:
+    """For FILE.py or FILE.py:FUNCTION. None for any other name."""
+    file, _, function = (name, "", None) if name.endswith(".py") else name.rpartition(":")
+    if not file.endswith(".py"):
+        return None
+    path = Path(file).expanduser().absolute()
+    if not path.is_file():
+        raise InputError(f"{flag} {name}: there is no file {path}")
+    return path, function
+
+
+def digest_of_files(**names_by_flag: Iterable[str]) -> str:
+    """Of the user's files among those names; empty if there are none."""
+    found = [file_and_function(f"--{flag}", name) for flag, names in names_by_flag.items() for name in names]
+    return json_digest([file_digest(one[0]) for one in found if one])[:16] if any(found) else ""

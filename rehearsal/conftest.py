@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import struct
 import sys
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -19,6 +20,7 @@ CARDS = {
     "3090": {"NULL_CC": 86, "NULL_GB": 24},
     "t4": {"NULL_CC": 75, "NULL_GB": 16},
     "h100": {"NULL_CC": 90, "NULL_GB": 80},
+    "p100": {"NULL_CC": 60, "NULL_GB": 16},
     "v100": {"NULL_CC": 70, "NULL_GB": 16},
 }
 
@@ -65,6 +67,11 @@ class Machine:
     def run(self, command, card="3090", check=True, **variables):
         variables = {"NULL_COUNTS": self.folder / "counts", "OMP_NUM_THREADS": 1, **CARDS[card], **variables}
         return run(command, timeout=3000, check=check, env=environment(**variables), cwd=ROOT)
+
+    def counts(self):
+        """The driver's, of all processes so far."""
+        names = ("aten", "triton", "matmuls", "waits")
+        return dict(zip(names, struct.unpack_from("4q", (self.folder / "counts").read_bytes()), strict=True))
 
     def flags(self, name, more=""):
         shared = f"--data {self.store} --model {self.shallow_model} --steps 100 --stop-after 4"

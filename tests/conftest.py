@@ -1,10 +1,11 @@
 import gc
+import itertools
 import json
 import os
 
 import pytest
 import torch
-from helpers import conversations, pairs, sentences, train, write_jsonl
+from helpers import SHORT_TOOL, conversations, pairs, sentences, train, with_calculator, write_jsonl
 from hypothesis import settings
 
 from minimind_ds.commands.main import dispatch
@@ -97,6 +98,28 @@ def cli(capsys):
         return json.loads(output) if "--json" in words else output
 
     return call
+
+
+@pytest.fixture(scope="session")
+def tool_files(tmp_path_factory):
+    """`run` is a model that calls the calculator for `prompts.jsonl`, but gets a part of them wrong."""
+    folder = tmp_path_factory.mktemp("tools")
+    records = [
+        {"messages": with_calculator(a, b), "tools": [SHORT_TOOL]} for a, b in itertools.product(range(1, 5), repeat=2)
+    ]
+    data = write_jsonl(folder / "chats.jsonl", records)
+    train(data, folder / "run", valid=data, steps=300, optimizer="muon", lr=2e-2, max_seq_len=128, tokens_per_step=512)
+    # As MiniMind's agent records: the tools are on the system message, and the last reply is a placeholder.
+    system, placeholder = (
+        {"role": "system", "content": "", "tools": json.dumps([SHORT_TOOL])},
+        {"role": "assistant", "content": "空"},
+    )
+    prompts = [
+        {"conversations": [system, with_calculator(a, b)[0], placeholder], "gt": [str(a + b)]}
+        for a, b in itertools.product(range(1, 6), repeat=2)
+    ]
+    write_jsonl(folder / "prompts.jsonl", prompts)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -44,6 +44,7 @@ VARIANTS = {
     "top 1": {"architecture": "qwen3_moe", "experts": Experts(4, 1)},
     "top 2 and shared": {"architecture": GRANITE_MOE, "experts": Experts(4, 2, 96)},
 }
+SHORT_TOOL = {"type": "function", "function": {"name": "calculate_math", "description": "Add", "parameters": {}}}
 QUICK = {"model": "tiny", "max_seq_len": 32, "compile": False, "precision": "fp32", "report_to": ["none"]}
 
 
@@ -69,6 +70,16 @@ def pairs(count, seed=0):
     """The chosen reply counts upwards, and the rejected one is other words."""
     said = iter(sentences(2 * count, seed, longest=5))
     return [{"prompt": next(said), "chosen": "return x + 1", "rejected": "no " + next(said)} for _ in range(count)]
+
+
+def with_calculator(a, b):
+    call = {"type": "function", "function": {"name": "calculate_math", "arguments": {"expression": f"{a}+{b}"}}}
+    return [
+        {"role": "user", "content": f"Add {a} and {b}."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "content": str(a + b)},
+        {"role": "assistant", "content": f"It is {a + b}."},
+    ]
 
 
 def lively(shape):

@@ -24,3 +24,11 @@ def stage_flags(stage, folder):
     adapters = {"lora_rank": 4} if stage.endswith("with lora") else {}
     shared = {"init_from": folder / "chat", "model": None, "max_seq_len": 96, "tokens_per_step": 5 * 96}
     return shared | {"optimizer": "adamw", "lr": 3e-3, "warmup_steps": 0, "steps": 2} | objective | adapters
+
+
+def tool_flags(folder):
+    """GRPO through the calculator, on the files of the `tool_files` fixture."""
+    folder = Path(folder)
+    task = {"data": folder / "prompts.jsonl", "init_from": folder / "run", "reward": "answer", "tools": "calculator"}
+    sizes = {"group_size": 4, "max_new_tokens": 70, "max_seq_len": 160, "tokens_per_step": 7 * 160}
+    return task | sizes | {"model": None, "optimizer": "adamw", "lr": 1e-4, "warmup_steps": 0, "steps": 2}

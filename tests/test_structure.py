@@ -14,8 +14,8 @@ PACKAGE = ROOT / "minimind_ds"
 # Lowest first. A part may import from itself and from lower lines.
 LAYERS = [
     ["errors", "interrupts", "terminal"],
-    ["files", "hub", "worker"],
-    ["run_files"],
+    ["files", "hub"],
+    ["run_files", "worker"],
     ["config"],
     ["data", "model", "runtime"],
     ["inference", "rewards"],

@@ -42,7 +42,7 @@ def run(flags: Flags) -> int:
     if run_training(settings).status == "paused":
         return Paused.exit_status
     if launch_env.local_rank() == 0 and (flags.out / "model").is_dir():
-        from minimind_ds.inference.generator import Sampling
+        from minimind_ds.config.sampling import Sampling
         from minimind_ds.inference.loaded_model import LoadedModel
 
         model, sampling = LoadedModel(str(flags.out)), Sampling(max_new_tokens=60, temperature=0.6)

@@ -2,37 +2,111 @@
 
 from __future__ import annotations
 
+import textwrap
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
 from pydantic import Field, PositiveInt, model_validator
-from tyro.conf import Positional
 
-from minimind_ds.commands.output import JsonFlag, note, print_json, print_table, warn
-from minimind_ds.config.settings import CacheSettings
+from minimind_ds.commands.output import JsonFlag, note, print_json, print_table, transcript, warn
+from minimind_ds.config.replies import ReplySettings
+from minimind_ds.config.sampling import Sampling
+from minimind_ds.config.settings import CacheSettings, flag_name
+from minimind_ds.terminal import printable
 
 
-class Flags(CacheSettings):
-    """A model's loss, perplexity and bits per byte on some data; its accuracy on pairs; or its benchmark scores."""
+class Flags(ReplySettings, CacheSettings):
+    """Judge a model: by the reward of its replies, by its loss on some data, or by benchmark tasks."""
 
-    model: Positional[str]
-    """A run folder, checkpoint, model folder, hub name or upstream .pth."""
     data: list[str] = Field(default_factory=list)
-    """Files, folders, globs, or one prepared store."""
+    """Files, folders or globs: prompts with --reward, and else anything that `train` reads, or a prepared store."""
+    against: str | None = None
+    """With --reward: a second model, to tell whether the first one's reward differs from it by more than noise."""
     tasks: list[str] = Field(default_factory=list)
     """In place of --data: tasks of lm-evaluation-harness, or files of multiple-choice questions or minimal pairs."""
-    tokenizer: str | None = None
-    """For a .pth, which comes with none."""
     max_seq_len: PositiveInt | None = None
-    """Positions in a row. Default: what the model was trained with."""
+    """For a loss: positions in a row. Default: what the model was trained with."""
     reference: str | None = None
     """For pairs: the model that rewards are relative to. Default: the one that DPO or LoRA started from."""
     as_json: JsonFlag = False
 
+    @property
+    def models(self) -> list[str]:
+        return [self.model, *filter(None, [self.against])]
+
     @model_validator(mode="after")
-    def _data_or_tasks(self) -> Flags:
+    def _one_mode(self) -> Flags:
         if bool(self.data) == bool(self.tasks):
             raise ValueError("give either --data or --tasks")
-        if self.tasks and (self.reference or self.max_seq_len):
-            raise ValueError("--reference and --max-seq-len are for --data, not --tasks")
+        if self.tasks and (self.reference or self.max_seq_len or self.reward):
+            raise ValueError("--reference, --max-seq-len and --reward are for --data, not --tasks")
+        for_replies = (
+            ReplySettings.model_fields.keys() - CacheSettings.model_fields.keys() - {"model", "data", "tokenizer"}
+        )
+        of_other_mode = ["reference", "max_seq_len"] if self.reward else ["against", *sorted(for_replies)]
+        for name in filter(self.is_changed, of_other_mode):
+            raise ValueError(f"{flag_name(name)} has no effect {'with' if self.reward else 'without'} --reward")
         return self
+
+
+def _judge_replies(flags: Flags) -> int:
+    from minimind_ds.tools.answering.answerer import Answerer, joined_ranks
+    from minimind_ds.tools.answering.progress import watched
+    from minimind_ds.tools.answering.scorecard import Scorecard
+
+    # Several samples are drawn as GRPO draws them, so that its held-out reward can be measured again.
+    defaults = Sampling(temperature=0.0 if flags.samples == 1 else 1.0, top_k=0, top_p=1.0)
+    with joined_ranks() as ranks, ExitStack() as cleanup:
+        say = note if ranks.is_leader else lambda message: None
+        answerer = ranks.run_on_all(
+            lambda: Answerer(flags, defaults, ranks, lambda text: say(f"warning: {text}"), cleanup)
+        )
+        files = ranks.run_on_all(answerer.prompt_files)
+        cards = []
+        for name in flags.models:
+            responder, _ = ranks.run_on_all(partial(answerer.open_model, name))
+            answers = watched(answerer.answers(responder, files), files.count, 0, say, ranks.is_leader)
+            cards.append(Scorecard(answers, bool(flags.tools)))
+    if not ranks.is_leader:
+        return 0
+    figures = cards[0].figures() | (cards[0].against(cards[1]) if flags.against else {})
+    if failed := sum(card.failed for card in cards):
+        warn(f"{failed:,} prompts got no reply, and the figures leave them out")
+    if flags.as_json:
+        print_json(figures)
+    else:
+        _print_judgement(flags, figures)
+    return 0
+
+
+def _print_judgement(flags: Flags, figures: dict[str, Any]) -> None:
+    def with_interval(key: str, style: str) -> str:
+        low, high = figures[f"{key}_interval"]
+        return f"{figures[key]:{style}}  (95% interval {low:{style}} to {high:{style}})"
+
+    for wrong in figures["wrong_replies"]:
+        expected = f", expected {', '.join(wrong['expected'])}" if wrong["expected"] else ""
+        print(printable(f"prompt {wrong['prompt_index']}: {wrong['prompt']}"))
+        print(textwrap.indent(transcript(wrong["messages"]), "  | ", lambda line: True))
+        print(printable(f"  reward {wrong['reward']:.3g}{expected[:200]}\n"))
+    rows = [("prompts", f"{figures['prompts']:,}"), ("reward", with_interval("reward", ".3f"))]
+    if len(flags.reward) > 1:
+        rows += [(f"  {name}", f"{value:.3f}") for name, value in figures["rewards"].items()]
+    if flags.samples > 1:
+        rows.append((f"pass@{flags.samples}", with_interval("pass_at_k", ".1%")))
+    rows.append(("tokens a reply", f"{figures['reply_tokens']:.1f}"))
+    rows += [("cut off", f"{figures['cut_share']:.1%}"), ("looping", f"{figures['loop_share']:.1%}")]
+    if flags.tools:
+        rows.append(
+            ("tool calls", f"{figures['tool_calls']:.2f} a reply, of which {figures['tool_error_share']:.1%} failed")
+        )
+    if flags.against:
+        low, high = figures["difference_interval"]
+        verdict = "better" if low > 0 else "worse" if high < 0 else "within the noise"
+        rows.append(("against", f"{figures['against_reward']:.3f}  {flags.against}"))
+        rows.append(("difference", f"{with_interval('difference', '+.3f')}: {verdict}"))
+    print_table(rows)
 
 
 def _print_scores(flags: Flags) -> None:
@@ -55,6 +129,8 @@ def _print_scores(flags: Flags) -> None:
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
+    if flags.reward:
+        return _judge_replies(flags)
     if flags.tasks:
         _print_scores(flags)
         return 0

@@ -3,38 +3,60 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveInt
-from tyro.conf import Positional
+from pydantic import model_validator
 
-from minimind_ds.commands.output import note, warn
-from minimind_ds.config.settings import Settings
+from minimind_ds.commands.output import JsonFlag, note, print_json, transcript, warn
+from minimind_ds.config.replies import ReplySettings, is_server
+from minimind_ds.config.sampling import Sampling
+from minimind_ds.config.settings import flag_name
+from minimind_ds.data.read.documents import Conversation, Message
+from minimind_ds.errors import RunError
 from minimind_ds.terminal import printable
 
+FOR_FILES = ("samples", "reward", "keep", "min_reward", "as_json")
 
-class Flags(Settings):
-    """Continue a text, or chat."""
 
-    model: Positional[str]
-    """A run folder, checkpoint, model folder, hub name or upstream .pth."""
+class Flags(ReplySettings):
+    """Continue a text, chat, or answer every prompt of a file."""
+
     prompt: str | None = None
     """The text to continue or, with --chat, one question to answer."""
     chat: bool = False
     """Use the chat template. Without --prompt, read questions until the end of input; /clear forgets them."""
     system: str | None = None
     """A system message for --chat."""
-    tokenizer: str | None = None
-    """For a .pth, which comes with none."""
-    max_new_tokens: PositiveInt = 256
-    temperature: NonNegativeFloat = 0.8
-    """0 always takes the likeliest token."""
-    top_k: NonNegativeInt = 50
-    """Sample among this many tokens; 0 is all."""
-    top_p: float = Field(default=0.95, gt=0, le=1)
-    """Sample among the likeliest tokens that add up to this."""
-    seed: int | None = Field(default=None, ge=0, lt=2**63)
-    """Makes the sampling repeatable."""
+    out: Path | None = None
+    """With --data: the .jsonl file that gets the conversations. The same command again goes on where it stopped."""
+    keep: Literal["all", "best", "pairs"] = "all"
+    """Every sample; each prompt's best by --reward; or its best against its worst, as preference pairs."""
+    min_reward: float | None = None
+    """Keep only the replies, or the pairs' chosen replies, that earn at least this."""
+    as_json: JsonFlag = False
+
+    @property
+    def reads_prompts(self) -> bool:
+        return True
+
+    @model_validator(mode="after")
+    def _one_mode(self) -> Flags:
+        if bool(self.data) != bool(self.out):
+            raise ValueError("--data and --out go together: the replies to a file's prompts are written to a file")
+        of_other_mode = ("prompt", "system") if self.data else FOR_FILES
+        for name in filter(self.is_changed, of_other_mode):
+            flag = "--json" if name == "as_json" else flag_name(name)
+            raise ValueError(f"{flag} has no effect {'with' if self.data else 'without'} --data")
+        if (self.keep != "all" or self.min_reward is not None) and not self.reward:
+            raise ValueError("--keep and --min-reward choose among the replies by their --reward; name one")
+        if self.keep == "pairs" and self.samples < 2:
+            raise ValueError("--keep pairs needs several replies to each prompt; give --samples 4, for instance")
+        if self.out and self.out.suffix.lower() not in (".jsonl", ".ndjson"):
+            raise ValueError(f"--out {self.out} must end in .jsonl")
+        return self
 
 
 def _print_stream(parts: Iterator[str]) -> str:
@@ -62,29 +84,84 @@ def _questions() -> Iterator[str]:
             return
 
 
-def run(flags: Flags) -> int:
-    """Do the command, and return its exit status."""
-    from minimind_ds.inference.generator import Sampling
-    from minimind_ds.inference.loaded_model import LoadedModel
-
-    model = LoadedModel(flags.model, flags.tokenizer, warn)
-    sampling = Sampling(flags.max_new_tokens, flags.temperature, flags.top_k, flags.top_p)
-    prompt = _valid_unicode(flags.prompt or "")
-    trained_on = model.saved.trained_on
-    if trained_on and trained_on.uses_chat_template != flags.chat:
-        note("note: this model was not fine-tuned to chat" if flags.chat else "note: this model is meant for --chat")
-    if not flags.chat:
-        if flags.system:
-            warn("--system has no effect without --chat")
-        print(printable(prompt), end="")
-        _print_stream(model.continue_text(prompt, sampling, flags.seed))
-        return 0
+def _chat(flags: Flags, reply: Callable[[list[Message]], list[Message]]) -> None:
+    """`reply` prints the model's turns, and returns them."""
     opening = [{"role": "system", "content": _valid_unicode(flags.system)}] if flags.system else []
     messages = list(opening)
-    for question in [prompt] if prompt else _questions():
+    for question in [_valid_unicode(flags.prompt)] if flags.prompt else _questions():
         if question == "/clear":
             messages = list(opening)
             continue
         messages.append({"role": "user", "content": question})
-        messages.append({"role": "assistant", "content": _print_stream(model.reply(messages, sampling, flags.seed))})
+        messages += reply(messages)
+
+
+def _chat_in_episodes(flags: Flags) -> None:
+    """With tools or a server, each reply is printed once it is whole."""
+    from minimind_ds.inference.episode import Request
+    from minimind_ds.tools.answering.answerer import Answerer, Ranks
+
+    with ExitStack() as cleanup:
+        answerer = Answerer(flags, Sampling(), Ranks(), warn, cleanup)
+        responder, _ = answerer.open_model(flags.model)
+        tools = answerer.toolbox.schemas if answerer.toolbox else None
+
+        def reply(messages: list[Message]) -> list[Message]:
+            [(_, episode)] = responder.episodes([Request(Conversation(messages, tools), flags.seed)])
+            if episode.failure:
+                raise RunError(f"no reply: {episode.failure}")
+            print(transcript(episode.messages), flush=True)
+            if episode.is_cut:
+                note("note: --max-new-tokens or --max-turns cut this reply off")
+            return episode.messages
+
+        _chat(flags, reply)
+
+
+def _stream(flags: Flags) -> None:
+    from minimind_ds.inference.loaded_model import LoadedModel
+
+    model = LoadedModel(flags.model, flags.tokenizer, warn, flags.thinking)
+    sampling = flags.sampling(Sampling(), flags.model)
+    trained_on = model.saved.trained_on
+    if trained_on and trained_on.uses_chat_template != flags.chat:
+        note("note: this model was not fine-tuned to chat" if flags.chat else "note: this model is meant for --chat")
+    if flags.chat:
+        _chat(
+            flags,
+            lambda said: [{"role": "assistant", "content": _print_stream(model.reply(said, sampling, flags.seed))}],
+        )
+        return
+    for name in filter(flags.is_changed, ("system", "thinking")):
+        warn(f"{flag_name(name)} has no effect without --chat")
+    prompt = _valid_unicode(flags.prompt or "")
+    print(printable(prompt), end="")
+    _print_stream(model.continue_text(prompt, sampling, flags.seed))
+
+
+def _answer_files(flags: Flags, out: Path) -> int:
+    from minimind_ds.tools.answering.bulk import write_replies
+
+    summary = write_replies(flags, out, flags.keep, flags.min_reward, note)
+    if summary is None:  # on another rank than the first
+        return 0
+    if flags.as_json:
+        print_json(summary)
+    else:
+        print(printable(f"{out} has {summary['lines']:,} lines, from {summary['prompts']:,} prompts"))
+    if failed := summary["failed_prompts"]:
+        warn(f"{len(failed):,} prompts got no reply, such as prompt {failed[0]}. The same command tries them again.")
+    elif not summary["lines"]:
+        warn("no reply was kept. Read some with --keep all, or raise --samples or --max-new-tokens.")
+    return int(bool(failed))
+
+
+def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
+    if flags.out:
+        return _answer_files(flags, flags.out.expanduser())
+    if flags.tools or is_server(flags.model):
+        _chat_in_episodes(flags)
+    else:
+        _stream(flags)
     return 0

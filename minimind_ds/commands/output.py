@@ -44,3 +44,16 @@ def print_table(rows: Sequence[Sequence[Any]]) -> None:
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     for row in cells:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+
+
+def transcript(messages: Sequence[dict[str, Any]]) -> str:
+    """An episode's turns, for people to read."""
+    lines = []
+    for message in messages:
+        if message.get("reasoning_content"):
+            lines.append(f"<think>{message['reasoning_content']}</think>")
+        if message["content"] or not message.get("tool_calls"):
+            lines.append(f"[result] {message['content']}" if message["role"] == "tool" else message["content"])
+        for function in (call["function"] for call in message.get("tool_calls", [])):
+            lines.append(f"[call] {function['name']} {json.dumps(function['arguments'], ensure_ascii=False)}")
+    return printable("\n".join(lines))

@@ -105,7 +105,11 @@ def _flags_in(arguments: list[str]) -> list[str]:
 
 def _refuse_unknown_flag(model: type[BaseModel], arguments: list[str]) -> None:
     known = [_flag_of(name) for name in model.model_fields]
-    known += [flag_name(f"no_{name}") for name, info in model.model_fields.items() if info.default is True]
+    known += [
+        flag_name(f"no_{name}")
+        for name, info in model.model_fields.items()
+        if info.default is True or info.annotation == bool | None
+    ]
     for flag in _flags_in(arguments):
         if flag not in known:
             hint = f"; did you mean {OTHER_NAMES[flag]}?" if OTHER_NAMES.get(flag) in known else suggestion(flag, known)

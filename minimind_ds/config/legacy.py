@@ -13,11 +13,16 @@ class Rules(NamedTuple):
     keeps_row_length: bool = True  # of the model of --init-from
     fits_micro_batch: bool = True  # unasked. A run that keeps its micro-batch keeps its very bits
     has_polar_rounds: bool = True  # else Muon has Jordan's five equal rounds
+    seeds_by_content: bool = True  # else a sampled reply's seed goes by its prompt's place in the data
+    reserves_tool_words: bool = True  # in a tokenizer that is trained
 
 
-EARLIER = {1: Rules(False, False, False, False, False), 2: Rules(has_polar_rounds=False)}
+SECOND = Rules(has_polar_rounds=False, seeds_by_content=False, reserves_tool_words=False)
+FIRST = SECOND._replace(
+    scales_pretraining=False, knows_continued_pretraining=False, keeps_row_length=False, fits_micro_batch=False
+)
 
 
 def rules_of(recipe_version: int | None) -> Rules:
     """None is today's version."""
-    return EARLIER.get(recipe_version or 0, Rules())
+    return {1: FIRST, 2: SECOND}.get(recipe_version or 0, Rules())

@@ -23,7 +23,7 @@ from pydantic import (
 from minimind_ds.config.field_template import field_names
 from minimind_ds.config.lora import Projection
 from minimind_ds.config.settings_file import flags_of_run, read_flags
-from minimind_ds.config.units import Count, CountOrAuto, Memory, Seconds, Weights
+from minimind_ds.config.units import Count, CountOrAuto, Memory, Seconds, Weights, parse_weights
 from minimind_ds.run_files import RUN
 
 Batching = Literal["packed", "bucketed", "padded"]
@@ -39,7 +39,7 @@ WAYS_TO_READ = ("text_field", "text_template", "prompt_template")
 DEPENDENTS = {
     "lora_rank": ("lora_alpha", "lora_targets"),
     "teacher": ("distill_weight", "distill_temperature"),
-    "reward": ("group_size", "max_new_tokens", "temperature", "kl_weight"),
+    "reward": ("group_size", "max_new_tokens", "temperature", "kl_weight", "thinking", "tools"),
 }
 
 
@@ -64,6 +64,10 @@ class Settings(BaseModel):
     """The base of every command's flags. A field's docstring is its help."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+
+    def is_changed(self, name: str) -> bool:
+        """Whether that setting is not at its default."""
+        return bool(getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True))
 
 
 class ReadSettings(Settings):
@@ -109,12 +113,17 @@ class ReadSettings(Settings):
     @model_validator(mode="after")
     def _one_way_to_read(self) -> ReadSettings:
         # For prompts, each is of use alone: one builds the question, the other the right answer.
-        if (self.prompt_template is None) != (self.reply_template is None) and not getattr(self, "reward", None):
+        if (self.prompt_template is None) != (self.reply_template is None) and not self.reads_prompts:
             raise ValueError("--prompt-template and --reply-template go together")
         ways = [flag_name(name) for name in WAYS_TO_READ if getattr(self, name)]
         if len(ways) > 1:
             raise ValueError(f"{' and '.join(ways)} both say what to read; give one of them")
         return self
+
+    @property
+    def reads_prompts(self) -> bool:
+        """Whether the records await their replies."""
+        return bool(getattr(self, "reward", None))
 
     @property
     def named_fields(self) -> list[str]:
@@ -134,7 +143,36 @@ class CacheSettings(ReadSettings):
     """Where token stores are kept. Default: ~/.cache/minimind-ds."""
 
 
-class MethodSettings(Settings):
+class EpisodeSettings(Settings):
+    """How a prompt is answered and how that is judged, in `train`, `generate` and `eval` alike."""
+
+    reward: Names = Field(default_factory=list)
+    """What a reply is worth, as the sum of these: answer, think, no-repetition, length:MIN-MAX, FILE.py:FUNCTION."""
+    reward_weights: Annotated[list[float], BeforeValidator(parse_weights)] = Field(default_factory=list)
+    """One for each --reward. Default: 1 each."""
+    tools: Names = Field(default_factory=list)
+    """What the model may call: calculator, FILE.py:FUNCTION, or FILE.py for all of its public functions."""
+    max_turns: Annotated[int, Field(ge=1, le=100)] | None = None
+    """With --tools: the most turns that the model takes, its final answer included. Default: 4."""
+    tool_timeout: Seconds | None = None
+    """A tool that takes longer gives the model an error. Default: 10s."""
+    thinking: bool | None = None
+    """Set the chat template's switch for thoughts. Default: as the template has it."""
+
+    @model_validator(mode="after")
+    def _all_have_an_effect(self) -> EpisodeSettings:
+        if self.reward_weights and len(self.reward_weights) != len(self.reward):
+            raise ValueError(
+                f"--reward has {len(self.reward)} entries and --reward-weights {len(self.reward_weights)}. "
+                "Give one weight for each reward."
+            )
+        for name in ("max_turns", "tool_timeout"):
+            if getattr(self, name) and not self.tools:
+                raise ValueError(f"{flag_name(name)} has no effect without --tools")
+        return self
+
+
+class MethodSettings(EpisodeSettings):
     """LoRA, and the objectives other than next-token prediction. Each objective has its own defaults."""
 
     lora_rank: Annotated[int, Field(ge=1, le=1024)] | None = None

@@ -42,9 +42,8 @@ def read_flags(path: Path, known: Mapping[str, FieldInfo]) -> Flags:
             raise InputError(f"{path}: there is no setting {name}{suggestion(name, set(known) - {'settings'})}")
         if any(isinstance(item, dict | list) for item in (value if type(value) is list else [value])):
             raise InputError(f"{path}: {name} must be one value, or a list of them")
-        if (isinstance(value, bool) or str(value).lower() in ("true", "false", "yes")) and known[
-            name
-        ].annotation is not bool:
+        is_switch = known[name].annotation in (bool, bool | None)
+        if (isinstance(value, bool) or str(value).lower() in ("true", "false", "yes")) and not is_switch:
             raise InputError(f"{path}: {name} takes a value, not true or false")
     return {name: value for name, value in pairs if value is not None}
 
@@ -113,11 +112,10 @@ def flags_of_run(folder: Path, known: Collection[str]) -> Flags:
         is_preset = name == "model" and not _is_config(Path(run.get("directory", ""), flags.get(name) or ""))
         if flags.get(name) and "directory" in run and not is_preset:
             flags[name] = _seen_from(Path(run["directory"]), flags[name])
-    if "directory" in run and flags.get("reward"):
-        flags["reward"] = [
-            str(Path(run["directory"], one)) if _has_file(Path(run["directory"]), one) else one
-            for one in flags["reward"]
-        ]
+    for name in ("reward", "tools"):
+        if "directory" in run and flags.get(name):
+            directory = Path(run["directory"])
+            flags[name] = [str(directory / one) if _has_file(directory, one) else one for one in flags[name]]
     return {name: value for name, value in flags.items() if value is not None}
 
 
@@ -125,9 +123,9 @@ def _is_config(path: Path) -> bool:
     return path.is_file() or (path / "config.json").is_file()
 
 
-def _has_file(directory: Path, reward: str) -> bool:
-    """A user's own reward is FILE.py:FUNCTION."""
-    return (directory / reward.rpartition(":")[0]).is_file()
+def _has_file(directory: Path, name: str) -> bool:
+    """A user's own reward or tool is FILE.py:FUNCTION, or FILE.py."""
+    return (directory / (name if name.endswith(".py") else name.rpartition(":")[0])).is_file()
 
 
 def _seen_from(directory: Path, name: Any) -> Any:

@@ -158,7 +158,11 @@ def _add_tokenizer(writer: Any, tokenizer: Tokenizer, vocab_size: int, is_chat: 
         writer.add_token_merges([" ".join(pair) for pair in merges])
     else:
         _add_sentencepiece(writer, spec, tokens, merges)
-        tokens = [token.replace(" ", "▁") for token in tokens]
+        # llama.cpp looks for an added token in the text as it stands, before it marks the spaces.
+        tokens = [
+            token if kind == kinds.USER_DEFINED else token.replace(" ", "▁")
+            for token, kind in zip(tokens, types, strict=True)
+        ]
     writer.add_token_list(tokens)
     writer.add_token_types(types)
     writer.add_bos_token_id(tokenizer.bos_id)

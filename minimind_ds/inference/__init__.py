@@ -1,1 +1,1 @@
-"""A model in use: loading it with its tokenizer, and generating text."""
+"""A model in use: sampling -> decoding (the cache and the batch) -> episodes (turns and tool calls)."""

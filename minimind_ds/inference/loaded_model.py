@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import cached_property
 
+import torch
+
+from minimind_ds.config.sampling import Sampling
 from minimind_ds.data.read.documents import Message
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.inference.generator import Prompt, Sampling, continuation
+from minimind_ds.inference.decoding import Decoder
 from minimind_ds.model.folder import SavedModel, open_model
 from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.runtime import device as devices
@@ -45,21 +49,30 @@ class LoadedModel:
     """A model in fp32 on the first GPU, or on the CPU."""
 
     def __init__(
-        self, name: str, tokenizer: str | None = None, warn: Callable[[str], None] = lambda text: None
+        self,
+        name: str,
+        tokenizer: str | None = None,
+        warn: Callable[[str], None] = lambda text: None,
+        thinking: bool | None = None,
+        device: torch.device | None = None,
     ) -> None:
         self._warn = warn
+        self._thinking = thinking
         self.saved, self.tokenizer = open_with_tokenizer(name, tokenizer, warn)
-        self.model = Transformer(self.saved.shape, self.saved.weights(), devices.pick())
+        self.model = Transformer(self.saved.shape, self.saved.weights(), device or devices.pick())
         self.model.use(ComputePath(chunked_head=True))
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.tokenizer)
+        return ChatFormat(self.tokenizer, self._thinking)
+
+    def decoder(self, sampling: Sampling, stop_ids: list[int]) -> Decoder:
+        return Decoder(self.model, sampling, stop_ids, self.tokenizer.size, warn=self._warn)
 
     def continue_text(self, prompt: str, sampling: Sampling, seed: int | None = None) -> Iterator[str]:
         """What follows `prompt`, as it is generated."""
         tokens = [self.tokenizer.bos_id, *self.tokenizer.encode(prompt)]
-        return self._stream(Prompt(tokens, seed), sampling, self.tokenizer.stop_ids)
+        return self._stream(tokens, seed, sampling, self.tokenizer.stop_ids)
 
     def reply(self, messages: list[Message], sampling: Sampling, seed: int | None = None) -> Iterator[str]:
         """The oldest exchanges are forgotten when the conversation outgrows the rows that the model was trained on."""
@@ -68,21 +81,21 @@ class LoadedModel:
         turns = [message for message in messages if message["role"] != "system"]
         while len(tokens := self.chat.prompt_ids(system + turns)) > limit * 3 // 4 and len(turns) > 2:
             turns = turns[2:]
-        return self._stream(Prompt(tokens, seed), sampling, self.chat.stop_ids)
+        return itertools.chain([self.chat.opened_thought], self._stream(tokens, seed, sampling, self.chat.stop_ids))
 
-    def _stream(self, prompt: Prompt, sampling: Sampling, stop_ids: list[int]) -> Iterator[str]:
-        if len(prompt.tokens) + sampling.max_new_tokens > self.saved.shape.max_positions:
+    def _stream(self, prompt: list[int], seed: int | None, sampling: Sampling, stop_ids: list[int]) -> Iterator[str]:
+        if len(prompt) + sampling.max_new_tokens > self.saved.shape.max_positions:
             raise InputError(
-                f"{len(prompt.tokens):,} tokens of prompt and --max-new-tokens {sampling.max_new_tokens:,} are over "
+                f"{len(prompt):,} tokens of prompt and --max-new-tokens {sampling.max_new_tokens:,} are over "
                 f"the model's {self.saved.shape.max_positions:,} positions"
             )
-        return self.tokenizer.decode_stream(self._tokens(prompt, sampling, stop_ids))
+        return self.tokenizer.decode_stream(self._tokens(prompt, seed, sampling, stop_ids))
 
-    def _tokens(self, prompt: Prompt, sampling: Sampling, stop_ids: list[int]) -> Iterator[int]:
+    def _tokens(self, prompt: list[int], seed: int | None, sampling: Sampling, stop_ids: list[int]) -> Iterator[int]:
         """It warns once the text has really grown past the trained length."""
         warning = None
-        tokens = continuation(self.model, prompt, sampling, stop_ids, self.tokenizer.size)
-        for positions, token in enumerate(tokens, len(prompt.tokens)):
+        tokens = self.decoder(sampling, stop_ids).continuation(prompt, seed)
+        for positions, token in enumerate(tokens, len(prompt)):
             if not warning and (warning := self.saved.length_warning(positions)):
                 self._warn(warning)
             yield token

@@ -264,7 +264,7 @@ def _prompts(
 ) -> Data:
     length = _row_length(settings, ["prompts"], start, saved, at_least=2 * budget.tokens)
     longest = max(0, length - budget.tokens + 1)  # a reply's last token is a target, and no input
-    read = read_prompt_files(source_files(settings, cache)[0], settings, cache, start.tokenizer, longest)
+    read = read_prompt_files(source_files(settings, cache)[0], settings, cache, start.tokenizer, budget, longest)
     counts = Counter(tokens.tobytes() for _, tokens in read.prompts)
 
     def occurrences_of(prompts: list[TokenisedPrompt]) -> NDArray[np.int64]:
@@ -272,7 +272,7 @@ def _prompts(
 
     train = read.prompts
     if settings.valid:
-        given = read_prompt_files(settings.valid, settings, cache, start.tokenizer, longest)
+        given = read_prompt_files(settings.valid, settings, cache, start.tokenizer, budget, longest)
         held_out = given.prompts
         held.notes += given.notes
         held.warn_of_leak("of --valid", occurrences_of(held_out) > 0)
@@ -288,8 +288,10 @@ def _prompts(
         places = set(chosen.tolist())
         held_out = [prompt for place, prompt in enumerate(train) if place in places]
         train = [prompt for place, prompt in enumerate(train) if place not in places]
-    valid = Prompts(held_out, length, *budget) if held_out else None
-    source = Source("--data", 1.0, Prompts(train, length, *budget), None, len(read.prompts) - len(train))
+    valid = Prompts(held_out, length, budget.replies, budget.tokens) if held_out else None
+    source = Source(
+        "--data", 1.0, Prompts(train, length, budget.replies, budget.tokens), None, len(read.prompts) - len(train)
+    )
     notes = read.notes + held.notes + ([] if valid else [NOTHING_HELD_OUT])
     return Data([source], valid, notes, read.remarks + held.remarks, read.not_trained, held.order, held.chosen)
 

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+from contextlib import closing
 from typing import Any, NamedTuple
 
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.read.corpus import Corpus
-from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.sample.prompts import TokenisedPrompt, read_prompts
+from minimind_ds.data.sample.prompts import TokenisedPrompt, tokenised
 from minimind_ds.data.store.cache import Cache, prepared_store_path
+from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.rewards.built_in import ANSWER_COLUMNS, expected_answers
-
-NO_ANSWER = (
-    f"--reward answer needs the right answer in one of the fields {', '.join(ANSWER_COLUMNS)}, and a blank or a "
-    "placeholder is none. For another field, pass --reply-template '{FIELD}'"
-)
+from minimind_ds.inference.tool_calls import require_tool_template
+from minimind_ds.inference.toolbox import Toolbox
+from minimind_ds.objectives.objective import ReplyBudget
+from minimind_ds.rewards.prompts import usable_prompts
 
 
 class PromptFiles(NamedTuple):
@@ -29,19 +28,18 @@ class PromptFiles(NamedTuple):
 
 
 def read_prompt_files(
-    names: list[str], settings: JobSettings, cache: Cache, tokenizer: Tokenizer, longest: int
+    names: list[str], settings: JobSettings, cache: Cache, tokenizer: Tokenizer, budget: ReplyBudget, longest: int
 ) -> PromptFiles:
     """A prompt of more than `longest` tokens is dropped, since a part of it would ask something else."""
     if store := prepared_store_path(names):
         raise InputError(f"{store} is a prepared store, and --reward needs the records' fields. Pass the raw files.")
     corpus = Corpus(names, settings, cache.on_progress, max(2, cache.reader_version), as_prompts=True)
-    usable = []
-    for record, tokens in read_prompts(corpus, tokenizer):
-        # A run that began when a blank passed for an answer must resume on the same prompts.
-        if "answer" in settings.reward and not expected_answers(record.columns, takes_blanks=corpus.reader_version < 3):
-            corpus.reject(record.place, BadRecord(NO_ANSWER))
-        else:
-            usable.append((record, tokens))
+    chat, schemas = ChatFormat(tokenizer, budget.thinking), []
+    if budget.tools:
+        require_tool_template(chat)
+        with closing(Toolbox(budget.tools, should_stop=cache.on_progress)) as toolbox:
+            schemas = toolbox.schemas
+    usable = tokenised(usable_prompts(corpus, settings.reward, schemas, "reading"), corpus, chat)
     if not usable:
         raise corpus.empty_error()
     fitting = [prompt for prompt in usable if len(prompt[1]) <= longest]

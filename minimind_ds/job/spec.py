@@ -10,6 +10,7 @@ from functools import partial
 import torch
 
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
+from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import JobSettings, TrainSettings
 from minimind_ds.config.stages import stage_of
 from minimind_ds.data.sample.sampler import RowOrder
@@ -116,6 +117,7 @@ class RunSpec:
             tokenizer=start.tokenizer,
             frozen=frozen,
             seed=self.sampler.seed,
+            rules=rules_of(job.schedule.recipe.version),
             precision=job.precision,
             total_steps=job.schedule.total_steps,
             cache_bytes=job.footprint.rollout_bytes(self.memory_limit),

@@ -109,7 +109,7 @@ class RunState(BaseModel):
         if current.valid_fingerprint != self.valid_fingerprint:
             changes.append("other held-out data, so the best loss starts anew")
         if self._rewards_changed(current):
-            changes.append("a reward's file was edited, so the best reward starts anew")
+            changes.append("a reward's or a tool's file was edited, so the best reward starts anew")
         return changes
 
     def resumed_with(self, current: RunState) -> RunState:

@@ -23,6 +23,7 @@ from minimind_ds.model.layers import (
     Embedding,
     FusedBias,
     FusedLinear,
+    Layer,
     Linear,
     RMSNorm,
     Weights,
@@ -188,12 +189,32 @@ class Transformer(nn.Module):
             routings += routed
         return self._run_norm(self.model.norm, self._marked(x)), routings
 
-    def with_kernels(self, inputs: Tensor, positions: Tensor, kernels: Sequence[Kernel]) -> Tensor:
-        """As `forward`, uncompiled and with an attention kernel for each layer, such as one that keeps a cache."""
+    def with_kernels(
+        self, inputs: Tensor, positions: Tensor, kernels: Sequence[Kernel], only_attention: bool = False
+    ) -> Tensor:
+        """As `forward`, uncompiled and with an attention kernel for each layer, such as one that keeps a cache.
+
+        With `only_attention`, which is all that filling a cache needs, it ends after the last layer's attention.
+        """
         x, rotation = self._embed(inputs, positions)
         for block, kernel in zip(self.model.layers, kernels, strict=True):
+            assert isinstance(block, Block)
+            if only_attention and kernel is kernels[-1]:
+                return block.self_attn(block.input_layernorm(x), rotation, DocumentBounds(positions), kernel)
             x, _ = block(x, rotation, DocumentBounds(positions), kernel)
         return self.model.norm(x)
+
+    def for_decoding(self, dtype: torch.dtype) -> Transformer:
+        """A copy whose matrices are in `dtype` already. Autocast would cast them anew for each token."""
+        if dtype == torch.float32:
+            return self
+        copy = Transformer(self.shape, None, "meta", self.lora)
+        for own, theirs in zip(self.modules(), copy.modules(), strict=True):
+            if isinstance(own, Layer):
+                weight = own.weight.detach()
+                weight = weight.to(dtype) if own.role in ("matrices", "embeddings") else weight
+                theirs.weight = nn.Parameter(weight, requires_grad=False)
+        return copy
 
     def _marked(self, tensor: Tensor) -> Tensor:
         """Tell the compiler if rows and length will change, so that it compiles once for all of them."""

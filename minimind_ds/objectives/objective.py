@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from minimind_ds.config.kinds import Kind
+from minimind_ds.config.legacy import Rules
 from minimind_ds.config.precision import Precision
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
@@ -34,7 +35,9 @@ class ReplyBudget(NamedTuple):
     """How much an objective samples for each prompt."""
 
     replies: int
-    tokens: int  # in the longest reply
+    tokens: int  # in the longest reply, with any tools' results
+    tools: Sequence[str] = ()  # as --tools names them
+    thinking: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,7 @@ class RunContext:
     cluster: Cluster
     frozen: FrozenModel | None = None  # the teacher or the reference, if it has one
     seed: int = 0
+    rules: Rules = field(default_factory=Rules)  # of its recipe version
     precision: Precision = "fp32"
     total_steps: int = 1
     cache_bytes: int = 0  # the most that the keys and values of sampled replies may take
@@ -94,7 +98,9 @@ class Objective(ABC):
 
     def identity(self) -> dict[str, Any]:
         """What a resume may not change."""
-        return {name: value for name, value in self.options().items() if name not in self.inputs}
+        return {
+            name: value for name, value in self.options().items() if name not in self.inputs and value not in (None, [])
+        }
 
     def code_digest(self) -> str:
         """Of the user's files that it runs. By this a resumed run notices that one was edited."""
@@ -142,6 +148,10 @@ class Objective(ABC):
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """What an evaluation reports, from the sums over all `examples` divided by their denominators."""
         return means
+
+    def latest_sample(self) -> str | None:
+        """Something that it has just had the model write. With none, an evaluation has the model go on from a text."""
+        return None
 
     def describe(self) -> str:
         """For the first screen, after the stage's name."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,20 +11,24 @@ import numpy as np
 from torch import Tensor
 
 from minimind_ds.config.batch import IGNORE
+from minimind_ds.config.sampling import Sampling
 from minimind_ds.data.sample.collate import MicroBatch
-from minimind_ds.data.sample.examples import Examples, Segment
+from minimind_ds.data.sample.examples import SHOWN_PROMPT_TOKENS, Examples, Segment
 from minimind_ds.data.sample.prompts import Replies
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.data.tokenize.chat import ChatFormat
-from minimind_ds.inference.generator import Sampling
+from minimind_ds.inference.episode import DEFAULT_MAX_TURNS
+from minimind_ds.inference.toolbox import Toolbox
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
+from minimind_ds.objectives.groups import Group, GroupFigures
 from minimind_ds.objectives.log_probabilities import states_at_targets
 from minimind_ds.objectives.objective import LOSS, Figures, Objective, Policy, ReplyBudget, RunContext, Trouble
-from minimind_ds.objectives.rollouts import Group, Rollouts
+from minimind_ds.objectives.rollouts import Rollouts
 from minimind_ds.objectives.watch import Watch
-from minimind_ds.rewards.scoring import Rewards, digest_of_rewards
+from minimind_ds.rewards.scoring import Rewards
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
+from minimind_ds.worker import digest_of_files
 
 MIN_DEVIATION = 1e-4
 COLLAPSED_ENTROPY = 0.01  # nats a token
@@ -36,36 +40,20 @@ def advantages(rewards: list[float | None]) -> list[float]:
 
     A reply that no reward applies to is left out of the group, as in TRL.
     """
-    scored = _scored(rewards)
+    scored = [reward for reward in rewards if reward is not None]
     if len(scored) < 2:
         return [0.0] * len(rewards)
     mean, deviation = np.mean(scored), np.std(scored, ddof=1) + MIN_DEVIATION
     return [0.0 if reward is None else float((reward - mean) / deviation) for reward in rewards]
 
 
-def _scored(rewards: list[float | None]) -> list[float]:
-    return [reward for reward in rewards if reward is not None]
-
-
-def _figures(groups: list[Group]) -> dict[str, float]:
-    rewards = [reward for group in groups for reward in _scored(group.rewards)]
-    replies = [reply for group in groups for reply in group.replies]
-    logged = dict.fromkeys(name for group in groups for name in group.figures)
-    return {
-        "reward": float(np.mean(rewards or 0)),
-        "reward_deviation": float(np.std(rewards or 0)),
-        "reply_tokens": float(np.mean(list(map(len, replies)))),
-        "varied_groups": float(np.mean([len(set(_scored(group.rewards))) > 1 for group in groups])),
-        "unscored_share": 1 - len(rewards) / len(replies),
-        **{name: float(np.mean([one.figures[name] for one in groups if name in one.figures])) for name in logged},
-    }
-
-
 def _segments(group: Group) -> list[Segment]:
+    """The targets are exactly the ids that the model chose, each turn's end included, and never a tool's result."""
     segments = []
-    for reply, advantage in zip(group.replies, advantages(group.rewards), strict=True):
-        targets = np.array([IGNORE] * (len(group.prompt) - 1) + reply)
-        segments.append(Segment(np.array(group.prompt + reply[:-1]), targets, weight=advantage))
+    for episode, advantage in zip(group.episodes, advantages(group.scores.totals), strict=True):
+        tokens = np.array(episode.prompt + episode.tokens)
+        targets = np.where([False] * len(episode.prompt) + episode.is_written, tokens, IGNORE)
+        segments.append(Segment(tokens[:-1], targets[1:], weight=advantage))
     return segments
 
 
@@ -78,10 +66,15 @@ class Reinforcement(Objective):
     max_new_tokens: int = 256
     temperature: float = 1.0
     kl_weight: float = 0.0
+    reward_weights: list[float] = field(default_factory=list)
+    thinking: bool | None = None
+    tools: list[str] = field(default_factory=list)
+    max_turns: int | None = None
+    tool_timeout: float | None = None
 
     name = "GRPO"
     data_kinds = ("prompts",)
-    inputs = ("reward",)
+    inputs = ("reward", "tools", "tool_timeout")
     # The loss stays near 0 however the model fares, and the entropy may rise or fall for good reasons.
     watch = Watch(
         "reward",
@@ -96,6 +89,10 @@ class Reinforcement(Objective):
         "reward": "Reward",
         "reply_tokens": "Tokens a reply",
         "varied_groups": "Groups whose rewards differ, %",
+        "tool_calls": "Tool calls a reply",
+        "tool_error_share": "Tool calls that failed, %",
+        "cut_share": "Replies that were cut off, %",
+        "loop_share": "Replies that loop, %",
         "entropy": "Entropy of the replies",
         "kl": "KL divergence",
     }
@@ -106,42 +103,61 @@ class Reinforcement(Objective):
 
     @property
     def reply_budget(self) -> ReplyBudget:
-        return ReplyBudget(self.group_size, self.max_new_tokens)
+        return ReplyBudget(self.group_size, self.max_new_tokens, self.tools, self.thinking)
 
     def identity(self) -> dict[str, Any]:
         """The files' folders may differ on another machine."""
-        return super().identity() | {"reward": [Path(name).name for name in self.reward]}
+        named = {"reward": self.reward, "tools": self.tools}
+        return super().identity() | {
+            flag: [Path(name).name for name in names] for flag, names in named.items() if names
+        }
 
     def code_digest(self) -> str:
-        return digest_of_rewards(self.reward)
+        return digest_of_files(reward=self.reward, tools=self.tools)
 
     def begin(self, run: RunContext) -> None:
         super().begin(run)
+        self._latest: list[Group] = []
         self._rollouts = Rollouts(
-            tokenizer=run.tokenizer,
-            stop_ids=ChatFormat(run.tokenizer).stop_ids,
-            rewards=Rewards(self.reward, run.should_stop),
-            group_size=self.group_size,
+            run,
+            ChatFormat(run.tokenizer, self.thinking),
             # With the unlikely tokens cut off, the replies would not be the policy's own.
-            sampling=Sampling(self.max_new_tokens, self.temperature, top_k=0, top_p=1.0),
-            seed=run.seed,
-            precision=run.precision,
-            cache_bytes=run.cache_bytes,
-            total_steps=run.total_steps,
-            cluster=run.cluster,
-            warn=run.warn,
-            should_stop=run.should_stop,
+            Sampling(self.max_new_tokens, self.temperature, top_k=0, top_p=1.0),
+            Rewards(self.reward, self.reward_weights, run.should_stop),
+            self.group_size,
+            Toolbox(self.tools, self.tool_timeout, run.should_stop) if self.tools else None,
+            self.max_turns or DEFAULT_MAX_TURNS,
+            run.cache_bytes,
         )
 
     def close(self) -> None:
-        self._rollouts.rewards.close()
+        self._rollouts.close()
 
     def prepare(self, step: Step, policy: Policy) -> Step:
-        groups = self._rollouts.for_step(step, policy())
-        replies = Replies([segment for group in groups for segment in _segments(group)], step.examples.max_seq_len)
-        return replace(
-            step, examples=replies, rows=replies.rows, targets=replies.targets, figures=_figures(groups), planned=step
-        )
+        model = policy()
+        self._latest = groups = self._rollouts.for_step(step, model)
+        episodes = [episode for group in groups for episode in group.episodes]
+        targets = sum(episode.reply_tokens for episode in episodes)
+        figures = GroupFigures(bool(self.tools), groups).means()
+        figures["entropy"] = -sum(episode.log_probability for episode in episodes) / targets
+        segments = [segment for group in groups for segment in _segments(group)]
+        if not self.frozen and not model.shape.experts:
+            # A reply with no advantage adds nothing to the gradient, so it only counts in the denominator.
+            segments = [segment for segment in segments if segment.weight] or segments[:1]
+        replies = Replies(segments, step.examples.max_seq_len)
+        return replace(step, examples=replies, rows=replies.rows, targets=targets, figures=figures, planned=step)
+
+    def latest_sample(self) -> str:
+        """The best and the worst episode of one prompt, whole."""
+        group = next((group for group in self._latest if len(set(group.rewards)) > 1), self._latest[0])
+        by_reward = dict(zip(group.scores.totals, group.episodes, strict=True))
+        decode = self._rollouts.chat.tokenizer.decode
+        parts = [decode(group.episodes[0].prompt[-SHOWN_PROMPT_TOKENS:])]
+        for reward in dict.fromkeys([max(group.rewards, default=None), min(group.rewards, default=None)]):
+            parts.append(
+                f"--- reward {reward if reward is None else round(reward, 3)}\n{decode(by_reward[reward].tokens)}"
+            )
+        return "\n".join(parts)
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         temperature = self.temperature  # the policy is the model as it was sampled
@@ -150,7 +166,7 @@ class Reinforcement(Objective):
         by_policy = model.lm_head.log_probabilities(states, batch.targets, temperature)
         # The replies come from this very policy, so the ratio is 1 and needs no clipping. Only its gradient matters.
         ratios = (by_policy - by_policy.detach()).exp() * (batch.targets != IGNORE)  # [targets]
-        sums = {LOSS: -(batch.sum_by_segment(ratios) * batch.segment_weights).sum(), "entropy": -by_policy.sum()}
+        sums = {LOSS: -(batch.sum_by_segment(ratios) * batch.segment_weights).sum()}
         if by_reference is not None:
             difference = by_reference - by_policy
             # Schulman's estimate, which is never negative. The ratio makes its gradient unbiased too, as in TRL.
@@ -163,13 +179,20 @@ class Reinforcement(Objective):
         return means | {LOSS: -means["reward"]}
 
     def describe(self) -> str:
-        return (
-            f", by GRPO for {' + '.join(self.reward)}: {self.group_size} replies a prompt, of up to "
-            f"{self.max_new_tokens} tokens, temperature {self.temperature:g}, KL weight {self.kl_weight:g}"
+        weights = [f"{weight:g} x " for weight in self.reward_weights] or [""] * len(self.reward)
+        rewards = " + ".join(weight + name for weight, name in zip(weights, self.reward, strict=True))
+        line = (
+            f", by GRPO for {rewards}: {self.group_size} replies a prompt, of up to {self.max_new_tokens} tokens, "
+            f"temperature {self.temperature:g}, KL weight {self.kl_weight:g}"
         )
+        turns = self.max_turns or DEFAULT_MAX_TURNS
+        return f"{line}\nwith the tools {' '.join(self.tools)}, in up to {turns} turns" if self.tools else line
 
     def headline(self, figures: Figures) -> list[str]:
-        return [f"reward {figures['reward']:.3f}", f"{figures['reply_tokens']:.0f} tokens a reply"]
+        parts = [f"reward {figures['reward']:.3f}", f"{figures['reply_tokens']:.0f} tokens a reply"]
+        if self.tools:
+            parts.append(f"{figures['tool_calls']:.2f} tool calls, of which {figures['tool_error_share']:.0%} failed")
+        return parts
 
     def describe_best(self, loss: float) -> str:
         return f"reward, {-loss:.3f}"

@@ -3,98 +3,72 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Callable
-from decimal import Decimal
 from functools import partial
 from typing import Any
 
 from minimind_ds.errors import InputError, suggestion
+from minimind_ds.rewards.checker import is_right, share_right
+from minimind_ds.rewards.expected import ANSWER_COLUMNS, expected_answers
 
-ANSWER_COLUMNS = (
-    "gt",
-    "ground_truth",
-    "reward_model",
-    "answer",
-    "solution",
-    "output",
-    "response",
-    "completion",
-    "target",
-)
-PLACEHOLDERS = ("空", "无")  # MiniMind's prompts end in such a reply, which stands for none
-# A minus that follows a digit is a subtraction, and no sign.
-NUMBER = re.compile(r"(?:(?<![\d)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?")
-LONE_CAPITAL = re.compile(r"(?<![A-Za-z])[A-Z](?![A-Za-z'])")
-MARKED_ANSWER = re.compile(r"####\s*([^\n]+)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>([^<]*)</answer>")
-THOUGHT_THEN_ANSWER = re.compile(r"\s*(<think>)?(?P<thought>.*)</think>(?P<answer>.*)", re.DOTALL)
 WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as one
+LOOP = re.compile(r"(.{1,150}?)\1{3,}", re.DOTALL)
+MIN_LOOP_CHARACTERS, MIN_LOOP_WORDS = 16, 12
+
+
+def last_turn(completion: Any) -> str:
+    """The text of the model's last turn, with its thought. Earlier turns and tools' results count for nothing."""
+    if isinstance(completion, str):
+        return completion
+    turn: dict[str, Any] = next(
+        (one for one in reversed(completion) if one.get("role", "assistant") == "assistant"), {}
+    )
+    thought = f"<think>{turn['reasoning_content']}</think>" if turn.get("reasoning_content") else ""
+    return thought + (turn.get("content") or "")
 
 
 def _texts(completions: list[Any]) -> list[str]:
-    return [one if isinstance(one, str) else one[0]["content"] for one in completions]
+    return list(map(last_turn, completions))
 
 
-def expected_answers(columns: dict[str, Any], takes_blanks: bool = False) -> list[str]:
-    """What one record gives as the right answer: several strings, if its field is a list."""
-    folded = {name.strip().lower(): value for name, value in columns.items() if value is not None}
-    for name in ANSWER_COLUMNS:
-        value = folded.get(name)
-        if isinstance(value, dict):
-            answers = expected_answers(value, takes_blanks)
+def _ends_in_a_call(completion: Any) -> bool:
+    last = {} if isinstance(completion, str) or not completion else completion[-1]
+    return bool(last.get("tool_calls")) or last.get("role") == "tool"
+
+
+def answer(completions: list[Any], **columns: Any) -> list[float]:
+    """1 for each completion whose final answer is the right one, and else 0.
+
+    As in TRL, a column such as `answer` or `ground_truth` is a list with one value for each completion. Where that
+    value is itself a list, the reward is the share of its answers that are given.
+    """
+    rewards = []
+    for place, completion in enumerate(completions):
+        own = {name: values[place] for name, values in columns.items() if name.strip().lower() in ANSWER_COLUMNS}
+        expected, reply = expected_answers(own), last_turn(completion)
+        if not expected or _ends_in_a_call(completion):
+            rewards.append(0.0)
         else:
-            given = [] if value in (None, "") else value if isinstance(value, list) else [value]
-            answers = [_final_part(str(one)) for one in given if takes_blanks or not _is_blank(one, name)]
-        if answers:
-            return answers
-    return []
-
-
-def _is_blank(value: Any, column: str) -> bool:
-    text = _final_part(str(value))
-    return value is None or text.lower() in ("", "nan") or (column == "completion" and text in PLACEHOLDERS)
-
-
-def _final_part(text: str) -> str:
-    """What follows a thought. If that marks its answer, as GSM8K does, only the answer."""
-    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-").rpartition("</think>")[2]
-    text = text.partition("<think>")[0]  # a thought that was cut off before it closed
-    marked = MARKED_ANSWER.findall(text)
-    return ("".join(marked[-1]) if marked else text).strip()
-
-
-def _value(number: str) -> Decimal | str:
-    return number if "/" in number else Decimal(number.replace(",", ""))
-
-
-def _is_right(reply: str, expected: str, alone: bool) -> bool:
-    """A lone number or letter must be the reply's last, or listing many would win. Words need only be in it."""
-    final = _final_part(reply)
-    if number := NUMBER.fullmatch(expected.rstrip("% .").lstrip("$ ")):
-        numbers = NUMBER.findall(final)
-        return _value(number[0]) in map(_value, numbers[-1:] if alone else numbers)
-    if alone and LONE_CAPITAL.fullmatch(expected):  # the letter of a choice
-        return LONE_CAPITAL.findall(final)[-1:] == [expected]
-    return re.search(rf"(?<![a-z0-9]){re.escape(expected.casefold())}(?![a-z0-9])", final.casefold()) is not None
-
-
-def answer(completions: list[Any], **columns: list[Any]) -> list[float]:
-    """1 for the right final answer. Where a record lists several, the share of them that the reply has."""
-    expected = expected_answers({name: values[0] for name, values in columns.items() if isinstance(values, list)})
-    return [
-        sum(_is_right(text, one, len(expected) == 1) for one in expected) / max(1, len(expected))
-        for text in _texts(completions)
-    ]
+            rewards.append(float(is_right(reply, expected[0])) if len(expected) == 1 else share_right(reply, expected))
+    return rewards
 
 
 def think(completions: list[Any], **columns: Any) -> list[float]:
     """1 for a thought that is closed once and followed by an answer. The template may have opened it."""
 
     def is_well_formed(text: str) -> bool:
-        parts = THOUGHT_THEN_ANSWER.fullmatch(text)
-        return parts is not None and all(part.strip() and "think>" not in part for part in parts.groupdict().values())
+        thought, _, words = text.lstrip().removeprefix("<think>").partition("</think>")
+        return all(part.strip() and "think>" not in part for part in (thought, words))
 
     return [float(is_well_formed(text)) for text in _texts(completions)]
+
+
+def is_looping(text: str) -> bool:
+    """Whether the text ends in one phrase over and over, or repeats most of its runs of three words."""
+    ending = LOOP.match(text.rstrip("\ufffd")[:-600:-1])  # read backwards
+    if ending and len(ending[0]) >= MIN_LOOP_CHARACTERS:
+        return True
+    return len(WORD.findall(text)) >= MIN_LOOP_WORDS and no_repetition([text])[0] < 0.5
 
 
 def no_repetition(completions: list[Any], **columns: Any) -> list[float]:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
-import functools
 import inspect
 import numbers
 from collections.abc import Callable
@@ -11,7 +9,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple, cast
 
-from minimind_ds.worker import CallFailed, user_module
+from minimind_ds.worker import CallFailed, awaited, user_function
 
 MAX_REWARD = 1e30
 
@@ -31,16 +29,8 @@ class Returned(NamedTuple):
     metrics: dict[str, float]  # what it passed to `log_metric`
 
 
-def user_function(path: Path, name: str) -> Callable[..., Any]:
-    """In the worker: the function of that name in a user's file."""
-    function = getattr(user_module(path), name, None)
-    if not callable(function):
-        raise CallFailed(f"has no function {name}")
-    return function
-
-
 def require_user_function(path: Path, name: str) -> None:
-    """As `user_function`, with nothing to send back."""
+    """In the worker: fail unless the file has that function."""
     user_function(path, name)
 
 
@@ -57,19 +47,11 @@ def call(function: Callable[..., Any], arguments: dict[str, Any], progress: Prog
         "log_metric": lambda name, value: metrics.update({str(name): float(value)}),
         "log_extra": lambda column, values: None,  # it fills a table of TRL's, which we do not have
     }
-    returned = function(**_taken_by(function, offered))
-    if inspect.isawaitable(returned):
-        returned = _event_loop().run_until_complete(returned)
+    returned = awaited(function(**_taken_by(function, offered)))
     count, values = len(arguments["completions"]), _plain(returned)
     if not isinstance(values, list | tuple) or len(values) != count:
         raise CallFailed(f"returned {_shown(returned)}, not a list of {count} numbers")
     return Returned([_number(_plain(value)) for value in values], metrics)
-
-
-@functools.cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for all calls, since a function's client may be bound to the loop that it was first used in."""
-    return asyncio.new_event_loop()
 
 
 def _taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:

@@ -2,22 +2,19 @@
 
 from __future__ import annotations
 
-import copy
 import math
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from minimind_ds.data.read.documents import PromptRecord
+from minimind_ds.data.read.documents import Message, PromptRecord
 from minimind_ds.errors import InputError, Paused, RunError
-from minimind_ds.files import file_digest, json_digest
 from minimind_ds.rewards import built_in, calling
 from minimind_ds.rewards.calling import Progress, Returned
 from minimind_ds.terminal import printable
-from minimind_ds.worker import CallFailed, Worker, WorkerDied
+from minimind_ds.worker import CallFailed, Worker, WorkerDied, file_and_function
 
 SLOW_CALL_SECONDS = 30
 NAMED_AT_A_STOP_SECONDS = 2
@@ -28,62 +25,69 @@ class RewardError(RunError):
 
 
 class Scores(NamedTuple):
-    """For one prompt's replies."""
+    """For one prompt's replies. None stands where a reward does not apply."""
 
-    totals: list[float | None]  # None where no reward applies
-    figures: dict[str, float]  # what the functions logged
-
-
-def _file_and_function(name: str) -> tuple[Path, str] | None:
-    """None for a built-in reward."""
-    file, _, function = name.rpartition(":")
-    if not file.endswith(".py"):
-        built_in.named(name)
-        return None
-    path = Path(file).expanduser().absolute()
-    if not path.is_file():
-        raise InputError(f"--reward {name}: there is no file {path}")
-    return path, function
-
-
-def digest_of_rewards(names: Sequence[str]) -> str:
-    """Of the user's files among them; empty if there are none. A name that stands for no reward is refused."""
-    files = [found[0] for found in map(_file_and_function, names) if found]
-    return json_digest(list(map(file_digest, files)))[:16] if files else ""
+    totals: list[float | None]  # the weighted sums
+    each: dict[str, list[float | None]]  # by the rewards' short names, unweighted
+    metrics: dict[str, float]  # what the functions logged
 
 
 class Rewards:
     """Users' functions run in a worker process, so that none can hang or crash the run."""
 
-    def __init__(self, names: Sequence[str], should_stop: Callable[[], str | None] = lambda: None) -> None:
+    def __init__(
+        self, names: Sequence[str], weights: Sequence[float] = (), should_stop: Callable[[], str | None] = lambda: None
+    ) -> None:
         """`should_stop` gives the reason for a stop request. After one, a call is given up with `Paused`."""
         self.names = list(names)
+        self._weights = list(weights) or [1.0] * len(names)
         self._should_stop = should_stop
         self._worker = Worker()
         self._named_as_slow: set[str] = set()
-        self._own = {name: found for name in names if (found := _file_and_function(name))}
+        self._own = {name: found for name in names if (found := file_and_function("--reward", name))}
         self._built_in = {name: built_in.named(name) for name in names if name not in self._own}
         for name, (path, function) in self._own.items():
+            if not function:
+                raise InputError(f"--reward {name} names no function. Write {name}:FUNCTION.")
             try:
                 self._in_worker(f"loading the reward {name}", calling.require_user_function, path, function)
             except CallFailed as failure:
                 raise InputError(f"--reward {name}: {path} {failure}") from None
+        short = [str(self._own[name][1]) if name in self._own else name for name in names]
+        self._short_names = short if len(set(short)) == len(short) else self.names
 
-    def score(self, record: PromptRecord, texts: list[str], ids: list[list[int]], progress: Progress) -> Scores:
-        """A call never sees another prompt's replies, so no layout matters."""
-        is_plain = isinstance(record.as_given, str)
-        arguments = {name: [value] * len(texts) for name, value in record.columns.items()} | {
-            "prompts": [record.as_given] * len(texts),
-            "completions": texts if is_plain else [[{"role": "assistant", "content": text}] for text in texts],
+    def score(
+        self,
+        record: PromptRecord,
+        replies: list[list[Message]],
+        ids: list[list[int]],
+        progress: Progress,
+        as_messages: bool,
+    ) -> Scores:
+        """A call never sees another prompt's replies, so no layout matters.
+
+        As in TRL, a plain question's replies are plain strings, unless they are wanted `as_messages`, for tools.
+        """
+        prompt = record.conversation.messages if as_messages else record.as_given
+        arguments = {name: [value] * len(replies) for name, value in record.columns.items()} | {
+            "prompts": [prompt] * len(replies),
+            "completions": list(map(built_in.last_turn, replies)) if isinstance(prompt, str) else replies,
             "completion_ids": ids,
         }
-        each = [self._called(name, arguments, progress, record.place) for name in self.names]
-        given = (
-            [value for value in values if value is not None]
-            for values in zip(*(one.values for one in each), strict=True)
+        returned = [self._called(name, arguments, progress, record.place) for name in self.names]
+        weighted = [
+            [
+                weight * value
+                for weight, one in zip(self._weights, returned, strict=True)
+                if (value := one.values[place]) is not None
+            ]
+            for place in range(len(replies))
+        ]
+        return Scores(
+            totals=[math.fsum(terms) if terms else None for terms in weighted],
+            each={name: one.values for name, one in zip(self._short_names, returned, strict=True)},
+            metrics={name: value for one in returned for name, value in one.metrics.items()},
         )
-        figures = {f"metric/{name}": value for one in each for name, value in one.metrics.items()}
-        return Scores([math.fsum(values) if values else None for values in given], figures)
 
     def close(self) -> None:
         self._worker.close()
@@ -91,7 +95,7 @@ class Rewards:
     def _called(self, name: str, arguments: dict[str, Any], progress: Progress, place: str) -> Returned:
         try:
             if name in self._built_in:
-                return calling.call(self._built_in[name], copy.deepcopy(arguments), progress)
+                return calling.call(self._built_in[name], arguments, progress)
             activity = f"the reward {name}, for the prompt at {place},"
             return self._in_worker(activity, calling.call_user_function, *self._own[name], arguments, progress)
         except CallFailed as failure:

@@ -14,6 +14,7 @@ from torch import Tensor
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import Precision
+from minimind_ds.config.sampling import Sampling
 from minimind_ds.data.sample.collate import collate
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.layout import lay_out
@@ -21,7 +22,7 @@ from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position, Sampler, Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import Paused
-from minimind_ds.inference.generator import Prompt, Sampling, continuation
+from minimind_ds.inference.decoding import Decoder
 from minimind_ds.job.data import Data
 from minimind_ds.job.outcome import Outcome
 from minimind_ds.job.schedule import Schedule
@@ -104,7 +105,7 @@ def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) ->
     """Continue the start of a held-out text, or answer the first question of a held-out conversation."""
     first_piece = next(each_piece(Sampler(examples, seed=0).step(Position(), rows_per_step=1).pieces))
     prompt = examples.sample_prompt(first_piece, tokenizer)
-    written = continuation(model, Prompt(prompt.tokens, seed=0), SAMPLE, prompt.stop_ids, tokenizer.size)
+    written = Decoder(model, SAMPLE, prompt.stop_ids, tokenizer.size).continuation(prompt.tokens, seed=0)
     return tokenizer.decode([*prompt.shown, *written]).rstrip("\ufffd")  # it may have stopped inside a character
 
 
@@ -168,7 +169,7 @@ class Evaluator:
         sample = None
         if self.cluster.is_leader and math.isfinite(figures[LOSS]):
             try:
-                sample = sample_text(model, self._sets()[0], self.tokenizer)
+                sample = self.objective.latest_sample() or sample_text(model, self._sets()[0], self.tokenizer)
             except Exception as error:  # a sample is only for show
                 self.warn(f"no sample at step {state.step} ({type(error).__name__}: {error})")
         del model

@@ -1,4 +1,4 @@
-// A CUDA runtime, driver, cuBLAS and NCCL that compute nothing and count everything. See docs/card_name.md.
+// A CUDA runtime, driver, cuBLAS and NCCL that compute nothing and count everything. See docs/gpu.md.
 // Every value that is read from the device is zero.
 #define _GNU_SOURCE
 #include <cuda_runtime_api.h>
@@ -37,6 +37,7 @@ static const char *card_name(void) {
   return capability() == 90   ? "NVIDIA H100 80GB HBM3"
          : capability() == 86 ? "NVIDIA GeForce RTX 3090"
          : capability() == 75 ? "Tesla T4"
+         : capability() == 60 ? "Tesla P100-PCIE-16GB"
                       : "Tesla V100-SXM2-16GB";
 }
 static int multiprocessors(void) { return capability() == 90 ? 132 : capability() == 86 ? 82 : 40; }
@@ -205,9 +206,11 @@ cudaError_t cudaMemsetAsync(void *d, int v, size_t n, cudaStream_t t) {
 }
 
 // Waits, events and streams.
+static __thread cudaStream_t captured; // the stream that a CUDA graph is being made of, if any
+static unsigned long long captures;
 cudaError_t cudaStreamSynchronize(cudaStream_t s) {
   null_counts[SYNC]++;
-  return 0;
+  return captured ? (last_error = cudaErrorStreamCaptureUnsupported) : 0; // as on a card, a graph cannot hold a wait
 }
 cudaError_t cudaDeviceSynchronize(void) {
   null_counts[SYNC]++;
@@ -242,14 +245,42 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int *l, int *g) {
   *g = -5;
   return 0;
 }
+
+// CUDA graphs. Replaying one counts as a single launch.
+cudaError_t cudaStreamBeginCapture(cudaStream_t s, enum cudaStreamCaptureMode m) {
+  captured = s;
+  captures++;
+  return 0;
+}
+cudaError_t cudaStreamEndCapture(cudaStream_t s, cudaGraph_t *g) {
+  captured = 0;
+  *g = NEW_HANDLE;
+  return 0;
+}
 cudaError_t cudaStreamIsCapturing(cudaStream_t s, enum cudaStreamCaptureStatus *c) {
-  *c = 0;
+  *c = captured && s == captured;
   return 0;
 }
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t s, enum cudaStreamCaptureStatus *c, unsigned long long *i,
                                      cudaGraph_t *g, const cudaGraphNode_t **d, const cudaGraphEdgeData **e,
                                      size_t *n) {
-  *c = 0;
+  if (i)
+    *i = captures;
+  if (g)
+    *g = (cudaGraph_t)0x100;
+  return cudaStreamIsCapturing(s, c);
+}
+cudaError_t cudaGraphGetNodes(cudaGraph_t g, cudaGraphNode_t *nodes, size_t *n) {
+  *n = 1;
+  return 0;
+}
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *e, cudaGraph_t g, unsigned long long f) {
+  // NULL_NO_GRAPHS=1 plays a driver on which they fail.
+  *e = NEW_HANDLE;
+  return env("NULL_NO_GRAPHS", 0) ? (last_error = cudaErrorNotSupported) : 0;
+}
+cudaError_t cudaGraphLaunch(cudaGraphExec_t e, cudaStream_t s) {
+  null_counts[ATEN]++;
   return 0;
 }
 

@@ -8,9 +8,9 @@ import torch
 from helpers import final_weights, lively, metrics, sentences, train
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from minimind_ds.config.sampling import Sampling
 from minimind_ds.data.tokenize.tokenizer import load_tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.inference.generator import Sampling
 from minimind_ds.inference.loaded_model import LoadedModel
 from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.hf_config import to_config

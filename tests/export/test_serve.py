@@ -10,7 +10,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from helpers import CLI, VARIANTS, environment, lively, started, train, wait_for, write_jsonl
+from helpers import CLI, SHORT_TOOL, VARIANTS, environment, lively, started, train, wait_for, write_jsonl
 
 from minimind_ds.commands.main import dispatch
 from minimind_ds.errors import InputError
@@ -129,6 +129,20 @@ def test_the_openai_client_gets_streams_stops_tool_calls_and_thoughts(tmp_path):
         assert (thought.reasoning_content.strip(), thought.content) == ("Two and two.", "Four.")
         [call] = ask("Weather?", tools=TOOLS).choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})
+
+
+@needs_llama_cpp
+def test_through_the_server_a_model_gives_evals_own_answers(tool_files, tmp_path, cli, monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    taught = [{"prompt": f"Add {a} and {b}.", "answer": a + b, "tools": [SHORT_TOOL]} for a in (1, 4) for b in (2, 3)]
+    shared = ["--data", write_jsonl(tmp_path / "a.jsonl", taught), "--tools", "calculator", "--reward", "answer"]
+    cli("generate", tool_files / "run", *shared, "--temperature", 0, "--out", tmp_path / "here.jsonl")
+    with server(*CLI, "serve", tool_files / "run") as (address, _):
+        remote = [f"{address}/v1", "--api-model", "run", *shared]
+        cli("generate", *remote, "--temperature", 0, "--out", tmp_path / "there.jsonl")
+        figures = cli("eval", *remote, "--against", tool_files / "run", "--json")
+    assert (tmp_path / "there.jsonl").read_text() == (tmp_path / "here.jsonl").read_text()
+    assert (figures["tool_calls"], figures["difference"]) == (1, 0)
 
 
 def test_a_missing_server_says_how_to_get_it(cli, monkeypatch, tmp_path):

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from helpers import ds_json, metrics, settings, train
-from stages import stage_flags
+from stages import stage_flags, tool_flags
 
 from minimind_ds.config.batch import IGNORE
 from minimind_ds.config.lint import load_checked
@@ -17,6 +17,7 @@ from minimind_ds.job.spec import specify_run
 from minimind_ds.model import head
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.rewards import answer
 from minimind_ds.runtime.cluster import Cluster
 
 trl = pytest.importorskip("trl")
@@ -36,8 +37,9 @@ class SecondStep:
 
     def __init__(self, stage, files, folder, **changes):
         config = ds_json(folder / "unclipped.json", gradient_clipping=0)
-        flags = stage_flags(stage, files) | {"deepspeed_config": config, "save_every": 1, "micro_batch_size": 2}
-        self.out, self.base = folder / "run", files / "chat/model"
+        flags = tool_flags(files) if stage == "tools" else stage_flags(stage, files)
+        flags |= {"deepspeed_config": config, "save_every": 1, "micro_batch_size": 2}
+        self.out, self.base = folder / "run", flags["init_from"] / "model"
         train(out=self.out, **flags, **changes)
         self.first, self.second = (read_checkpoint(self.out / f"checkpoints/step-{step}") for step in (1, 2))
         chosen = settings(out=self.out, **flags, **changes)
@@ -137,10 +139,10 @@ def test_grpo(stage_files, tmp_path, stage):
 
     class WithOurReplies(trl.GRPOTrainer):
         def _tokenize_prompts(self, prompts):
-            return [group.prompt for group in groups for _ in range(3)], *super()._tokenize_prompts(prompts)[1:]
+            return [one.prompt for group in groups for one in group.episodes], *super()._tokenize_prompts(prompts)[1:]
 
         def _generate_single_turn(self, *arguments, **options):
-            return [reply for group in groups for reply in group.replies], None, None
+            return [one.tokens for group in groups for one in group.episodes], None, None
 
     options = {"num_generations": 3, "beta": 0.5, "temperature": 0.9, "per_device_train_batch_size": len(inputs)}
     trainer = WithOurReplies(
@@ -156,3 +158,40 @@ def test_grpo(stage_files, tmp_path, stage):
     step.equals(trainer.compute_loss(step.model, trainer._generate_and_score_completions(inputs)))
     for name in ("reward", "kl"):
         assert metrics(step.out, name)[1] == pytest.approx(trainer._metrics["train"][name][0], rel=1e-3)
+
+
+def test_grpo_with_tools(tool_files, tmp_path):
+    """TRL gets our episodes with the mask of the tools' results, and rewards and weighs them by itself."""
+    step = SecondStep("tools", tool_files, tmp_path)
+    saved = open_model(step.first.path)
+    groups = step.spec.begin_objective(Cluster())._rollouts.for_step(
+        step.step, Transformer(saved.shape, saved.weights())
+    )
+    episodes = [episode for group in groups for episode in group.episodes]
+    records = [step.step.examples.record(number) for number in step.step.example_ids for _ in range(4)]
+    inputs = [{"prompt": record.as_given, **record.columns} for record in records]
+
+    class WithOurEpisodes(trl.GRPOTrainer):
+        def _tokenize_prompts(self, prompts):
+            return [one.prompt for one in episodes], *super()._tokenize_prompts(prompts)[1:]
+
+        def _generate_single_turn(self, *arguments, **options):
+            return [one.tokens for one in episodes], None, None
+
+        def _generate(self, prompts):
+            prompt_ids, completion_ids, _, _, *others = super()._generate(prompts)
+            masks = [list(map(int, one.is_written)) for one in episodes]
+            return prompt_ids, completion_ids, masks, [one.messages for one in episodes], *others
+
+    options = {"num_generations": 4, "per_device_train_batch_size": len(inputs)}
+    trainer = WithOurEpisodes(
+        step.model,
+        reward_funcs=answer,
+        args=trl.GRPOConfig(str(tmp_path / "trl"), **options, **step.trainer_flags),
+        train_dataset=datasets.Dataset.from_list(inputs),
+        processing_class=step.tokenizer,
+    )
+    trainer.current_gradient_accumulation_steps = 1
+    step.model.train()
+    assert not all(all(one.is_written) for one in episodes)
+    step.equals(trainer.compute_loss(step.model, trainer._generate_and_score_completions(inputs)))

@@ -7,35 +7,6 @@ from minimind_ds.rewards.built_in import named
 from minimind_ds.run_files import read_lines
 from minimind_ds.tools.report import write_report
 
-GSM8K = "She makes 9 * 2 = $<<9*2=18>>18 every day.\n#### 1,018"
-
-
-@pytest.mark.parametrize(
-    ("expected", "reply", "reward"),
-    [
-        (GSM8K, "So it is $1018.", 1),
-        (GSM8K, "1018 or 18", 0),
-        (GSM8K, "<think>18</think>\\boxed{1,018.0}, after 3 tries", 1),
-        (GSM8K, "<think>1018</think>No idea", 0),
-        (7, "答案是７。", 1),
-        (7, "17", 0),
-        (7, "<think>maybe it is 7", 0),
-        (".5", "It is 0.5", 1),
-        (".5", "5", 0),
-        (5, "Done.5", 1),
-        ("A", "It is a cat, so C", 0),
-        ("A", "A B C D", 0),
-        ("A", "答案是A。", 1),
-        (7, "-7", 0),
-        (0, "3-3=0", 1),
-        ("Paris", "It is paris.", 1),
-        ("no", "I do not know", 0),
-        (["北京", "42"], "北京", 0.5),
-    ],
-)
-def test_the_right_answer(expected, reply, reward):
-    assert named("answer")(completions=[reply], answer=[expected]) == [reward]
-
 
 @pytest.mark.parametrize(
     ("name", "reply", "reward"),
@@ -45,6 +16,7 @@ def test_the_right_answer(expected, reply, reward):
         ("think", "<think>a</think>b</think>c", 0),
         ("think", "<think> </think>b", 0),
         ("think", "b", 0),
+        pytest.param("think", " " * 1_000_000 + "b", 0, id="spaces"),
         ("no-repetition", "a b c d", 1),
         ("no-repetition", "好好好好好好", 0.25),
         ("no-repetition", "", 0),
@@ -151,3 +123,14 @@ def test_long_prompts_and_missing_answers_are_counted(stage_files, tmp_path, cap
         train(out=tmp_path / "run", **options)
     train(out=tmp_path / "run", **options, skip_bad=True)
     assert "1 of 2 prompts are dropped: they are over the 89 tokens" in capsys.readouterr().err
+
+
+def test_weights_and_each_rewards_own_curve(stage_files, tmp_path):
+    options = stage_flags("grpo", stage_files)
+    train(out=tmp_path, **options | {"reward": [options["reward"], "length:3-9"], "reward_weights": [0.5, -2]})
+    for step in metrics(tmp_path):
+        assert step["reward"] == pytest.approx(0.5 * step["reward/odd"] - 2 * step["reward/length:3-9"])
+    write_report([tmp_path], tmp_path / "report.html")
+    assert "<figcaption>reward of odd" in (tmp_path / "report.html").read_text()
+    with pytest.raises(ValueError, match="--reward has 1 entries and --reward-weights 2"):
+        train(out=tmp_path / "other", **options, reward_weights=[1, 1])

@@ -15,6 +15,7 @@ from minimind_ds.config.sizing import Epoch
 from minimind_ds.config.stages import CONTINUED_PRETRAINING, FINE_TUNING, PRETRAINING, stage_of
 from minimind_ds.errors import InputError
 from minimind_ds.job.choices import Hardware, resolve_job
+from minimind_ds.job.method import Method
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import PRESETS
 
@@ -23,7 +24,9 @@ EPOCH = Epoch(rows=2_000_000, targets=10**9, max_seq_len=512)
 
 
 def job(file="zero2_auto.json", hardware=CARD, stage=PRETRAINING, epoch=EPOCH, **flags):
-    return resolve_job(JobSettings(**flags), deepspeed_file.load(file), PRESETS["26m"], hardware, stage, epoch)
+    settings = JobSettings(**flags)
+    method = Method.choose(settings, None)
+    return resolve_job(settings, deepspeed_file.load(file), hardware, PRESETS["26m"], method, stage, epoch)
 
 
 def settled(out):

@@ -9,6 +9,7 @@ from helpers import ds_json, metrics, settings, train
 from reference import CLIPPING, ERRORS, follows_plain_pytorch
 from stages import STAGES, stage_flags
 
+from minimind_ds.commands.main import dispatch
 from minimind_ds.model import attention
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
@@ -79,3 +80,12 @@ def test_each_stages_gradient_is_plain_pytorchs(stage_files, tmp_path, stage):
 def test_the_experts_blocks_give_the_cpus_gradient(corpus, tmp_path):
     train(corpus, tmp_path, model="tiny-moe", steps=1)
     assert first_step_errors(settings(corpus, tmp_path, model="tiny-moe")).gradient < 1e-4
+
+
+def test_decoding_with_a_graph_gives_the_cpus_replies(stage_files, tmp_path, cli, monkeypatch, capsys):
+    words = ["generate", stage_files / "chat", "--data", stage_files / "prompts.jsonl", "--repetition-penalty", 1.3]
+    dispatch(list(map(str, [*words, "--out", tmp_path / "gpu.jsonl"])))
+    assert "CUDA graph" not in capsys.readouterr().err
+    monkeypatch.setattr("minimind_ds.runtime.device.pick", lambda: torch.device("cpu"))
+    cli(*words, "--out", tmp_path / "cpu.jsonl")
+    assert (tmp_path / "gpu.jsonl").read_text() == (tmp_path / "cpu.jsonl").read_text()

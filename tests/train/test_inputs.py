@@ -14,7 +14,7 @@ from minimind_ds.data.sample.mixture import SOURCE_STRIDE
 from minimind_ds.data.sample.packing import EXAMPLE
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
-from minimind_ds.inference import generator
+from minimind_ds.inference.decoding import Batch
 from minimind_ds.job.spec import specify_run
 from minimind_ds.model import folder
 from minimind_ds.model.folder import open_model
@@ -117,14 +117,14 @@ def test_the_reply_template_names_the_answers_field(stage_files, tmp_path):
 
 def test_a_rollout_that_runs_out_of_memory_samples_fewer_at_once(stage_files, tmp_path, monkeypatch, capsys):
     train(out=tmp_path / "roomy", **stage_flags("grpo", stage_files))
-    prefill = generator._prefill
+    advance = Batch.advance
 
-    def tight(model, prompts, *others):
-        if len(prompts) > 4:
+    def tight(batch):
+        if len(batch.drafts) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return prefill(model, prompts, *others)
+        return advance(batch)
 
-    monkeypatch.setattr(generator, "_prefill", tight)
+    monkeypatch.setattr(Batch, "advance", tight)
     train(out=tmp_path / "tight", **stage_flags("grpo", stage_files))
     assert "out of memory: sampling 3 replies at once" in capsys.readouterr().err
     assert metrics(tmp_path / "tight", "reward") == metrics(tmp_path / "roomy", "reward")

@@ -75,12 +75,14 @@ class Corpus:
             tally.warnings.append(f"to train on {name_some(unknown)}, name them in --data or give them a known ending")
         return tally
 
-    def documents(self, activity: str) -> Documents:
-        """`activity` labels the progress bar."""
+    def documents(self, activity: str | None) -> Documents:
+        """`activity` labels the progress bar, and None hides it."""
         self.tally = Tally()
         total = sum(file.stat().st_size for file in self.files)
         found = False
-        with tqdm(total=total, desc=activity, unit="B", unit_scale=True, leave=False, disable=None) as bar:
+        with tqdm(
+            total=total, desc=activity, unit="B", unit_scale=True, leave=False, disable=None if activity else True
+        ) as bar:
             for file in self.files:
                 for found_here in self._documents_of(file, bar):
                     found = True

@@ -126,6 +126,8 @@ def _message(turn: Fields) -> Message:
     content, reasoning = _content(turn)
     message: Message = {"role": ROLES[speaker], "content": content}
     calls = turn.take(*CALL_FIELDS)
+    if message["role"] == "tool":
+        turn.take("name")  # the call before it says the same
     if speaker in CALLING_ROLES and not calls:
         calls, message["content"] = content, ""
     if parsed := as_list(calls, "tool calls"):

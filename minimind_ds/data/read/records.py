@@ -23,6 +23,7 @@ ANSWER_FIELDS = ("output", "response", "completion", "solution", "answer", "targ
 REWARD_FIELDS = ("gt", "ground_truth", "reward_model")  # what a reward function checks a reply against
 FOR_REWARDS = (*REWARD_FIELDS, *ANSWER_FIELDS, *REASONING_FIELDS)
 PLACEHOLDER_REPLIES = ("", "空")  # what ends MiniMind's prompts for RL
+GENERATED_FIELDS = ("prompt_index", "source", "reward", "chosen_reward", "rejected_reward")  # `generate` writes them
 RECORD_MARKS = ("label", "kto_tag")  # false or 0 marks the reply as a bad one
 KNOWN_FIELDS = (*TEXT_FIELDS, *CHAT_FIELDS, *QUESTION_FIELDS, "chosen")
 
@@ -197,6 +198,10 @@ def interpret(value: Any, settings: ReadSettings) -> Reading:
         if style is None:
             raise WrongFields(f"this is no style of record that we know; {_listing(record)}. {template_advice(record)}")
         reading = style.read(record)
+        if record.has("prompt_index") and "source" in record.names:
+            reading.doubts += ["cut_off"] * bool(record.take("cut"))
+            for name in GENERATED_FIELDS:
+                record.take(name)
     reading.unread = list(record.unread())
     return reading
 

@@ -31,6 +31,11 @@ RECORD_COUNTERS = {
         "held document markers, taken as boundaries (--no-split-markers keeps them as text)", dropped=False
     ),
     "garbled": Meaning("look garbled by a wrong encoding, and were kept", dropped=False),
+    "cut_off": Meaning(
+        "are replies that `generate` cut off, and were kept; its --keep best leaves them out",
+        warns=False,
+        dropped=False,
+    ),
     "other_prompts": Meaning("are pairs whose sides answer different prompts, and were kept", dropped=False),
     "scored_backwards": Meaning("are pairs whose rejected side has the higher score, and were kept", dropped=False),
     "formatted": Meaning(

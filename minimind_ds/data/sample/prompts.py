@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -22,21 +23,16 @@ MAX_PROMPTS = 500_000
 TokenisedPrompt = tuple[PromptRecord, Ids]
 
 
-def read_prompts(corpus: Corpus, tokenizer: Tokenizer) -> list[TokenisedPrompt]:
-    """Each with the tokens that ask for a reply to it."""
-    records = []
-    for _, record in corpus.documents("reading"):
-        assert isinstance(record, PromptRecord)
-        records.append(record)
-        if len(records) > MAX_PROMPTS:
-            raise InputError(f"{record.place}: a run takes at most {MAX_PROMPTS:,} prompts. Give it a part of them.")
-    chat, prompts = ChatFormat(tokenizer), []
+def tokenised(records: Iterable[PromptRecord], corpus: Corpus, chat: ChatFormat) -> list[TokenisedPrompt]:
+    """Each of the corpus's `records`, with the tokens that ask for a reply to it."""
+    records = list(itertools.islice(records, MAX_PROMPTS + 1))
+    if len(records) > MAX_PROMPTS:
+        raise InputError(f"{records[-1].place}: a run takes at most {MAX_PROMPTS:,} prompts. Give it a part of them.")
+    prompts = []
     for record in records:
         corpus.on_progress()
         try:
-            prompts.append(
-                (record, chat.encode([chat.render(record.conversation, prompt=True)])[0][0].astype(np.int64))
-            )
+            prompts.append((record, np.array(chat.prompt_ids(record.conversation.messages, record.conversation.tools))))
         except BadRecord as problem:
             corpus.reject(record.place, problem)
     # A function may count on a column that only some records have.
@@ -99,8 +95,9 @@ class Replies:
         self._segments = segments
         self._targets = np.array([np.count_nonzero(segment.targets != IGNORE) for segment in segments])
         self.max_seq_len = max_seq_len
-        self.targets = int(self._targets.sum())
-        pieces = cut(np.arange(len(segments)), np.array([len(segment.inputs) for segment in segments]), max_seq_len)
+        lengths = np.array([len(segment.inputs) for segment in segments])
+        assert lengths.max() <= max_seq_len, "the limits on prompts and episodes keep each within one row"
+        pieces = cut(np.arange(len(segments)), lengths, max_seq_len)
         packed = pack(pieces, pieces[:, LENGTH], max_seq_len)
         self.rows = [packed[row] for row in range(len(packed))]
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minimind_ds.config.kinds import KINDS
+from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.data.legacy import reader as legacy
 from minimind_ds.data.read.corpus import READER_VERSION, Corpus
@@ -52,6 +53,10 @@ class Cache:
     def folder(self) -> Path:
         return self.settings.cache_dir or default_cache_dir()
 
+    @property
+    def _for_tools(self) -> bool:
+        return rules_of(getattr(self.settings, "recipe_version", None)).reserves_tool_words
+
     def tokenizer_for(self, names: Sequence[str], vocabulary_size: int) -> Tokenizer:
         """A prepared store's own tokenizer, or one trained on the files."""
         return self.tokenizer_for_sources([names], vocabulary_size)
@@ -63,7 +68,7 @@ class Cache:
         if vocabulary_size < MIN_VOCABULARY:
             raise InputError(f"a vocabulary of {vocabulary_size} is too small to train; the least is {MIN_VOCABULARY}")
         corpora = [self.corpus(names) for names in sources]
-        key = json_digest([*(corpus.identity() for corpus in corpora), vocabulary_size])[:24]
+        key = json_digest([*(corpus.identity() for corpus in corpora), vocabulary_size, self._for_tools])[:24]
         path = self.folder / "tokenizers" / f"{key}.model"
         model = _read_with_digest(path)
         if model is None:
@@ -95,7 +100,7 @@ class Cache:
     def _train_tokenizer(self, corpora: list[Corpus], vocabulary_size: int, path: Path) -> bytes:
         self.say(f"training a tokenizer of {vocabulary_size:,} tokens")
         documents = (document for corpus in corpora for _, document in corpus.documents("sampling"))
-        model = train_tokenizer(documents, vocabulary_size).sentencepiece or b""
+        model = train_tokenizer(documents, vocabulary_size, self._for_tools).sentencepiece or b""
         for file, content in ((path, model), (path.with_suffix(".sha256"), hashlib.sha256(model).digest())):
             with atomic_file(file) as partial:
                 partial.write_bytes(content)

@@ -8,6 +8,7 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import jinja2
@@ -23,6 +24,7 @@ from minimind_ds.errors import InputError
 # Put inside special tokens that a message spells out, so that they cannot pass for the template's own.
 # It is a lone surrogate, which the readers let into no text.
 QUOTE = "\ud800"
+THINKING_SWITCHES = ("enable_thinking", "open_thinking", "thinking")  # Qwen3's, minimind-3's and DeepSeek's
 
 
 @dataclass(frozen=True)
@@ -45,14 +47,29 @@ class ChatFormat:
     has_date = True  # whether a template may call `strftime_now`
     encodes_in_parts = True  # a very long conversation, to save memory
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, thinking: bool | None = None) -> None:
+        """`thinking` sets the template's switch for thoughts. None leaves it as the template has it."""
         self.tokenizer = tokenizer
+        self._switches: dict[str, bool] = {}
         self._specials = re.compile("|".join(map(re.escape, tokenizer.specials)) or "$^")
         try:
             self._template = ChatTemplate(tokenizer.chat_template, tokenizer.bos, tokenizer.eos, self.has_date)
             self._reply_prompt, self._reply_header, self._reply_end = self._learn_reply_frame()
         except (jinja2.TemplateError, BadRecord) as error:
             raise InputError(f"the tokenizer's chat template cannot be used: {error}") from None
+        if thinking is not None:
+            self._switch_thinking(thinking)
+
+    def _switch_thinking(self, thinking: bool) -> None:
+        prompts = set()
+        for value in (not thinking, thinking):
+            self._switches = dict.fromkeys(THINKING_SWITCHES, value)
+            prompts.add(self.text([{"role": "user", "content": "?"}], prompt=True))
+        if thinking and len(prompts) == 1:
+            raise InputError(
+                "--thinking has no effect: this model's chat template has no switch for thoughts. Such a model "
+                "thinks if it was taught to, so leave the flag out."
+            )
 
     def _learn_reply_frame(self) -> tuple[str, str, str]:
         """What the template writes to ask for a reply, what opens every reply, and the token that closes one."""
@@ -69,7 +86,7 @@ class ChatFormat:
     def text(self, messages: list[Message], tools: Any = None, prompt: bool = False) -> str:
         """The template's output. With `prompt` it ends by asking for a reply."""
         try:
-            return self._template.render(messages, tools, add_generation_prompt=prompt)
+            return self._template.render(messages, tools, add_generation_prompt=prompt, **self._switches)
         except jinja2.TemplateError as error:
             raise BadRecord(f"the chat template refuses this conversation: {error}") from None
 
@@ -130,9 +147,34 @@ class ChatFormat:
             spelled[index] = self.tokenizer.encode(self.tokenizer.decode([ids[index]]))
         return np.concatenate(spelled, dtype=np.int32), mask.repeat([len(tokens) for tokens in spelled])
 
-    def prompt_ids(self, messages: list[Message]) -> list[int]:
+    def prompt_ids(self, messages: list[Message], tools: list[Any] | None = None) -> list[int]:
         """The tokens that ask for a reply to `messages`."""
-        return list(self.encode([self.render(Conversation(messages), prompt=True)])[0][0].tolist())
+        return list(self.encode([self.render(Conversation(messages, tools), prompt=True)])[0][0].tolist())
+
+    def last_reply(self, messages: list[Message]) -> str:
+        """What the model would have to write for the last message."""
+        rendered = self.render(Conversation(messages))
+        return rendered.text[slice(*rendered.replies[-1])] if rendered.replies else ""
+
+    def result_ids(self, results: list[Message]) -> list[int]:
+        """The tokens between a turn that called tools and the next turn.
+
+        They are cut from a made-up conversation. The real one is never rendered again, since a template may rewrite
+        earlier turns, and the model's own tokens need not be the ones that its text would be given.
+        """
+        call = {"type": "function", "function": {"name": "f", "arguments": {}}}
+        opening: list[Message] = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+        ]
+        ids, is_reply = self.encode([self.render(Conversation([*opening, *results]), prompt=True)])[0]
+        return list(ids[np.flatnonzero(is_reply)[-1] + 1 :].tolist())
+
+    @cached_property
+    def opened_thought(self) -> str:
+        """The start of a thought, if the template writes one when it asks for a reply."""
+        _, opener, rest = self.text([{"role": "user", "content": "?"}], prompt=True).rpartition("<think>")
+        return opener + rest if opener and not rest.strip() else ""
 
     @property
     def stop_ids(self) -> list[int]:

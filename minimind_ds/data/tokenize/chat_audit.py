@@ -24,9 +24,9 @@ class ChatAudit:
         call = {"type": "function", "function": {"name": MARK, "arguments": {MARK: MARK}}}
         plain_call = {"type": "function", "function": {"name": "f", "arguments": {}}}
         tool = {"name": MARK, "description": MARK, "parameters": {"type": "object", "properties": {}}}
-        self._writes_calls = self._writes([question, {"role": "assistant", "content": "", "tool_calls": [call]}])
-        self._writes_tools = self._writes([question], [{"type": "function", "function": tool}])
-        self._writes_results = self._writes(
+        self.writes_calls = self._writes([question, {"role": "assistant", "content": "", "tool_calls": [call]}])
+        self.writes_tools = self._writes([question], [{"type": "function", "function": tool}])
+        self.writes_results = self._writes(
             [
                 question,
                 {"role": "assistant", "content": "", "tool_calls": [plain_call]},
@@ -45,7 +45,7 @@ class ChatAudit:
         rendered = self.chat.render(conversation)
         losses = Losses()
         untrained = set(conversation.untrained)
-        if conversation.tools and not self._writes_tools:
+        if conversation.tools and not self.writes_tools:
             losses["lost tools"] += 1
         for place, message in enumerate(conversation.messages):
             loss = self._loss_of(message, rendered.text)
@@ -63,10 +63,10 @@ class ChatAudit:
         return (replace(rendered, replies=spans) if spans else None), losses
 
     def _loss_of(self, message: Message, text: str) -> str | None:
-        if message.get("tool_calls") and not self._writes_calls:
+        if message.get("tool_calls") and not self.writes_calls:
             return "lost tool call"
         if message["role"] == "tool":  # templates often quote a result, so it cannot be looked for
-            return None if self._writes_results else "lost content"
+            return None if self.writes_results else "lost content"
         *thoughts, words = THOUGHT_TAGS.split(message["content"])
         if words.strip() not in text:
             return "lost content"

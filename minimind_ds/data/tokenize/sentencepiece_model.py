@@ -38,9 +38,9 @@ def _parse(model: bytes) -> Any:
         for name, number, kind, default in fields:
             declared.field.add(name=name, number=number, type=f"TYPE_{kind}", default_value=default)
     whole = schema.message_type.add(name="Model")
-    whole.field.add(name="pieces", number=1, type_name=".Piece", label="LABEL_REPEATED")
-    whole.field.add(name="trainer_spec", number=2, type_name=".Trainer")
-    whole.field.add(name="normalizer_spec", number=3, type_name=".Normalizer")
+    whole.field.add(name="pieces", number=1, type="TYPE_MESSAGE", type_name=".Piece", label="LABEL_REPEATED")
+    whole.field.add(name="trainer_spec", number=2, type="TYPE_MESSAGE", type_name=".Trainer")
+    whole.field.add(name="normalizer_spec", number=3, type="TYPE_MESSAGE", type_name=".Normalizer")
     pool = descriptor_pool.DescriptorPool()
     pool.Add(schema)
     return message_factory.GetMessageClass(pool.FindMessageTypeByName("Model")).FromString(model)

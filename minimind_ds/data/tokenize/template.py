@@ -68,11 +68,11 @@ class ChatTemplate:
         self._sandbox = sandbox
         self._template = sandbox.from_string(tree)
 
-    def render(self, messages: list[Any], tools: Any, add_generation_prompt: bool) -> str:
+    def render(self, messages: list[Any], tools: Any, **switches: bool) -> str:
         """The conversation as text."""
         self._sandbox.steps_left = MAX_STEPS + MAX_STEPS_A_MESSAGE * len(messages)
         try:
-            return self._template.render(messages=messages, tools=tools, add_generation_prompt=add_generation_prompt)
+            return self._template.render(messages=messages, tools=tools, **switches)
         except jinja2.TemplateError:
             raise
         except Exception as error:  # a template is a program, and fails as any does

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import heapq
 import io
+import json
 import re
 import zlib
 from collections import Counter
@@ -11,29 +12,44 @@ from collections.abc import Iterable, Iterator
 
 import sentencepiece
 
-from minimind_ds.data.read.documents import Document, texts_of
+from minimind_ds.data.read.documents import Document, conversations_of, texts_of
 from minimind_ds.data.tokenize.tokenizer import TURN_END, TURN_START, Tokenizer, from_sentencepiece
 
 SAMPLE_CHARACTERS = 10_000_000
 PASSAGE_CHARACTERS = 2000
 RESERVED = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>"]
+# The frame of every tool's schema and call, which a corpus of plain text would leave to be spelt letter by letter.
+TOOL_WORDS = [
+    *('{"type":', '{"name":', '▁{"type":', '▁{"name":', '▁"function",', '▁"function":', '▁"description":'),
+    *('▁"parameters":', '▁"object",', '▁"properties":', '▁"string",', '▁"required":', '▁"arguments":'),
+    *('▁"calculator",', '▁{"expression":'),
+]
+MIN_VOCABULARY_FOR_TOOL_WORDS = 1024
 # 256 byte tokens, the reserved ones, and pad, BOS, EOS and unknown.
 FIXED_TOKENS = 256 + len(RESERVED) + 4
 MIN_VOCABULARY = FIXED_TOKENS + 32
 
 
-def _passages(documents: Iterable[Document]) -> Iterator[str]:
+def _tool_texts(document: Document) -> list[str]:
+    """A conversation's tools and calls, as chat templates write them."""
+    conversations = [] if isinstance(document, str) else conversations_of(document)
+    calls = [call["function"] for one in conversations for turn in one.messages for call in turn.get("tool_calls", [])]
+    tools = [tool for one in conversations for tool in one.tools or []]
+    return [json.dumps(value, ensure_ascii=False) for value in tools + calls]
+
+
+def _passages(documents: Iterable[Document], with_tools: bool) -> Iterator[str]:
     for document in documents:
-        for text in texts_of(document):
+        for text in texts_of(document) + (_tool_texts(document) if with_tools else []):
             for start in range(0, len(text), PASSAGE_CHARACTERS):
                 yield text[start : start + PASSAGE_CHARACTERS]
 
 
-def sample(documents: Iterable[Document], limit: int = SAMPLE_CHARACTERS) -> list[str]:
+def sample(documents: Iterable[Document], limit: int = SAMPLE_CHARACTERS, with_tools: bool = True) -> list[str]:
     """The passages with the highest hashes: spread over the whole corpus, and the same every time."""
     kept: list[tuple[int, str]] = []
     size = 0
-    for number, passage in enumerate(_passages(documents)):
+    for number, passage in enumerate(_passages(documents, with_tools)):
         heapq.heappush(kept, (zlib.crc32(passage.encode(), number), passage))
         size += len(passage)
         while size > limit:
@@ -41,9 +57,10 @@ def sample(documents: Iterable[Document], limit: int = SAMPLE_CHARACTERS) -> lis
     return [passage for _, passage in sorted(kept)]
 
 
-def train_tokenizer(documents: Iterable[Document], vocabulary_size: int) -> Tokenizer:
+def train_tokenizer(documents: Iterable[Document], vocabulary_size: int, for_tools: bool = True) -> Tokenizer:
     """With at most `vocabulary_size` tokens."""
-    passages = sample(documents)
+    passages = sample(documents, with_tools=for_tools)
+    tool_words = TOOL_WORDS if for_tools and vocabulary_size >= MIN_VOCABULARY_FOR_TOOL_WORDS else []
     counts: Counter[str] = Counter()
     for passage in passages:
         counts.update(passage)
@@ -74,7 +91,7 @@ def train_tokenizer(documents: Iterable[Document], vocabulary_size: int) -> Toke
         eos_id=2,
         eos_piece=TURN_END,
         unk_id=3,
-        user_defined_symbols=RESERVED,
+        user_defined_symbols=RESERVED + tool_words,
         minloglevel=2,
     )
     return from_sentencepiece(model.getvalue(), "the trained tokenizer")

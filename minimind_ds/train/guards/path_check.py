@@ -8,9 +8,11 @@ from torch import Tensor
 
 from minimind_ds.config.lora import Lora
 from minimind_ds.config.precision import Precision, number_format
+from minimind_ds.config.sampling import Sampling
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import Segment
-from minimind_ds.model import adapters
+from minimind_ds.inference.decoding import Batch, Decoder, Draft
+from minimind_ds.model import adapters, attention
 from minimind_ds.model.layers import EMBEDDING, INIT_STD, Weights, saved_tensors
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import Transformer, initial_adapters, initial_weights
@@ -20,6 +22,7 @@ from minimind_ds.runtime import device as devices
 SMALL_BATCH_TOKENS = 512
 # On 30 layers, rounding alone gives 5e-6, 0.009 and 0.08. Attention that leaks between documents gives over 0.8.
 TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.25}
+DECODED_TOKENS = 4
 LOSS_SCALE = 4096.0  # keeps fp16's small gradients from vanishing
 
 
@@ -106,3 +109,25 @@ class PathCheck:
             return [loss.detach(), *gradients]
         finally:
             model.zero_grad()
+
+
+def decoding_disagreement(model: Transformer, precision: Precision) -> str | None:
+    """In words, if decoding with the cache gives other probabilities than the whole sequences do in training."""
+    chance, vocabulary = np.random.default_rng(0), model.shape.vocab_size
+    drafts = [Draft.of(chance.integers(vocabulary, size=length).tolist(), 0, DECODED_TOKENS) for length in (1, 5, 19)]
+    batch = Batch(
+        Decoder(model, Sampling(DECODED_TOKENS, 1.0, 0, 1.0), (), vocabulary, precision), len(drafts), drafts[-1].end
+    )
+    batch.add(drafts)
+    while drafts[0].is_running:
+        batch.advance()
+    for draft in drafts:
+        tokens = torch.tensor([draft.tokens], device=model.device)
+        positions = torch.arange(tokens.shape[1], device=model.device)[None]
+        with torch.no_grad(), devices.autocast(model.device, precision):
+            hidden = model.with_kernels(tokens, positions, [attention.plain] * model.shape.layers)
+            whole = model.lm_head.log_probabilities(hidden[0, -DECODED_TOKENS - 1 : -1], tokens[0, -DECODED_TOKENS:])
+        error = abs(float(whole.sum()) - draft.log_probability) / DECODED_TOKENS
+        if not error < TOLERANCE[number_format(precision)] / 5:
+            return f"differ by {error:.2g} a token"
+    return None

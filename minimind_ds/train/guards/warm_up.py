@@ -20,7 +20,7 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine import muon
-from minimind_ds.train.guards.path_check import PathCheck, trial_weights
+from minimind_ds.train.guards.path_check import PathCheck, decoding_disagreement, trial_weights
 from minimind_ds.train.logs.console import Console
 from minimind_ds.train.memory import NOTHING_LEFT, MemoryGuard
 
@@ -62,6 +62,8 @@ class WarmUp:
         if paths[0].compiled:
             self.console.say("compiling the model (--no-compile skips this)")
         self.cluster.run_on_all(lambda: self._choose_path(model, check, paths))
+        if self.objective.reply_budget:
+            self.cluster.run_on_all(lambda: self._check_decoding(model))
         rows = min(self.cluster.gather(self.memory.size.micro_batch_size))
         checkpointing = any(self.cluster.gather(self.memory.checkpointing))
         self.memory.adopt(rows, checkpointing, "another rank has less memory")
@@ -78,6 +80,13 @@ class WarmUp:
             return devices.DTYPES[precision]
         self.console.warn(f"Muon's update in {precision} failed its check (relative error {error:.2g}); using fp32")
         return torch.float32
+
+    def _check_decoding(self, model: Transformer) -> None:
+        if problem := decoding_disagreement(model, self.footprint.precision):
+            raise RunError(
+                f"on this device, the log-probabilities of sampling and of training {problem}, so the run would not "
+                "train on what it samples. Try --precision fp32, and `minimind-ds doctor`."
+            )
 
     def _choose_path(self, model: Transformer, check: PathCheck, paths: list[ComputePath]) -> None:
         for path, fallback in zip(paths, [*paths[1:], None], strict=True):

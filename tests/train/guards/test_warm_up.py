@@ -3,8 +3,10 @@
 import pytest
 import torch
 from helpers import metrics, train
+from stages import stage_flags
 
 from minimind_ds.errors import RunError
+from minimind_ds.inference import cache
 from minimind_ds.model import attention, head, transformer
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.train.engine import muon
@@ -72,3 +74,10 @@ def test_muon_falls_back_to_fp32(corpus, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(muon, "MAX_RELATIVE_ERROR", 1e-4)
     train(corpus, tmp_path, steps=1, precision="bf16")
     assert "Muon's update in bf16 failed its check" in capsys.readouterr().err
+
+
+def test_a_device_that_decodes_wrongly_samples_nothing(stage_files, tmp_path, monkeypatch):
+    attend = cache._attend_one
+    monkeypatch.setattr(cache, "_attend_one", lambda *arguments: attend(*arguments).flip(2))
+    with pytest.raises(RunError, match="log-probabilities of sampling and of training differ"):
+        train(out=tmp_path, **stage_flags("grpo", stage_files))

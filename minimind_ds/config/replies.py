@@ -1,0 +1,65 @@
+"""The flags that `generate` and `eval` share: which model replies, and how."""
+
+from __future__ import annotations
+
+from dataclasses import fields, replace
+from typing import Annotated
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from tyro.conf import Positional
+
+from minimind_ds.config.sampling import Sampling
+from minimind_ds.config.settings import EpisodeSettings, ReadSettings
+from minimind_ds.config.units import Seconds
+
+
+def is_server(model: str) -> bool:
+    """Whether a model's name is the address of one."""
+    return model.lower().startswith(("http://", "https://"))
+
+
+class ReplySettings(EpisodeSettings, ReadSettings):
+    """None leaves the choice to the command."""
+
+    model: Positional[str]
+    """A run folder, checkpoint, model folder, hub name or upstream .pth; or a server, as http://HOST:PORT/v1."""
+    data: list[str] = Field(default_factory=list)
+    """Prompt files, folders or globs."""
+    tokenizer: str | None = None
+    """For a .pth, which comes with none."""
+    samples: Annotated[int, Field(ge=1, le=1024)] = 1
+    """Replies for each prompt of --data."""
+    max_new_tokens: PositiveInt = 256
+    """The longest reply, with any tools' results."""
+    temperature: NonNegativeFloat | None = None
+    """0 always takes the likeliest token. Default: 0.8; for `eval` 0, or 1 with several --samples."""
+    top_k: NonNegativeInt | None = None
+    """Sample among this many tokens; 0 is all. Default: 50; all for `eval` and for a server."""
+    top_p: Annotated[float, Field(gt=0, le=1)] | None = None
+    """Sample among the likeliest tokens that add up to this. Default: 0.95; 1 for `eval`."""
+    repetition_penalty: Annotated[PositiveFloat, Field(ge=0.01, le=100)] = 1.0
+    """Above 1, such as 1.2, tokens that have occurred become less likely. This cures many loops."""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
+    """Makes the sampling repeatable. Default: 0 with --data."""
+    api_model: str | None = None
+    """The model's name on a server. The key, if it needs one, is read from OPENAI_API_KEY."""
+    concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
+    """Requests that a server gets at once."""
+    request_timeout: Seconds = 600
+    """How long to wait for a server's reply, before it is asked again."""
+
+    @property
+    def models(self) -> list[str]:
+        """All that the command names."""
+        return [self.model]
+
+    @model_validator(mode="after")
+    def _server_has_a_model(self) -> ReplySettings:
+        if any(map(is_server, self.models)) != bool(self.api_model):
+            raise ValueError("a server's address, such as http://127.0.0.1:8080/v1, and --api-model NAME go together")
+        return self
+
+    def sampling(self, defaults: Sampling, model: str) -> Sampling:
+        """The flags, and else the `defaults`."""
+        given = {one.name: value for one in fields(Sampling) if (value := getattr(self, one.name)) is not None}
+        return replace(replace(defaults, top_k=0) if is_server(model) else defaults, **given)

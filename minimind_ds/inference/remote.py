@@ -1,0 +1,189 @@
+"""Run episodes on an OpenAI-compatible server. Needs no torch."""
+
+from __future__ import annotations
+
+import json
+import os
+import queue
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from minimind_ds.config.sampling import Sampling
+from minimind_ds.data.read.documents import Message
+from minimind_ds.data.tokenize.chat import THINKING_SWITCHES
+from minimind_ds.errors import InputError, first_line, missing_extra
+from minimind_ds.inference.episode import DEFAULT_MAX_TURNS, Episode, Request
+from minimind_ds.inference.tool_calls import Call
+from minimind_ds.inference.toolbox import Toolbox, add_results
+
+RETRIES = 3  # of a request that fails or times out, and of an empty reply
+KEY_VARIABLE = "OPENAI_API_KEY"
+
+
+class _NoReply(Exception):
+    """The server gave none, however often it was asked."""
+
+
+@dataclass
+class RemoteResponder:
+    """`sampling.top_k` and the penalty are no part of OpenAI's API, so they are sent only if they are set."""
+
+    address: str
+    model: str
+    sampling: Sampling
+    thinking: bool | None
+    concurrency: int
+    timeout: float
+    toolbox: Toolbox | None = None
+    max_turns: int = DEFAULT_MAX_TURNS
+
+    def __post_init__(self) -> None:
+        try:
+            import openai
+        except ImportError:
+            raise missing_extra("openai", "a server as the model") from None
+        self._openai = openai
+        self._key = os.environ.get(KEY_VARIABLE, "").strip()
+        self._client: Any = openai.OpenAI(
+            base_url=self.address, api_key=self._key or "none", timeout=self.timeout, max_retries=RETRIES
+        )
+        self._has_answered = False
+
+    def episodes(self, requests: Sequence[Request]) -> Iterator[tuple[int, Episode]]:
+        """Each as it ends, with the place of its request."""
+        asked: queue.SimpleQueue[tuple[int, Request]] = queue.SimpleQueue()
+        ended: queue.SimpleQueue[tuple[int, Episode | BaseException]] = queue.SimpleQueue()
+        for numbered in enumerate(requests):
+            asked.put(numbered)
+        is_abandoned = threading.Event()
+
+        def work() -> None:
+            while not is_abandoned.is_set():
+                try:
+                    place, request = asked.get_nowait()
+                except queue.Empty:
+                    return
+                try:
+                    ended.put((place, self._episode(request)))
+                except BaseException as error:
+                    ended.put((place, error))
+
+        # Daemons, where a pool's threads would keep Ctrl-C waiting for their requests.
+        for _ in range(min(self.concurrency, len(requests))):
+            threading.Thread(target=work, daemon=True).start()
+        try:
+            for _ in requests:
+                place, outcome = ended.get()
+                if isinstance(outcome, BaseException):
+                    raise outcome
+                yield place, outcome
+        finally:
+            is_abandoned.set()
+
+    def _episode(self, request: Request) -> Episode:
+        episode, sent = Episode(), _as_sent(request.conversation.messages)
+        while True:
+            try:
+                response = self._completion(sent, request, self.sampling.max_new_tokens - episode.reply_tokens)
+            except _NoReply as failure:
+                return Episode(failure=str(failure), may_retry=True)
+            reply, finish_reason = response.choices[0].message, response.choices[0].finish_reason
+            calls = [Call.of(call.function.name, call.function.arguments) for call in reply.tool_calls or []]
+            episode.messages.append(_as_saved(reply, calls))
+            episode.reply_tokens += (response.usage and response.usage.completion_tokens) or 0
+            episode.is_cut = finish_reason == "length"
+            if episode.is_cut or not calls or self.toolbox is None:
+                return episode
+            if episode.turns >= self.max_turns or episode.reply_tokens >= self.sampling.max_new_tokens:
+                episode.is_cut = True
+                return episode
+            results = self.toolbox.submit(calls).result()
+            add_results(episode, calls, results)
+            sent.append(reply.model_dump(include={"role", "tool_calls", "reasoning_content"}, exclude_none=True))
+            sent[-1]["content"] = reply.content or ""
+            for call, result in zip(reply.tool_calls, results, strict=True):
+                sent.append({"role": "tool", "tool_call_id": call.id, "content": result.text})
+
+    def _completion(self, messages: list[Message], request: Request, max_tokens: int) -> Any:
+        for attempt in range(1 + RETRIES):
+            try:
+                response = self._client.chat.completions.create(
+                    model=self.model,
+                    messages=messages,
+                    max_tokens=max_tokens,
+                    **self._options(request, attempt),
+                )
+            except (self._openai.OpenAIError, ValueError) as error:
+                raise self._explained(error) from None
+            self._has_answered = True
+            reply = response.choices[0].message if getattr(response, "choices", None) else None
+            if reply and ((reply.content or "").strip() or reply.tool_calls or _reasoning(reply)):
+                return response
+        raise _NoReply("the server's reply was empty")
+
+    def _options(self, request: Request, attempt: int) -> dict[str, Any]:
+        sampling, extras = self.sampling, dict[str, Any]()
+        if sampling.top_k:
+            extras["top_k"] = sampling.top_k
+        if sampling.repetition_penalty != 1:  # vLLM's name, and llama.cpp's
+            extras |= dict.fromkeys(("repetition_penalty", "repeat_penalty"), sampling.repetition_penalty)
+        if self.thinking is not None:
+            extras["chat_template_kwargs"] = dict.fromkeys(THINKING_SWITCHES, self.thinking)
+        options = {"temperature": sampling.temperature, "top_p": sampling.top_p, "extra_body": extras}
+        if request.seed is not None:  # the same seed would give the same empty reply again
+            options["seed"] = (request.seed + attempt) % 2**31
+        if tools := request.conversation.tools:
+            options["tools"] = [
+                tool if "function" in tool else {"type": "function", "function": tool} for tool in tools
+            ]
+        return options
+
+    def _explained(self, error: Exception) -> Exception:
+        """What every prompt would meet ends the command at once."""
+        openai, words = self._openai, first_line(error)
+        words = words.replace(self._key, "***") if self._key else words  # some servers repeat a wrong key
+        if isinstance(error, openai.AuthenticationError):
+            return InputError(f"{self.address} refuses the key in {KEY_VARIABLE} ({words})")
+        if isinstance(error, openai.NotFoundError) and not self._has_answered:
+            return InputError(f"{self.address} has no such path or model ({words}). Check --api-model, and the /v1.")
+        is_unreachable = isinstance(error, openai.APIConnectionError) and not isinstance(error, openai.APITimeoutError)
+        if is_unreachable and not self._has_answered:
+            return InputError(f"cannot reach {self.address} ({first_line(error.__cause__ or error)})")
+        return _NoReply(words)
+
+
+def _reasoning(reply: Any) -> str:
+    """Servers differ in what they call it."""
+    return str(getattr(reply, "reasoning_content", None) or getattr(reply, "reasoning", None) or "")
+
+
+def _as_saved(reply: Any, calls: Sequence[Call]) -> Message:
+    message: Message = {"role": "assistant", "content": (reply.content or "").encode(errors="replace").decode()}
+    if reasoning := _reasoning(reply):
+        message["reasoning_content"] = reasoning.encode(errors="replace").decode()
+    if sound := [call.as_saved() for call in calls if call.arguments is not None]:
+        message["tool_calls"] = sound
+    return message
+
+
+def _as_sent(messages: list[Message]) -> list[Message]:
+    """OpenAI's form, in which a call has an id that its result repeats, and its arguments are a string."""
+    sent: list[Message] = []
+    open_ids: list[str] = []
+    for place, message in enumerate(map(dict, messages)):
+        if calls := message.get("tool_calls"):
+            open_ids = [f"call_{place}_{number}" for number in range(len(calls))]
+            message["tool_calls"] = [
+                call | {"id": name, "function": call["function"] | {"arguments": _text(call["function"]["arguments"])}}
+                for name, call in zip(open_ids, calls, strict=True)
+            ]
+        elif message["role"] == "tool" and open_ids:
+            message["tool_call_id"] = open_ids.pop(0)
+        sent.append(message)
+    return sent
+
+
+def _text(arguments: Any) -> str:
+    return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)

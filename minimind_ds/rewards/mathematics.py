@@ -1,0 +1,50 @@
+"""Compare two formulas by math-verify. It runs in a worker, since no signal can stop sympy inside a huge power."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+import threading
+
+from minimind_ds.errors import RunError
+from minimind_ds.worker import CallFailed, Worker, time_limit
+
+TIMEOUT_SECONDS = 5
+MAX_CHARACTERS = 1000
+_lock = threading.Lock()
+
+
+def _compare(expected: str, given: str) -> bool:
+    """In the worker."""
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    logging.disable(logging.WARNING)  # it would warn that its own time-outs are off
+    # In a box, the whole text is the formula. Else math-verify would search it for one.
+    sides = (parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], parsing_timeout=None) for text in (expected, given))
+    return bool(verify(*sides, timeout_seconds=None))
+
+
+@functools.cache
+def _worker_of(process: int) -> Worker:
+    """A forked process needs one of its own."""
+    return Worker()
+
+
+@functools.lru_cache(maxsize=4096)
+def are_equal(expected: str, given: str) -> bool:
+    """False too if deciding that takes too long."""
+    if not given or len(given) > MAX_CHARACTERS:
+        return False
+    with _lock:
+        worker = _worker_of(os.getpid())
+        if not worker.is_running:  # the time that the imports take is not the comparison's
+            try:
+                worker.call(_compare, "x", "x")
+            except CallFailed as failure:
+                worker.close()
+                raise RunError(f"math-verify, which compares formulas, {failure}. Install it again.") from None
+        try:
+            return worker.call(_compare, expected, given, while_waiting=time_limit(TIMEOUT_SECONDS))
+        except CallFailed:
+            return False

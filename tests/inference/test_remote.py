@@ -1,0 +1,120 @@
+"""A server as the model: a mock on loopback that fails in every way. tests/export/test_serve.py has a real one."""
+
+import contextlib
+import json
+import threading
+import time
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+from helpers import write_jsonl
+
+from minimind_ds.commands.main import dispatch
+from minimind_ds.errors import InputError
+from minimind_ds.runtime.launch_env import free_port
+
+pytest.importorskip("openai")
+KEY = "key-that-stays-secret"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, request = self.server, json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        asked, last = request["messages"][0]["content"], request["messages"][-1]
+        server.requests.append(request)
+        server.tries[asked] += 1
+        status, message = 200, {"content": "It is 4.", "reasoning_content": "Two and two."}
+        if self.headers["Authorization"] != f"Bearer {KEY}":
+            status = 401
+        elif asked == "together":
+            server.barrier.wait(20)
+        elif asked == "call":
+            call = {
+                "id": "c1",
+                "type": "function",
+                "function": {"name": "calculator", "arguments": '{"expression": "2+2"}'},
+            }
+            message = (
+                {"content": f"It is {last['content']}."} if last.get("tool_call_id") == "c1" else {"tool_calls": [call]}
+            )
+        elif server.tries[asked] <= 2 or (asked.endswith("always") and not server.is_mended):
+            status = int(asked[:3]) if asked[0].isdigit() else 200
+            message = {"content": ""} if asked.startswith("empty") else message
+            time.sleep(3 * (asked == "slow" and server.tries[asked] == 1))
+        choice = {"message": {"role": "assistant", **message}, "finish_reason": "length" if asked == "cut" else "stop"}
+        body = (
+            {"choices": [choice], "usage": {"completion_tokens": 5}}
+            if status == 200
+            else {"error": self.headers["Authorization"]}
+        )
+        with contextlib.suppress(ConnectionError):
+            self.send_response(status)
+            self.send_header("Content-Type", "application/json")
+            self.send_header("retry-after-ms", "1")
+            self.end_headers()
+            self.wfile.write(json.dumps(body).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as mock:
+        mock.requests, mock.tries, mock.is_mended, mock.barrier = [], Counter(), False, threading.Barrier(4)
+        mock.words = [f"http://127.0.0.1:{mock.server_port}/v1", "--api-model", "teacher"]
+        threading.Thread(target=mock.serve_forever, daemon=True).start()
+        yield mock
+        mock.shutdown()
+
+
+def prompts(folder, *texts):
+    return ["--data", str(write_jsonl(folder / "prompts.jsonl", [{"prompt": text, "answer": 4} for text in texts]))]
+
+
+def test_failures_are_retried_named_and_tried_again_by_the_next_run(server, tmp_path, capsys):
+    asked = ["429", "500 always", "500", "slow", "empty always", "empty", "cut"]
+    out = tmp_path / "out.jsonl"
+    command = ["generate", *server.words, *prompts(tmp_path, *asked), "--out", str(out), "--request-timeout", "1.5"]
+    assert dispatch(command) == 1
+    warnings = capsys.readouterr().err
+    assert (
+        "prompts.jsonl, line 2): InternalServerError" in warnings
+        and "line 5): the server's reply was empty" in warnings
+    )
+    assert "2 prompts got no reply" in warnings and KEY not in warnings
+    assert [json.loads(line)["prompt_index"] for line in out.read_text().splitlines()] == [0, 2, 3, 5, 6]
+
+    server.is_mended, server.requests = True, []
+    assert dispatch(command) == 0
+    assert sorted(request["messages"][0]["content"] for request in server.requests) == ["500 always", "empty always"]
+    lines = [json.loads(line) for line in out.read_text().splitlines()]
+    assert [line["messages"][0]["content"] for line in lines] == asked
+    assert lines[0]["messages"][1] == {"role": "assistant", "content": "It is 4.", "reasoning_content": "Two and two."}
+    assert [line.get("cut", False) for line in lines] == [False] * 6 + [True]
+    assert not [path for path in tmp_path.iterdir() if KEY in path.read_text()]
+
+
+def test_requests_go_together_and_tools_run_here(server, tmp_path, cli):
+    flags = ["--reward", "answer", "think", "--tools", "calculator", "--no-thinking", "--json"]
+    figures = cli("eval", *server.words, *prompts(tmp_path, *["together"] * 4, "call"), *flags)
+    assert figures["rewards"] == {"answer": 1, "think": 0.8}
+    assert (figures["tool_calls"], figures["reply_tokens"]) == (0.2, 6)
+    request = server.requests[0]
+    assert (request["temperature"], request["chat_template_kwargs"]["enable_thinking"]) == (0, False)
+    assert "top_k" not in request
+    assert "[result] 4\nIt is 4." in cli("generate", *server.words, "--prompt", "call", "--tools", "calculator")
+
+
+def test_what_every_prompt_would_meet_ends_the_command(server, tmp_path, cli, monkeypatch):
+    words = [*prompts(tmp_path, "a"), "--reward", "answer"]
+    monkeypatch.setattr("minimind_ds.inference.remote.RETRIES", 0)
+    with pytest.raises(InputError, match="cannot reach"):
+        cli("eval", f"http://127.0.0.1:{free_port()}/v1", "--api-model", "a", *words)
+    monkeypatch.setenv("OPENAI_API_KEY", "wrong-key")
+    with pytest.raises(InputError, match="refuses the key in OPENAI_API_KEY") as refusal:
+        cli("eval", *server.words, *words)
+    assert "wrong-key" not in str(refusal.value)
