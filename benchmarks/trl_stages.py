@@ -14,7 +14,7 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 
-from minimind_ds.rewards.built_in import no_repetition
+from minimind_ds.rewards.built_in import length
 
 
 class Timing(TrainerCallback):
@@ -44,7 +44,7 @@ class Timing(TrainerCallback):
     def reward(self, completions: list[Any], completion_ids: list[list[int]], **others: Any) -> list[float]:
         lengths = list(map(len, completion_ids))
         self.counts.append((sum(lengths), sum(lengths), max(lengths) * len(lengths)))
-        return no_repetition(completions)
+        return length(9999, 9999, completions)
 
 
 class TokenisedDPOTrainer(trl.DPOTrainer):

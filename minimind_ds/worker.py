@@ -134,7 +134,7 @@ def _end(process: subprocess.Popen[bytes], connection: Connection) -> None:
 
 def serve(descriptor: int) -> None:
     """The worker's own loop."""
-    threading.Thread(target=_end_with_parent, args=[os.getppid()], daemon=True).start()
+    end_with_parent(lambda: os.killpg(0, signal.SIGKILL))
     connection = Connection(descriptor)
     with suppress(EOFError, ConnectionError):
         while True:
@@ -152,11 +152,16 @@ def serve(descriptor: int) -> None:
             connection.send(reply)
 
 
-def _end_with_parent(parent: int) -> None:
-    """A call that hangs must not outlive a run that was killed."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os.killpg(0, signal.SIGKILL)
+def end_with_parent(end: Callable[[], object]) -> None:
+    """Call `end` once the process that started this one is gone. A worker must not outlive a run that was killed."""
+    parent = os.getppid()
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        end()
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _described(error: BaseException) -> str:

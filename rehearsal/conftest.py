@@ -20,7 +20,6 @@ CARDS = {
     "3090": {"NULL_CC": 86, "NULL_GB": 24},
     "t4": {"NULL_CC": 75, "NULL_GB": 16},
     "h100": {"NULL_CC": 90, "NULL_GB": 80},
-    "p100": {"NULL_CC": 60, "NULL_GB": 16},
     "v100": {"NULL_CC": 70, "NULL_GB": 16},
 }
 

@@ -1,6 +1,6 @@
 """Runs of `minimind-ds train`, with the driver's and the compiler's counts: observed.py RESULT_FILE RUNS_AS_JSON
 
-It only watches, except for `play_stage_3`, a run's ballast, and ANY_CARD=1.
+It only watches, except for `play_stage_3` and a run's ballast.
 """
 
 import json
@@ -13,7 +13,7 @@ import torch
 from torch._dynamo.utils import counters
 
 from minimind_ds.commands.main import dispatch
-from minimind_ds.runtime import cluster, torch_build
+from minimind_ds.runtime import cluster
 from minimind_ds.train.logs.journal import Journal
 
 COUNTED = ("aten", "triton", "matmuls", "waits", "copies", "collectives", "allocations")
@@ -61,8 +61,6 @@ if __name__ == "__main__":
     result, runs = Path(sys.argv[1]), json.loads(sys.argv[2])
     if any("zero3.json" in run["flags"] for run in runs):
         play_stage_3()
-    if "ANY_CARD" in os.environ:
-        torch_build.has_kernels_for = lambda *arguments: True
     seen = [train(**run) for run in runs]
     if os.environ["RANK"] == "0":
         result.write_text(json.dumps(seen))

@@ -31,12 +31,6 @@ def test_a_v100_is_told_which_torch_to_install(machine):
         assert "+cu126" in result.stdout
 
 
-def test_a_p100_trains_in_fp32(machine):
-    """Its own build of torch differs only in the kernels, which never run here."""
-    run = machine.train({"run": "--no-compile"}, "p100", ANY_CARD=1)["run"]
-    assert run.engine.endswith("P100-PCIE-16GB, fp32, plain attention, not compiled")
-
-
 def test_an_old_driver_under_the_launcher_gets_our_message(machine):
     path = fake_nvidia_smi(machine.folder, "NVIDIA GeForce RTX 3090", "550.54.14", "8.6")
     result = machine.run([*deepspeed_command(1), SCRIPT, *machine.flags("run")], check=False, NULL_OLD_DRIVER=1, **path)

@@ -25,8 +25,14 @@ def model_folder(machine, **changes):
     return folder
 
 
+def distinct_chats():
+    return [{"system": str(number)} | chat for number, chat in enumerate(conversations(3000))]
+
+
 def grpo_flags(machine, base, new_tokens):
-    prompts = write_jsonl(machine.folder / "prompts.jsonl", [{"prompt": text} for text in sentences(100)])
+    prompts = write_jsonl(
+        machine.folder / "prompts.jsonl", [{"prompt": f"{text} {n}"} for n, text in enumerate(sentences(100))]
+    )
     reward = machine.folder / "reward.py"
     reward.write_text("def place(completions, **others):\n    return list(range(len(completions)))\n")
     return f"--init-from {base} --data {prompts} --reward {reward}:place --max-new-tokens {new_tokens}"
@@ -36,8 +42,11 @@ def grpo_flags(machine, base, new_tokens):
 def test_every_stage_waits_once_a_step_and_grpo_once_in_many_tokens(machine, card):
     """The other cards are not compiled for, which takes minutes each and which test_training.py does."""
     base, eager = model_folder(machine), "" if card == "3090" else "--no-compile"
-    chats = write_jsonl(machine.folder / "chats.jsonl", conversations(3000))
-    preferences = write_jsonl(machine.folder / "pairs.jsonl", pairs(1000))
+    chats = write_jsonl(machine.folder / "chats.jsonl", distinct_chats())
+    preferences = write_jsonl(
+        machine.folder / "pairs.jsonl",
+        [pair | {"prompt": f"{pair['prompt']} {n}"} for n, pair in enumerate(pairs(1000))],
+    )
     shared = f"--init-from {base} --max-seq-len 512 --tokens-per-step 4096 {eager}"
     runs = {
         "lora": f"{shared} --data {chats} --lora-rank 16",
@@ -52,7 +61,7 @@ def test_every_stage_waits_once_a_step_and_grpo_once_in_many_tokens(machine, car
 
 
 def test_lora_on_all_8_layers_compiles_no_graph_for_each(machine):
-    chats = write_jsonl(machine.folder / "chats.jsonl", conversations(3000))
+    chats = write_jsonl(machine.folder / "chats.jsonl", distinct_chats())
     flags = (
         f"--init-from {model_folder(machine, layers=8)} --model 26m --data {chats} --lora-rank 16 --batching bucketed"
     )

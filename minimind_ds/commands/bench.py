@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import statistics
 import tempfile
 import time
 from importlib.metadata import version
@@ -16,7 +17,7 @@ from minimind_ds.config.units import Count, Seconds, show_bytes
 from minimind_ds.errors import InputError
 from minimind_ds.files import write_json
 
-Suite = Literal["speed", "techniques", "accumulation", "convergence", "stages"]
+Suite = Literal["speed", "techniques", "accumulation", "convergence", "stages", "generation"]
 
 
 class Flags(CacheSettings):
@@ -35,7 +36,7 @@ class Flags(CacheSettings):
     only: list[str] = Field(default_factory=list)
     """Run only the contenders whose name holds one of these words."""
     peers: Path | None = None
-    """The repository's benchmarks folder, to add the MiniMind recipe, the Trainer and TRL."""
+    """The repository's benchmarks folder, to add the MiniMind recipe, the Trainer, TRL and other generators."""
     tokens_per_step: Count | None = None
     """Default: 8192 on a CPU, 65536 on a GPU."""
     micro_batch_sizes: list[PositiveInt] = Field(default_factory=list)
@@ -85,6 +86,7 @@ def run(flags: Flags) -> int:
     from minimind_ds.data.store.cache import Cache
     from minimind_ds.runtime import device as devices
     from minimind_ds.tools.bench import runner, suites, workload
+    from minimind_ds.tools.bench.generation import generation
     from minimind_ds.tools.bench.plot import plot
 
     if flags.peers and not (flags.peers / "trainer.py").is_file():
@@ -116,6 +118,7 @@ def run(flags: Flags) -> int:
             "techniques": bench.techniques,
             "accumulation": bench.accumulation,
             "stages": lambda: bench.stages(cache),
+            "generation": lambda: generation(work, flags.peers, device, arithmetic, flags.repeats, note),
             "convergence": lambda: bench.convergence(flags.convergence_tokens),
         }
         for name in flags.suites:
@@ -139,6 +142,10 @@ def _print(results: dict[str, Any]) -> None:
         if "matmul_flops" in suite:
             flops, per_token = suite["matmul_flops"], suite["flops_per_token"]
             print(f"ceiling: {flops / per_token:,.0f} tokens/s, from matmuls at {flops / 1e9:,.0f} GFLOP/s")
+        for label, rates in suite.get("reply_tokens_per_second", {}).items():
+            print(
+                f"{label}: {statistics.median(rates):,.0f} reply tokens/s, from {min(rates):,.0f} to {max(rates):,.0f}"
+            )
         if "loss_gap" in suite:
             print(f"largest gap between the splits' losses: {suite['loss_gap']:.1e}")
         for label, points in suite.get("curves", {}).items():

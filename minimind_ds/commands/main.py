@@ -18,6 +18,7 @@ from minimind_ds.terminal import printable
 
 COMMANDS = {
     "train": "pretrain, fine-tune, LoRA, DPO, distil or GRPO; the same command again resumes",
+    "clean": "remove copies, test questions and junk from a corpus",
     "prepare": "tokenise files into a store, and show what they hold",
     "plan": "batch arithmetic, memory, time and cost, without training",
     "check": "lint DeepSpeed JSON files and take real steps with them",
@@ -33,6 +34,7 @@ COMMANDS = {
 OTHER_NAMES = {
     "chat": "generate --chat",
     "infer": "generate",
+    "dedup": "clean",
     "convert": "export",
     "tokenize": "prepare",
     **dict.fromkeys(("pretrain", "sft", "finetune", "lora", "dpo", "distill", "grpo", "resume"), "train"),

@@ -34,6 +34,7 @@ class Flags(CacheSettings):
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
+    from minimind_ds.data.sample.copies import copies_warning
     from minimind_ds.data.sample.summary import shown_example, summarise
     from minimind_ds.data.store.cache import Cache, prepared_store_path
     from minimind_ds.data.store.token_store import may_become_store
@@ -53,6 +54,7 @@ def run(flags: Flags) -> int:
     store = cache.store_for(flags.paths, tokenizer, out)
     store.check_all()
     facts = summarise(store, flags.max_seq_len or KINDS[store.kind].max_seq_len)
+    facts["notes"] = [*facts["notes"], *filter(None, [copies_warning(store)])]
     samples = [shown_example(store, number) for number in range(min(flags.show, store.examples))]
     for message in facts["notes"]:
         note(f"warning: {message}")

@@ -25,6 +25,7 @@ TOKENS_A_WAIT = {"cpu": 1, "cuda": 16}
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # at once
 MAX_STRETCH_TOKENS = 1024  # a long prompt goes in parts, which keeps attention's memory linear
 MIN_SHARED_TOKENS = 8
+MIN_TOKENS_FOR_A_GRAPH = 64  # shorter replies would not repay making it
 
 
 @dataclass(eq=False)
@@ -163,8 +164,9 @@ class Batch:
         if self._device.type == "cpu":
             return lambda: self._step(len(self.drafts), longest + self._tokens_a_wait - 1)
         if self._whole_step is None:
-            whole = functools.partial(self._step, len(self._uniform), self._capacity)
-            self._whole_step = replayed(whole, [self._inputs], self._decoder.warn)
+            self._whole_step = functools.partial(self._step, len(self._uniform), self._capacity)
+            if self._decoder.sampling.max_new_tokens >= MIN_TOKENS_FOR_A_GRAPH:
+                self._whole_step = replayed(self._whole_step, [self._inputs], self._decoder.warn)
         return self._whole_step
 
     def _step(self, rows: int, longest: int) -> Tensor:

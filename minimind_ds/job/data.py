@@ -14,7 +14,7 @@ from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.config.sizing import Epoch
-from minimind_ds.data.sample.copies import occurrences, tokens_of
+from minimind_ds.data.sample.copies import copies_warning, occurrences, tokens_of
 from minimind_ds.data.sample.examples import Examples, require_targets
 from minimind_ds.data.sample.held_out import (
     Ids,
@@ -198,6 +198,8 @@ def _source(
             name, store.fingerprint, spaced, store.examples, lambda ids: _occurrences(store, ids, stores) > 1
         )
         documents = within_cap(store, chosen)
+    if not held.saved and (copies := copies_warning(store)):
+        held.notes.append(f"{name}: {copies}")
     train = stored_examples(store, length, without=documents, order=held.order)
     require_targets(train, name)
     held_out = stored_examples(store, length, only=documents, order=held.order) if len(documents) else None

@@ -37,7 +37,6 @@ static const char *card_name(void) {
   return capability() == 90   ? "NVIDIA H100 80GB HBM3"
          : capability() == 86 ? "NVIDIA GeForce RTX 3090"
          : capability() == 75 ? "Tesla T4"
-         : capability() == 60 ? "Tesla P100-PCIE-16GB"
                       : "Tesla V100-SXM2-16GB";
 }
 static int multiprocessors(void) { return capability() == 90 ? 132 : capability() == 86 ? 82 : 40; }
@@ -210,7 +209,8 @@ static __thread cudaStream_t captured; // the stream that a CUDA graph is being 
 static unsigned long long captures;
 cudaError_t cudaStreamSynchronize(cudaStream_t s) {
   null_counts[SYNC]++;
-  return captured ? (last_error = cudaErrorStreamCaptureUnsupported) : 0; // as on a card, a graph cannot hold a wait
+  // As on a card, a graph cannot hold a wait.
+  return captured && s == captured ? (last_error = cudaErrorStreamCaptureUnsupported) : 0;
 }
 cudaError_t cudaDeviceSynchronize(void) {
   null_counts[SYNC]++;

@@ -1,3 +1,4 @@
+import re
 import signal
 import subprocess
 import sys
@@ -7,6 +8,7 @@ import pytest
 import torch
 from helpers import ROOT
 
+from minimind_ds.commands.main import dispatch
 from minimind_ds.tools.bench.runner import Trial, summarise
 from minimind_ds.tools.bench.suites import compare_curves
 
@@ -45,6 +47,16 @@ def test_a_peer_gets_the_same_documents(cli, corpus, tmp_path):
     assert len(speed["matmul_flops_samples"]) == 2
     assert techniques["ratios"]["activations, bf16 over fp32"] < 0.7
     assert (tmp_path / "bench.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_all_generators_write_replies_of_about_the_same_length(corpus, tmp_path, capsys):
+    pytest.importorskip("transformers")
+    words = ["--suites", "generation", "--data", corpus, "--peers", ROOT / "benchmarks", "--out", tmp_path, *SIZES]
+    assert dispatch(["bench", *map(str, words)]) == 0
+    screen = capsys.readouterr()
+    lengths = [int(length) for length in re.findall(r"(\d+) a reply", screen.err)]
+    assert len(lengths) >= 4 and 35 < min(lengths) <= max(lengths) < 65
+    assert "over transformers at its best" in screen.out
 
 
 def test_the_trainer_gets_whole_micro_batches_of_like_lengths(monkeypatch):

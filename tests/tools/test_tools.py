@@ -5,6 +5,7 @@ import pytest
 import torch
 from helpers import ROOT, ds_json, fake_nvidia_smi, metrics, train
 
+from minimind_ds.config import precision
 from minimind_ds.config.cards import CARDS, find_card
 from minimind_ds.errors import InputError
 from minimind_ds.model.activations import activation_bytes, saved_bytes
@@ -178,3 +179,11 @@ def test_a_full_disk_names_the_report(trained_run, tmp_path):
     (tmp_path / ".page.html.partial").symlink_to("/dev/full")
     with pytest.raises(OSError, match=r"No space left on device: .*/page.html"):
         write_report([trained_run], tmp_path / "page.html")
+
+
+@pytest.mark.parametrize(
+    ("capability", "wanted"), [((6, 0), "fp32"), ((6, 1), "fp32"), ((7, 5), "fp16"), ((8, 6), "bf16")]
+)
+def test_a_card_from_before_the_v100_trains_in_fp32(monkeypatch, capability, wanted):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda card: capability)
+    assert precision.choose("auto", None, device.native_formats(torch.device("cuda")), can_emulate=False)[0] == wanted

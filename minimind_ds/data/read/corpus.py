@@ -78,17 +78,18 @@ class Corpus:
     def documents(self, activity: str | None) -> Documents:
         """`activity` labels the progress bar, and None hides it."""
         self.tally = Tally()
-        total = sum(file.stat().st_size for file in self.files)
         found = False
-        with tqdm(
-            total=total, desc=activity, unit="B", unit_scale=True, leave=False, disable=None if activity else True
-        ) as bar:
+        with self._progress_bar(activity) as bar:
             for file in self.files:
                 for found_here in self._documents_of(file, bar):
                     found = True
                     yield found_here
         if not found:
             raise self.empty_error()
+
+    def _progress_bar(self, activity: str | None) -> tqdm:
+        total, is_off = sum(file.stat().st_size for file in self.files), None if activity else True
+        return tqdm(total=total, desc=activity, unit="B", unit_scale=True, leave=False, disable=is_off)
 
     def raw_records(self) -> Iterator[tuple[str, Any]]:
         """Each parsed value with its place, for callers that read records of their own kind."""

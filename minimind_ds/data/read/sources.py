@@ -24,6 +24,7 @@ DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".md", ".csv", "
 # Files that travel with a data set and are no part of it; then those that Hugging Face `datasets` saves beside Arrow.
 COMPANIONS = re.compile(r"(readme|license|licence)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
 ARROW_COMPANIONS = re.compile(r"state\.json|dataset_dict\.json|cache-.*\.arrow")
+KEPT, REMOVED, CLEANED = "kept", "removed.jsonl", "clean.json"  # in a folder that `clean` wrote
 UNKNOWN_ENDING = "have no known ending, and were passed over"
 BOMS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
@@ -89,6 +90,8 @@ def _data_files(folder: Path, listing: Listing, unknown_suffixes: Sequence[str])
         is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
         if is_hidden or not ours.isdisjoint(file.parents):
             listing.pass_over(file, "are hidden or belong to a run or a store, and were passed over")
+        elif file.name in (REMOVED, CLEANED) and file.with_name(CLEANED).is_file() and file.with_name(KEPT).is_dir():
+            listing.pass_over(file, "say what `clean` removed, and were passed over")
         elif COMPANIONS.fullmatch(file.name) or (has_arrow and ARROW_COMPANIONS.fullmatch(file.name)):
             listing.pass_over(file, "describe the data, and were passed over")
         elif data_suffix(file) not in DATA_SUFFIXES or file.suffix.lower() in unknown_suffixes:

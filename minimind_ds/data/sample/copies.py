@@ -9,9 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minimind_ds.config.kinds import KINDS
+from minimind_ds.data.sample.held_out import evenly_spaced
 from minimind_ds.data.store.token_store import TokenStore
 
 EXAMPLES_AT_ONCE = 1 << 20
+SAMPLED_EXAMPLES = 1000
+MANY_COPIES, MIN_COPIES = 0.1, 20  # a share of the examples, and a number of them
 # Where in an example its tokens are compared first. The late ones tell apart chats that share a system prompt.
 SAMPLED_AT = (0.5, 0.95, 0.9, 0.8, 0.65, 0.25)
 
@@ -45,3 +48,15 @@ def occurrences(store: TokenStore, wanted: Sequence[NDArray[np.int64]]) -> NDArr
             if (content := tokens[start : start + length].astype(np.int64).tobytes()) in found:
                 found[content] += 1
     return np.array([found[one.tobytes()] for one in wanted], np.int64)
+
+
+def copies_warning(store: TokenStore) -> str | None:
+    """If many of the store's examples only repeat others, by an evenly spaced sample of them."""
+    sample = evenly_spaced(min(store.examples, SAMPLED_EXAMPLES), store.examples).tolist()
+    share = float(np.mean(1 - 1 / occurrences(store, [tokens_of(store, one) for one in sample]).clip(min=1)))
+    if share < MANY_COPIES or share * store.examples < MIN_COPIES:
+        return None
+    return (
+        f"about {share:.0%} of the {KINDS[store.kind].examples_name} are exact copies of others, which a model learns "
+        "by heart. `minimind-ds clean` removes them, and near copies too."
+    )

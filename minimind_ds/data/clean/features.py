@@ -1,0 +1,123 @@
+"""All that cleaning needs to know of a document. This is the work that is shared among the cores."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from rensa import RMinHash
+
+from minimind_ds.data.clean import rules
+from minimind_ds.data.clean.boilerplate import line_hashes
+from minimind_ds.data.clean.overlap import TestSets
+from minimind_ds.data.clean.words import Hashes, folded, hashed, runs_of, words_of
+from minimind_ds.data.read.documents import Conversation, Document, Message, Pair
+from minimind_ds.data.read.records import FOR_REWARDS
+
+SHINGLE_WORDS = 3
+BANDS, BAND_WIDTH = 32, 4  # a signature has 128 values of 16 bits, so that a band is one 64-bit number
+# Which of a document's parts each value of a band is made from. So two documents share a band only if all parts do.
+PART_OF_LANE = {1: [0, 0, 0, 0], 2: [0, 1, 0, 1], 3: [0, 1, 2, 0]}
+
+
+class Parts(NamedTuple):
+    """A text is one part. A conversation has its questions and its replies, and a pair has two kinds of reply."""
+
+    texts: list[str]
+    setting: str = ""  # the system prompt and the tools. Copies have the same, but that alone makes no copy
+
+
+def _said(messages: Sequence[Message], by_model: bool) -> str:
+    turns = [one for one in messages if one["role"] != "system" and (one["role"] == "assistant") == by_model]
+    calls = [json.dumps(call["function"], ensure_ascii=False) for one in turns for call in one.get("tool_calls", [])]
+    return "\n".join([*(f"{one.get('reasoning_content', '')} {one['content']}" for one in turns), *calls])
+
+
+def parts_of(document: Document) -> Parts:
+    """Two documents are copies only if they are alike in every part."""
+    if isinstance(document, str):
+        return Parts([document])
+    if isinstance(document, Conversation):
+        first, replies = document, [_said(document.messages, by_model=True)]
+    elif isinstance(document, Pair):
+        first, replies = (
+            document.chosen,
+            [_said(side.messages, by_model=True) for side in (document.chosen, document.rejected)],
+        )
+    else:  # a prompt, whose answer stands for its reply
+        answers = [str(value) for name, value in document.columns.items() if name.strip().lower() in FOR_REWARDS]
+        first, replies = document.conversation, [" ".join(answers)]
+    setting = [[one["content"] for one in first.messages if one["role"] == "system"], first.tools]
+    return Parts([_said(first.messages, by_model=False), *replies], json.dumps(setting, ensure_ascii=False))
+
+
+@dataclass
+class Features:
+    """Of some documents, in their order."""
+
+    exact: Hashes
+    bands: Hashes  # [documents, BANDS]
+    parts: NDArray[np.uint8]  # how many each has
+    broken_rules: list[str | None]
+    test_items: list[list[int]]
+    lines: list[Hashes]  # those that could be boilerplate
+
+
+@dataclass(frozen=True)
+class Examiner:
+    """Every process gets one."""
+
+    test_sets: TestSets | None
+    uses_rules: bool
+
+    def features(self, documents: Sequence[Parts]) -> Features:
+        exact, shingles, broken_rules, test_items = [], [], [], []
+        for texts, setting in documents:
+            plain = list(map(folded, texts))
+            words = list(map(words_of, plain))
+            hashes = list(map(hashed, words))
+            # Chinese has no spaces, so there a space more or less makes no other text.
+            unspaced = ["".join(text.split()) for text in (folded(setting), *plain)]
+            exact.append(hashlib.blake2b("\0".join(unspaced).encode(), digest_size=8).digest())
+            salt = np.uint64(zlib.crc32(unspaced[0].encode()))
+            shingles += [_shingles(own, text) ^ salt for own, text in zip(hashes, unspaced[1:], strict=True)]
+            broken_rules.append(_broken_rule(texts, words, hashes) if self.uses_rules else None)
+            test_items.append(
+                [item for own in hashes for item in self.test_sets.items_in(own)] if self.test_sets else []
+            )
+        parts = np.array([len(texts) for texts, _ in documents], np.uint8)
+        lines = [line_hashes(texts[0] if len(texts) == 1 else "") for texts, _ in documents]
+        return Features(
+            np.frombuffer(b"".join(exact), np.uint64), _bands(shingles, parts), parts, broken_rules, test_items, lines
+        )
+
+
+def _shingles(words: Hashes, text: str) -> Hashes:
+    """A text of only a few words is like no other than itself, since there even a sign decides what it says."""
+    return runs_of(words, SHINGLE_WORDS) if len(words) >= 2 * SHINGLE_WORDS else hashed([f"_{text}"])
+
+
+def _bands(shingles: list[Hashes], parts: NDArray[np.uint8]) -> Hashes:
+    """MinHash (Broder, 1997): two signatures agree in about the share that their sets have in common."""
+    offsets = np.cumsum([0, *map(len, shingles)], dtype=np.uint64)
+    digests = RMinHash.digest_matrix_from_flat_token_hashes(np.concatenate(shingles), offsets, BANDS * BAND_WIDTH, 0)
+    by_part = np.array(digests.to_rows(), np.uint32).astype(np.uint16).reshape(-1, BANDS, BAND_WIDTH)
+    rows = (parts.cumsum(dtype=np.int64) - parts)[:, None] + np.array([PART_OF_LANE[count] for count in parts.tolist()])
+    lanes = by_part[rows, :, np.arange(BAND_WIDTH)]  # [documents, BAND_WIDTH, BANDS]
+    return np.ascontiguousarray(lanes.transpose(0, 2, 1)).view(np.uint64)[:, :, 0]
+
+
+def _broken_rule(texts: list[str], words: list[list[str]], hashes: list[Hashes]) -> str | None:
+    """Only the reply that is learnt must not repeat itself. A rejected one may be as bad as it likes."""
+    learnt = min(1, len(texts) - 1)
+    if any(map(rules.is_mojibake, texts[: learnt + 1])):
+        return rules.MOJIBAKE
+    if len(texts) == 1 and rules.has_hardly_any_text(texts[0], words[0]):
+        return rules.NO_TEXT
+    return rules.REPETITION if rules.is_repetitive(words[learnt], hashes[learnt]) else None
