@@ -71,7 +71,11 @@ def removed_by_clean(source: Path, out: Path, *flags: str) -> list[dict[str, str
 def main(corpus: Path, out: Path, *tests: Path) -> None:
     texts = [json.loads(line)["text"] for line in xopen(corpus, "rb")]
     items = [json.loads(line) for test in tests for line in xopen(test, "rb")]
-    records = planted(texts, [item.get("premise") or item["question"] for item in items], random.Random(0))
+    # An item of XCOPA is a premise with its two choices.
+    questions = [
+        " ".join(filter(None, map(item.get, ("premise", "choice1", "choice2")))) or item["question"] for item in items
+    ]
+    records = planted(texts, questions, random.Random(0))
     out.mkdir(parents=True, exist_ok=True)
     (out / "dirty.jsonl").write_text(
         "".join(json.dumps(one) + "\n" for one in [{"text": text} for text in texts] + records)

@@ -1,6 +1,6 @@
 """A GRPO step through the calculator, beside TRL's on the same model, prompts, tool and reward.
 
-python benchmarks/tool_step.py MODEL_FOLDER PROMPTS.jsonl    with `question` and `answer`, as in examples/word_problems.py
+python benchmarks/tool_step.py MODEL_FOLDER PROMPTS.jsonl    with prompts as examples/word_problems.py writes them
 """
 
 from __future__ import annotations

@@ -25,7 +25,7 @@ class Flags(ReadSettings):
     out: Path
     """It gets kept/, for `train --data`, and removed.jsonl, with the reason for each record."""
     against: list[str] = Field(default_factory=list)
-    """Test sets or validation files. A record that shares 12 words or Chinese characters in a row with one goes."""
+    """Test sets or validation files. A record that overlaps one of their items goes."""
     rules: bool = True
     """Remove mojibake, repetition, and documents with hardly any text."""
     strip_boilerplate: bool = False
@@ -55,7 +55,12 @@ def _print(summary: dict[str, Any], flags: Flags) -> None:
         print_table(
             [(f"  {one['documents']:,} times", one["line"][:100]) for one in boilerplate["most_common"][: 2 * SHOWN]]
         )
-    print(printable(f"\nTrain with --data {flags.out / 'kept'}. Read what went in {flags.out / 'removed.jsonl'}."))
+    reading = " and the same flags for its fields" if flags.named_fields else ""
+    print(
+        printable(
+            f"\nTrain with --data {flags.out / 'kept'}{reading}. Read what went in {flags.out / 'removed.jsonl'}."
+        )
+    )
 
 
 def run(flags: Flags) -> int:

@@ -102,7 +102,7 @@ def calculator(expression: str) -> str:
         raise ValueError(f"the expression has more than {MAX_CHARACTERS} characters")
     source = re.sub(r"[²³]", lambda found: "**" + found[0], source)
     source = unicodedata.normalize("NFKC", source).translate(SIGNS).strip().removesuffix("=")
-    source = re.sub(r"(?<![\d.])0+(?=\d)", "", source)  # Python refuses 007
+    source = re.sub(r"(?<![\d._])0+(?=\d)", "", source)  # Python refuses 007
     try:
         return _shown(_value(ast.parse(source, mode="eval").body, source))
     except ZeroDivisionError:

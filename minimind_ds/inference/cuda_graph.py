@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -13,8 +14,16 @@ from minimind_ds.runtime import device as devices
 TOLERANCE = 0.02  # of a log-probability. The kernels are the same, so there should be no difference at all
 
 
-def replayed(step: Callable[[], Tensor], state: Sequence[Tensor], warn: Callable[[str], None]) -> Callable[[], Tensor]:
-    """`step` as a graph if that gives what `step` does on this card, and else `step` itself.
+@functools.cache
+def _capture_stream() -> torch.cuda.Stream:
+    """One for all graphs, since cuBLAS keeps a workspace for each stream."""
+    return torch.cuda.Stream()
+
+
+def replayed(
+    step: Callable[[], Tensor], state: Sequence[Tensor], warn: Callable[[str], None]
+) -> Callable[[], Tensor] | None:
+    """`step` as a graph, if that gives what `step` does on this card.
 
     `step` has fixed shapes, and may change the tensors of `state`, which are left as they were.
     """
@@ -26,27 +35,31 @@ def replayed(step: Callable[[], Tensor], state: Sequence[Tensor], warn: Callable
         finally:
             torch._foreach_copy_(list(state), before)
 
+    def captured() -> Tensor:
+        try:
+            with torch.cuda.stream(stream):
+                undone(step)  # cuBLAS makes its workspace
+                # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    return step()
+                finally:
+                    graph.capture_end()
+        finally:
+            torch.cuda.current_stream().wait_stream(stream)
+
     def replay() -> Tensor:
         graph.replay()
         return result.clone()
 
     wanted = undone(step)  # it also does the one-time set-up that a graph cannot hold
-    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.empty_cache()  # frees earlier graphs' memory, which cannot be done during a capture
+    graph, stream = torch.cuda.CUDAGraph(), _capture_stream()
     stream.wait_stream(torch.cuda.current_stream())
     try:
-        with torch.cuda.stream(stream):
-            undone(step)  # cuBLAS makes a workspace for each stream
-            # Other threads, such as NCCL's watchdog, go on calling CUDA meanwhile.
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                result = step()
-            finally:
-                graph.capture_end()
-        torch.cuda.current_stream().wait_stream(stream)
-        if (
-            torch.isclose(undone(replay), wanted, rtol=0, atol=TOLERANCE, equal_nan=True).logical_not().sum().item()
-            == 0
-        ):
+        result = captured()
+        agrees = torch.isclose(undone(replay), wanted, rtol=0, atol=TOLERANCE, equal_nan=True)
+        if agrees.logical_not().sum().item() == 0:
             return replay
         problem = "gives other results than without one"
     except RuntimeError as error:
@@ -54,4 +67,4 @@ def replayed(step: Callable[[], Tensor], state: Sequence[Tensor], warn: Callable
             raise
         problem = f"failed ({first_line(error)})"
     warn(f"decoding with a CUDA graph {problem}; going on without")
-    return step
+    return None

@@ -86,7 +86,8 @@ class Batch:
         self._uniform = torch.zeros(rows, device=device)
         has_penalty = decoder.sampling.repetition_penalty != 1
         self._seen = torch.zeros(rows, self._model.shape.vocab_size * has_penalty, dtype=torch.bool, device=device)
-        self._whole_step: Callable[[], Tensor] | None = None
+        self._wants_graph = decoder.sampling.max_new_tokens >= MIN_TOKENS_FOR_A_GRAPH
+        self._graph: Callable[[], Tensor] | None = None
 
     @contextmanager
     def _computing(self) -> Iterator[None]:
@@ -163,11 +164,11 @@ class Batch:
         """A CPU computes only what is in use. A GPU computes the whole cache, so that its shapes never change."""
         if self._device.type == "cpu":
             return lambda: self._step(len(self.drafts), longest + self._tokens_a_wait - 1)
-        if self._whole_step is None:
-            self._whole_step = functools.partial(self._step, len(self._uniform), self._capacity)
-            if self._decoder.sampling.max_new_tokens >= MIN_TOKENS_FOR_A_GRAPH:
-                self._whole_step = replayed(self._whole_step, [self._inputs], self._decoder.warn)
-        return self._whole_step
+        # Not kept on `self`: that cycle would hold the cache in memory until the garbage collector runs.
+        step = functools.partial(self._step, len(self._uniform), self._capacity)
+        if self._wants_graph:
+            self._wants_graph, self._graph = False, replayed(step, [self._inputs], self._decoder.warn)
+        return self._graph or step
 
     def _step(self, rows: int, longest: int) -> Tensor:
         """One token for each of the first rows. Returns [2, rows]: the tokens, and their log-probabilities."""

@@ -35,6 +35,7 @@ class Episode:
     tool_errors: int = 0
     failure: str | None = None  # why there is no reply
     may_retry: bool = False  # whether that failure may pass
+    is_outage: bool = False  # whether it is the server's as a whole, and not this prompt's
 
     @property
     def turns(self) -> int:

@@ -25,6 +25,10 @@ KEY_VARIABLE = "OPENAI_API_KEY"
 class _NoReply(Exception):
     """The server gave none, however often it was asked."""
 
+    def __init__(self, reason: str, is_outage: bool = False) -> None:
+        super().__init__(reason)
+        self.is_outage = is_outage
+
 
 @dataclass
 class RemoteResponder:
@@ -46,9 +50,12 @@ class RemoteResponder:
             raise missing_extra("openai", "a server as the model") from None
         self._openai = openai
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
-        self._client: Any = openai.OpenAI(
-            base_url=self.address, api_key=self._key or "none", timeout=self.timeout, max_retries=RETRIES
-        )
+        try:
+            self._client: Any = openai.OpenAI(
+                base_url=self.address, api_key=self._key or "none", timeout=self.timeout, max_retries=RETRIES
+            )
+        except Exception as error:  # its HTTP library's own kind, which differs between versions
+            raise InputError(f"cannot use the address {self.address} ({first_line(error)})") from None
         self._has_answered = False
 
     def episodes(self, requests: Sequence[Request]) -> Iterator[tuple[int, Episode]]:
@@ -88,7 +95,7 @@ class RemoteResponder:
             try:
                 response = self._completion(sent, request, self.sampling.max_new_tokens - episode.reply_tokens)
             except _NoReply as failure:
-                return Episode(failure=str(failure), may_retry=True)
+                return Episode(failure=str(failure), may_retry=True, is_outage=failure.is_outage)
             reply, finish_reason = response.choices[0].message, response.choices[0].finish_reason
             calls = [Call.of(call.function.name, call.function.arguments) for call in reply.tool_calls or []]
             episode.messages.append(_as_saved(reply, calls))
@@ -101,10 +108,7 @@ class RemoteResponder:
                 return episode
             results = self.toolbox.submit(calls).result()
             add_results(episode, calls, results)
-            sent.append(reply.model_dump(include={"role", "tool_calls", "reasoning_content"}, exclude_none=True))
-            sent[-1]["content"] = reply.content or ""
-            for call, result in zip(reply.tool_calls, results, strict=True):
-                sent.append({"role": "tool", "tool_call_id": call.id, "content": result.text})
+            sent = _as_sent(request.conversation.messages + episode.messages)
 
     def _completion(self, messages: list[Message], request: Request, max_tokens: int) -> Any:
         for attempt in range(1 + RETRIES):
@@ -119,6 +123,8 @@ class RemoteResponder:
                 raise self._explained(error) from None
             self._has_answered = True
             reply = response.choices[0].message if getattr(response, "choices", None) else None
+            if reply and isinstance(reply.content, list):  # in parts, as some servers give it
+                reply.content = "".join(part.get("text", "") for part in reply.content)
             if reply and ((reply.content or "").strip() or reply.tool_calls or _reasoning(reply)):
                 return response
         raise _NoReply("the server's reply was empty")
@@ -151,7 +157,8 @@ class RemoteResponder:
         is_unreachable = isinstance(error, openai.APIConnectionError) and not isinstance(error, openai.APITimeoutError)
         if is_unreachable and not self._has_answered:
             return InputError(f"cannot reach {self.address} ({first_line(error.__cause__ or error)})")
-        return _NoReply(words)
+        is_outage = isinstance(error, openai.APIConnectionError | openai.RateLimitError | openai.InternalServerError)
+        return _NoReply(words, is_outage)
 
 
 def _reasoning(reply: Any) -> str:
@@ -160,7 +167,12 @@ def _reasoning(reply: Any) -> str:
 
 
 def _as_saved(reply: Any, calls: Sequence[Call]) -> Message:
-    message: Message = {"role": "assistant", "content": (reply.content or "").encode(errors="replace").decode()}
+    """A broken call stays in the text, as it does for a local model. A server would refuse it among the calls."""
+    text = reply.content or ""
+    for call, sent in zip(calls, reply.tool_calls or [], strict=True):
+        if call.arguments is None:
+            text += f'<tool_call>{{"name": "{sent.function.name}", "arguments": {sent.function.arguments}}}</tool_call>'
+    message: Message = {"role": "assistant", "content": text.encode(errors="replace").decode()}
     if reasoning := _reasoning(reply):
         message["reasoning_content"] = reasoning.encode(errors="replace").decode()
     if sound := [call.as_saved() for call in calls if call.arguments is not None]:
@@ -179,6 +191,8 @@ def _as_sent(messages: list[Message]) -> list[Message]:
                 call | {"id": name, "function": call["function"] | {"arguments": _text(call["function"]["arguments"])}}
                 for name, call in zip(open_ids, calls, strict=True)
             ]
+        elif message["role"] == "tool" and message.get("name") == Call().name:  # a broken call has no id to answer
+            message = {"role": "user", "content": f"<tool_response>{message['content']}</tool_response>"}
         elif message["role"] == "tool" and open_ids:
             message["tool_call_id"] = open_ids.pop(0)
         sent.append(message)

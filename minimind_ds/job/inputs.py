@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -120,10 +121,10 @@ def _began_with(name: str, run: Path) -> bool:
     with suppress(InputError, KeyError):
         info = read_run(run)
         recorded = info["settings"]["init_from"] or ""
-        return (
-            name == recorded
-            or Path(name).expanduser().absolute() == Path(info.get("directory", ""), recorded).absolute()
-        )
+        given, then = Path(name).expanduser(), Path(info.get("directory", ""), Path(recorded).expanduser())
+        # On another machine the model may have had another folder, and be gone. A hub's name is never absolute.
+        has_moved = given.is_absolute() and not given.parent.exists() and given.name == then.name
+        return name == recorded or os.path.normpath(given.absolute()) == os.path.normpath(then.absolute()) or has_moved
     return True
 
 

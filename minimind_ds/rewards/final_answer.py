@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 MAX_CHARACTERS = 20_000  # only a reply's end is searched
+MAX_CLAIMS, MAX_CLAIM_CHARACTERS = 20, 300  # so that a reply that loops is judged as fast as any other
 SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻]+")
 VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
 # What only changes how LaTeX looks.
@@ -22,14 +23,18 @@ LOOKS = (
     (r"\\(text|textbf|textit|textnormal|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r"\2"),
     (r"\^\s*(\{\\circ\}|\\circ)|°", " degrees"),
     (r"\\([$%])", r"\1"),
+    (r"(?<=\\\[|\$\$)\n|\n(?=\\\]|\$\$)", " "),
     (r"(?<!\\)\\ |\\q?quad|~|[^\S\n]+", " "),
 )
 BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 TAGGED = re.compile(r"<answer>([^<]*)</answer>")
 HASHES = re.compile(r"####([^\n#]*)\s*\Z")  # GSM8K's mark. With more lines after it, it is a Markdown heading
 ANNOUNCED = re.compile(
-    r"(?:\banswers?\s?(?:is|are|would be|should be|[:=])|答案(?:应该|就)?[是为:]|答:)[\s:]*", re.IGNORECASE
+    r"(?:\banswers?\s?(?:is|are|would be|should be|=)|答案(?:应该|就)?[是为]|(?P<label>\banswers?\s?:|答案?:)"
+    r"|(?:\b(?:option|choice) is|(?<!不)选)(?=\s?\(?(?-i:[A-J])(?![a-z])))[\s:]*",
+    re.IGNORECASE,
 )
+WORD = re.compile(r"[\u4e00-\u9fff]{1,2}|[^\s\u4e00-\u9fff]+")  # a Chinese word has about two characters
 SENTENCE_END = re.compile(r"[.!?](?=\s|$)|[。\n]")
 REASON = re.compile(r"\b(because|since|which|as)\b|因为|由于")
 HEDGE = re.compile(
@@ -41,6 +46,7 @@ HEDGE_BEFORE = re.compile(r"(?:\bor|或者?|还是)[\s$(\\\[]*\Z")
 DENIED = re.compile(
     r"(\bnot|n't|\bnever|\\neq?|≠| !=|不是|不等于|不为|并非|不)(\s(be|equal( to)?|the|an?))?[\s$(]*\Z", re.IGNORECASE
 )
+RETRACTED = re.compile(r"[\s$)]*(is (wrong|incorrect|not (right|correct))\b|不对|不正确|是错)")
 
 
 class Claim(NamedTuple):
@@ -58,6 +64,11 @@ def normalised(text: str) -> str:
     for pattern, replacement in LOOKS:
         text = re.sub(pattern, replacement, text)
     return text.strip()
+
+
+def is_short(text: str) -> bool:
+    """Whether it could be an answer and nothing else."""
+    return len(WORD.findall(text)) <= 3
 
 
 def _plain(text: str) -> str:
@@ -86,8 +97,9 @@ def _boxes(text: str) -> Iterator[tuple[str, int, int]]:
 
 
 def _sentence_at(text: str, start: int) -> tuple[str, int]:
-    end = SENTENCE_END.search(text, start)
-    return text[start : end.start() if end else None], end.end() if end else len(text)
+    limit = min(len(text), start + MAX_CLAIM_CHARACTERS)
+    end = SENTENCE_END.search(text, start, limit)
+    return text[start : end.start() if end else limit], end.end() if end else limit
 
 
 def _alternative_after(text: str, end: int) -> Iterator[Claim]:
@@ -104,7 +116,9 @@ def claims_of(text: str) -> list[Claim]:
     claims: list[Claim] = []
     for content, start, end in marked:
         before = text[max(0, start - 40) : start]
-        claims.append(Claim("" if DENIED.search(before) else content.strip(), is_exact=True))
+        claims.append(
+            Claim("" if DENIED.search(before) or RETRACTED.match(text, end) else content.strip(), is_exact=True)
+        )
         others = list(_alternative_after(text, end))
         if hedge := HEDGE_BEFORE.search(before):
             others.append(Claim(before[: hedge.start()], is_exact=False))
@@ -113,7 +127,9 @@ def claims_of(text: str) -> list[Claim]:
         return claims
     for announcement in ANNOUNCED.finditer(text):
         sentence, end = _sentence_at(text, announcement.end())
-        if re.search(r"\w", said := REASON.split(sentence)[0]):
+        said = REASON.split(ANNOUNCED.split(sentence, maxsplit=1)[0])[0]
+        is_heading = announcement["label"] and not is_short(said) and end < len(text)  # the working follows it
+        if re.search(r"\w", said) and not is_heading:
             claims += [Claim(said, is_exact=False), *_alternative_after(text, end)]
     return claims
 

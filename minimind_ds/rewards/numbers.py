@@ -6,7 +6,16 @@ import re
 from fractions import Fraction
 from typing import NamedTuple
 
-MAGNITUDES = {"百": 100, "千": 10**3, "万": 10**4, "亿": 10**8, "thousand": 10**3, "million": 10**6, "billion": 10**9}
+MAGNITUDES = {
+    "百": 100,
+    "千": 10**3,
+    "万": 10**4,
+    "亿": 10**8,
+    "hundred": 100,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+}
 # Two numbers with different ones of these differ. Any other word after a number is taken for the thing counted.
 UNITS = {
     name: names.split()[0]
@@ -46,35 +55,16 @@ NUMBER = re.compile(
         \s?(?:\{{(?P<below>-?\d{{1,400}})\}}|(?P<below_digit>\d))
       |(?P<digits>{_DIGITS})(?:\s?/\s?(?P<divisor>\d{{1,400}})(?!\.?\d)
         |(?:[eE]|\s?(?:\\times|\\cdot|[×*x])\s?10\^)\{{?(?P<exponent>[-+]?\d{{1,3}})(?!\d)\}}?)?)
-    (?P<magnitudes>(?:(?!{_CHINESE_UNITS})[百千万亿])+|\s(?:thousand|million|billion)\b)?
+    (?P<magnitudes>(?:(?!{_CHINESE_UNITS})[百千万亿]){{1,4}}|\s(?:hundred|thousand|million|billion)\b)?
     (?=\s?(?P<unit>%|{_CHINESE_UNITS}|[A-Za-z]+)|)""",
     re.VERBOSE,
 )
 CHINESE_DIGITS = dict(zip("零一二三四五六七八九两", [*range(10), 2], strict=True))
 CHINESE_NUMBER = re.compile(r"[零一二两三四五六七八九十][零一二两三四五六七八九十百千万亿]*")
-ENGLISH_NUMBERS = [
-    "zero",
-    "one",
-    "two",
-    "three",
-    "four",
-    "five",
-    "six",
-    "seven",
-    "eight",
-    "nine",
-    "ten",
-    "eleven",
-    "twelve",
-    "thirteen",
-    "fourteen",
-    "fifteen",
-    "sixteen",
-    "seventeen",
-    "eighteen",
-    "nineteen",
-    "twenty",
-]
+ENGLISH_NUMBERS = (  # noqa: SIM905
+    "zero one two three four five six seven eight nine ten "
+    "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"
+).split()
 ROUNDED_DECIMALS = 6  # a decimal with this many places may stand for a fraction whose digits go on
 
 

@@ -210,7 +210,7 @@ def comparison_warnings(runs: Sequence[RunView]) -> list[str]:
 
 def _chart_titles(runs: Sequence[RunView]) -> dict[str, str]:
     """The objectives' own, the usual ones, and then whatever else was logged, such as each reward's or source's."""
-    own = {key: title for run in runs for key, title in run.objective.charts.items()}
+    own = {key: title for run in runs for key, title in run.info.get("charts", run.objective.charts).items()}
     held_out = {f"valid_{key}": f"Held-out {title[0].lower()}{title[1:]}" for key, title in own.items()}
     titles = own | dict(list(held_out.items())[:2]) | CHARTS
     for key in sorted({key for run in runs for key in run.metrics} - titles.keys() - NOT_CHARTED):

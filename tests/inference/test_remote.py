@@ -11,7 +11,7 @@ import pytest
 from helpers import write_jsonl
 
 from minimind_ds.commands.main import dispatch
-from minimind_ds.errors import InputError
+from minimind_ds.errors import InputError, RunError
 from minimind_ds.runtime.launch_env import free_port
 
 pytest.importorskip("openai")
@@ -29,15 +29,20 @@ class Handler(BaseHTTPRequestHandler):
             status = 401
         elif asked == "together":
             server.barrier.wait(20)
+        elif asked.startswith("too long"):
+            status = 400
+        elif asked == "parts":
+            message = {"content": [{"type": "text", "text": "It is "}, {"type": "text", "text": "4."}]}
+        elif asked == "broken":
+            call = {"id": "c1", "type": "function", "function": {"name": "calculator", "arguments": "{bad"}}
+            message = {"tool_calls": [call]} if len(request["messages"]) == 1 else message
         elif asked == "call":
             call = {
                 "id": "c1",
                 "type": "function",
                 "function": {"name": "calculator", "arguments": '{"expression": "2+2"}'},
             }
-            message = (
-                {"content": f"It is {last['content']}."} if last.get("tool_call_id") == "c1" else {"tool_calls": [call]}
-            )
+            message = {"content": f"It is {last['content']}."} if last.get("tool_call_id") else {"tool_calls": [call]}
         elif server.tries[asked] <= 2 or (asked.endswith("always") and not server.is_mended):
             status = int(asked[:3]) if asked[0].isdigit() else 200
             message = {"content": ""} if asked.startswith("empty") else message
@@ -98,6 +103,27 @@ def test_failures_are_retried_named_and_tried_again_by_the_next_run(server, tmp_
     assert not [path for path in tmp_path.iterdir() if KEY in path.read_text()]
 
 
+@pytest.mark.parametrize(("bad", "runs"), [("too long {}", 1), ("500 {} always", 2)])
+def test_prompts_that_always_fail_do_not_block_the_rest(server, tmp_path, monkeypatch, bad, runs):
+    monkeypatch.setattr("minimind_ds.tools.answering.progress.MAX_FAILURES_IN_A_ROW", 3)
+    out = tmp_path / "out.jsonl"
+    command = ["generate", *server.words, *prompts(tmp_path, *map(bad.format, range(4)), "good"), "--out", str(out)]
+    for _ in range(runs - 1):
+        with pytest.raises(RunError, match="3 prompts in a row"):
+            dispatch(command)
+    assert dispatch(command) == 1
+    assert json.loads(out.read_text())["prompt_index"] == 4
+
+
+def test_a_broken_call_and_a_reply_in_parts_are_saved_as_text(server, tmp_path, cli):
+    out = tmp_path / "out.jsonl"
+    cli("generate", *server.words, *prompts(tmp_path, "broken", "parts"), "--tools", "calculator", "--out", out)
+    broken, parts = (json.loads(line)["messages"] for line in out.read_text().splitlines())
+    assert "{bad" in broken[1]["content"] and "error" in broken[2]["content"]
+    assert parts[1]["content"] == "It is 4."
+    assert not [message for request in server.requests for message in request["messages"] if "tool_calls" in message]
+
+
 def test_requests_go_together_and_tools_run_here(server, tmp_path, cli):
     flags = ["--reward", "answer", "think", "--tools", "calculator", "--no-thinking", "--json"]
     figures = cli("eval", *server.words, *prompts(tmp_path, *["together"] * 4, "call"), *flags)
@@ -114,6 +140,8 @@ def test_what_every_prompt_would_meet_ends_the_command(server, tmp_path, cli, mo
     monkeypatch.setattr("minimind_ds.inference.remote.RETRIES", 0)
     with pytest.raises(InputError, match="cannot reach"):
         cli("eval", f"http://127.0.0.1:{free_port()}/v1", "--api-model", "a", *words)
+    with pytest.raises(InputError, match="cannot use the address"):
+        cli("eval", "http://127.0.0.1:80a/v1", "--api-model", "a", *words)
     monkeypatch.setenv("OPENAI_API_KEY", "wrong-key")
     with pytest.raises(InputError, match="refuses the key in OPENAI_API_KEY") as refusal:
         cli("eval", *server.words, *words)

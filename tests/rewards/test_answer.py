@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from minimind_ds.rewards import answer, mathematics
 from minimind_ds.rewards.built_in import is_looping
+from minimind_ds.rewards.final_answer import Claim, claims_of
 
 GSM8K = "She makes 9 * 2 = $<<9*2=18>>18 every day.\n#### 1,018"
 
@@ -111,6 +112,39 @@ GSM8K = "She makes 9 * 2 = $<<9*2=18>>18 every day.\n#### 1,018"
         ("北京", "上海、北京、广州", 0),
         ("Oslo", "Paris London Oslo", 0),
         ("Oslo", "Oslo is the capital of Norway.", 1),
+        ("Oslo", "The capital is **Oslo**. It lies on a fjord. Let me know if you need more!", 1),
+        ("Oslo", "It is Oslo. It is Paris.", 0),
+        ("Oslo", "Oslo is the capital of the country. Paris is the capital of the country.", 0),
+        ("北京", "中国的首都是北京。它是一座历史悠久的城市。", 1),
+        (18, "\\boxed{x != 18}", 0),
+        (18, "\\boxed{x >= 18}", 0),
+        (18, "The answer is x >= 18.", 0),
+        (18, "The answer is less than or equal to 18.", 0),
+        (18, "\\boxed{x=17, x=18}", 0),
+        (18, "The answer is x=17, x=18.", 0),
+        (18, "\\boxed{17=18}", 0),
+        (18, "\\boxed{x = 2 * 9 = 18}", 1),
+        ("x=2, y=3", "\\boxed{3}", 0),
+        ("x=2, y=3", "\\boxed{x=99, y=3}", 0),
+        ("x=2, y=3", "\\boxed{x = 2, y = 3}", 1),
+        (5, "解答：小明有8个苹果，吃了3个。\n8-3=5\n所以还剩5个。", 1),
+        (18, "Answer:\nShe sells 9 eggs a day. That makes 18 dollars.", 1),
+        (18, "Answer: 18 dollars\nShe sells 9 eggs at 2 dollars.", 1),
+        ("B", "The correct option is B.\n\nA is wrong, since C holds.", 1),
+        ("B", "选B，因为A和C都不对。", 1),
+        ("B", "B is wrong.", 0),
+        ("x^2+1", "The answer is\n\\[\nx^2+1\n\\]", 1),
+        ("3:45 PM", "The answer is 3:45 PM.", 1),
+        (120, "The answer is 120 minutes (2 hours).", 1),
+        ("yes", "Yes it is.", 1),
+        (12, "答：一共有十二个。", 1),
+        (18, "The answer is 17 apples, 18 apples", 0),
+        (18, "答案是17个、18个", 0),
+        (18, "\\boxed{18} is wrong. The answer is 20.", 0),
+        (18, "\\boxed{18!}", 0),
+        (18, "\\boxed{18 \\text{ squared}}", 0),
+        (18, "\\boxed{18 hundred}", 0),
+        ([2, 2], "2 and 7", 0.5),
     ],
 )
 def test_the_right_answer(expected, reply, reward):
@@ -142,6 +176,11 @@ def test_only_the_number_itself_is_paid(number, form):
 )
 def test_no_reply_makes_it_fail(reply, expected):
     assert 0 <= answer([reply], answer=[expected])[0] <= 1
+
+
+def test_a_reply_that_loops_has_few_and_short_claims():
+    assert set(claims_of("答案是18," * 3000)) == {Claim("18,", is_exact=False)}
+    assert answer([" ".join(f"The answer is 18 of kind {'x' * size}." for size in range(99))], answer=[18]) == [0]
 
 
 def test_it_has_trls_signature():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import Any
@@ -12,15 +13,17 @@ import numpy as np
 from minimind_ds.data.clean.words import WORD, Hashes
 
 MIN_DOCUMENTS, MIN_SHARE = 10, 0.005  # a line must be in this many of the kept documents, and in this share of them
-MAX_LINE_CHARACTERS = 500
+MIN_LINE_CHARACTERS, MAX_LINE_CHARACTERS = 8, 500
+CODE = re.compile(r"(import|from|def|class|if|for|while|return|package|using|#include|#define)\b|.*[;{}]\s*$")
 SLOTS = 1 << 24
 
 
 def _could_recur(line: str) -> bool:
-    """Indented lines, lone words and rules of dashes recur in all code and all tables."""
-    if len(line) > MAX_LINE_CHARACTERS or line[:1].isspace() or not (first := WORD.search(line)):
+    """Statements, indented lines, lone words and names recur in all code, tables and poems."""
+    if not MIN_LINE_CHARACTERS <= len(line) <= MAX_LINE_CHARACTERS or line[0].isspace() or CODE.match(line):
         return False
-    return WORD.search(line, first.end()) is not None
+    first = WORD.search(line)
+    return first is not None and WORD.search(line, first.end()) is not None
 
 
 def hash_of(line: str) -> bytes:

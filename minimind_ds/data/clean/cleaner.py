@@ -28,9 +28,14 @@ def _require_own_folder(out: Path, names: list[str], inputs: list[Path]) -> None
         raise InputError(f"--out {out} holds some of the files to read, which are never changed. Choose another.")
     if any(Path(name).expanduser().resolve() in out.resolve().parents for name in names):
         raise InputError(f"--out {out} lies in a folder to read, where it would be read too. Choose one outside.")
-    ours = {KEPT, REMOVED, CLEANED} if (out / CLEANED).is_file() else set()
-    if out.exists() and (not out.is_dir() or {entry.name for entry in out.iterdir()} - ours):
+    written = {CLEANED, KEPT, *files.read_json(out / CLEANED).get("files", {})} if (out / CLEANED).is_file() else set()
+    if out.exists() and (not out.is_dir() or any(str(path.relative_to(out)) not in written for path in out.rglob("*"))):
         raise InputError(f"{out} holds files that `clean` did not write. Choose another --out.")
+
+
+def _sizes(folder: Path) -> dict[str, int]:
+    paths = sorted([*folder.glob(REMOVED), *folder.glob(f"{KEPT}/*")])
+    return {str(path.relative_to(folder)): path.stat().st_size for path in paths}
 
 
 def clean(
@@ -57,14 +62,14 @@ def clean(
     key = files.json_digest([reader.identity(), tests.identity(), uses_rules, strips_boilerplate])
 
     with files.locked(out.resolve()):
-        if (out / CLEANED).is_file() and (out / KEPT).is_dir():
+        if (out / CLEANED).is_file():
             earlier = files.read_json(out / CLEANED)
             files.require_format(earlier, FORMAT_VERSION, out / CLEANED)
-            if earlier.get("key") == key:
+            if (earlier.get("key"), earlier.get("files")) == (key, _sizes(out)):
                 return dict(earlier["summary"])
         test_sets = TestSets(tests.raw_records()) if against else None
         if test_sets and test_sets.too_short:
-            warn(f"{test_sets.too_short:,} test items have under {MIN_RUN_WORDS} words, and cannot be looked for")
+            warn(f"{test_sets.too_short:,} test questions have under {MIN_RUN_WORDS} words, too few to look for alone")
         size = sum(file.stat().st_size for file in reader.files)
         with files.naming(out), files.atomic_folder(out) as folder:
             verdicts = Verdicts(folder / "work")
@@ -74,11 +79,16 @@ def clean(
             )
             if not len(verdicts.reasons):
                 raise reader.empty_error()
+            if packed := reader.tally.counts["marked"]:
+                warn(f"{packed:,} records hold several documents between markers. Each is kept or removed whole.")
             for message in reader.tally.warnings + reader.file_account().warnings:
                 warn(message)
             summary = Output(verdicts, test_sets.places if test_sets else [], settings, strips_boilerplate).write(
                 folder
             )
             shutil.rmtree(verdicts.folder)
-            files.write_json(folder / CLEANED, {"format_version": FORMAT_VERSION, "key": key, "summary": summary})
+            files.write_json(
+                folder / CLEANED,
+                {"format_version": FORMAT_VERSION, "key": key, "files": _sizes(folder), "summary": summary},
+            )
     return summary

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-import zlib
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -21,6 +21,8 @@ from minimind_ds.data.read.documents import Conversation, Document, Message, Pai
 from minimind_ds.data.read.records import FOR_REWARDS
 
 SHINGLE_WORDS = 3
+MIN_TEXT_WORDS, MIN_REPLY_WORDS = 6, 20
+VERDICT = re.compile("yes|no|not|true|false|[b-h是否不对错]")
 BANDS, BAND_WIDTH = 32, 4  # a signature has 128 values of 16 bits, so that a band is one 64-bit number
 # Which of a document's parts each value of a band is made from. So two documents share a band only if all parts do.
 PART_OF_LANE = {1: [0, 0, 0, 0], 2: [0, 1, 0, 1], 3: [0, 1, 2, 0]}
@@ -53,8 +55,11 @@ def parts_of(document: Document) -> Parts:
     else:  # a prompt, whose answer stands for its reply
         answers = [str(value) for name, value in document.columns.items() if name.strip().lower() in FOR_REWARDS]
         first, replies = document.conversation, [" ".join(answers)]
-    setting = [[one["content"] for one in first.messages if one["role"] == "system"], first.tools]
-    return Parts([_said(first.messages, by_model=False), *replies], json.dumps(setting, ensure_ascii=False))
+    setting = [word for one in first.messages if one["role"] == "system" for word in one["content"].split()]
+    return Parts(
+        [_said(first.messages, by_model=False), *replies],
+        folded(f"{' '.join(setting)} {json.dumps(first.tools or '', ensure_ascii=False)}"),
+    )
 
 
 @dataclass
@@ -77,30 +82,52 @@ class Examiner:
     uses_rules: bool
 
     def features(self, documents: Sequence[Parts]) -> Features:
-        exact, shingles, broken_rules, test_items = [], [], [], []
+        exact, shingles, broken_rules, searched = [], [], [], []
         for texts, setting in documents:
             plain = list(map(folded, texts))
             words = list(map(words_of, plain))
             hashes = list(map(hashed, words))
-            # Chinese has no spaces, so there a space more or less makes no other text.
-            unspaced = ["".join(text.split()) for text in (folded(setting), *plain)]
-            exact.append(hashlib.blake2b("\0".join(unspaced).encode(), digest_size=8).digest())
-            salt = np.uint64(zlib.crc32(unspaced[0].encode()))
-            shingles += [_shingles(own, text) ^ salt for own, text in zip(hashes, unspaced[1:], strict=True)]
+            # White space counts only where it parts two words, which the words' hashes show.
+            exact.append(_digest([setting, *("".join(text.split()) for text in plain)], *hashes))
+            salt = exact[-1] if _has_no_near_copies(words) else _digest([setting, *_deciding_words(words)])
+            shingles += [_shingles(own) ^ np.frombuffer(salt, np.uint64) for own in hashes]
             broken_rules.append(_broken_rule(texts, words, hashes) if self.uses_rules else None)
-            test_items.append(
-                [item for own in hashes for item in self.test_sets.items_in(own)] if self.test_sets else []
-            )
+            searched.append([*hashes, hashed(words_of(setting))] if self.test_sets else [])
+        by_text = iter(self.test_sets.items_in([one for own in searched for one in own]) if self.test_sets else [])
         parts = np.array([len(texts) for texts, _ in documents], np.uint8)
-        lines = [line_hashes(texts[0] if len(texts) == 1 else "") for texts, _ in documents]
         return Features(
-            np.frombuffer(b"".join(exact), np.uint64), _bands(shingles, parts), parts, broken_rules, test_items, lines
+            exact=np.frombuffer(b"".join(exact), np.uint64),
+            bands=_bands(shingles, parts),
+            parts=parts,
+            broken_rules=broken_rules,
+            test_items=[[item for _ in own for item in next(by_text)] for own in searched],
+            lines=[line_hashes(texts[0] if len(texts) == 1 else "") for texts, _ in documents],
         )
 
 
-def _shingles(words: Hashes, text: str) -> Hashes:
-    """A text of only a few words is like no other than itself, since there even a sign decides what it says."""
-    return runs_of(words, SHINGLE_WORDS) if len(words) >= 2 * SHINGLE_WORDS else hashed([f"_{text}"])
+def _digest(texts: list[str], *hashes: Hashes) -> bytes:
+    content = "\0".join(texts).encode(errors="surrogatepass") + b"".join(map(np.ndarray.tobytes, hashes))
+    return hashlib.blake2b(content, digest_size=8).digest()
+
+
+def _has_no_near_copies(words: list[list[str]]) -> bool:
+    """In a text of a few words even a sign decides what it says.
+
+    And a short reply, such as a label, cannot show that two questions which share a long instruction ask the same.
+    """
+    return len(words[0]) < MIN_TEXT_WORDS if len(words) == 1 else len(words[1]) < MIN_REPLY_WORDS
+
+
+def _deciding_words(words: list[list[str]]) -> list[str]:
+    """Two exchanges differ if their numbers do, or the verdicts that their replies end on, however alike the rest."""
+    if len(words) == 1:
+        return []
+    numbers = [word for part in words for word in part if word.isdigit()]
+    return numbers + [word for reply in words[1:] for word in reply[-3:] if VERDICT.fullmatch(word)]
+
+
+def _shingles(words: Hashes) -> Hashes:
+    return runs_of(words, min(SHINGLE_WORDS, len(words))) if len(words) else np.zeros(1, np.uint64)
 
 
 def _bands(shingles: list[Hashes], parts: NDArray[np.uint8]) -> Hashes:
@@ -120,4 +147,4 @@ def _broken_rule(texts: list[str], words: list[list[str]], hashes: list[Hashes])
         return rules.MOJIBAKE
     if len(texts) == 1 and rules.has_hardly_any_text(texts[0], words[0]):
         return rules.NO_TEXT
-    return rules.REPETITION if rules.is_repetitive(words[learnt], hashes[learnt]) else None
+    return rules.REPETITION if rules.is_repetitive(texts[learnt], words[learnt], hashes[learnt]) else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import zlib
 
 import numpy as np
 
@@ -10,20 +11,23 @@ from minimind_ds.data.clean.words import Hashes, hashed, runs_of
 
 MOJIBAKE, REPETITION, NO_TEXT = "mojibake", "repetition", "hardly any text"
 MIN_WORDS = 3
-MAX_CHARACTERS_A_WORD = 30  # more is a blob, such as base64, or mere symbols
-MIN_WORDS_TO_REPEAT = 20
+MAX_CHARACTERS_A_WORD = 30  # more is mere symbols
+MIN_WORDS_TO_REPEAT, MIN_KEYWORDS = 20, 50
+MIN_CHARACTERS_TO_COMPRESS, MIN_COMPRESSED_SHARE = 1000, 0.025
 MIN_NEW_RUNS = 0.25  # the share of a text's runs of three words that must be new
 MAX_LOST_SHARE = 0.02  # of the characters
 NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
 LOST = re.compile("\ufffd|锟斤拷|烫烫烫|\0")
 RULING = re.compile(r"\s+|([^\w\s])\1{2,}")  # white space, and the lines that tables are drawn with
+BLOB = re.compile(r"[\w+/=-]{60,}", re.ASCII)  # such as base64
+SYMBOL = re.compile(r"\d+[a-z]{0,2}|[a-z]{1,2}|true|false|[零一二三四五六七八九十百千万得]")
 CHINESE = re.compile(r"[\u3000-\u9fff\uff00-\uffef]")
 # Windows reads the five bytes that its code page lacks as Latin-1 does.
 FROM_WINDOWS = {ord(bytes([byte]).decode("cp1252", "ignore") or chr(byte)): byte for byte in range(0x80, 0xA0)}
 
 
 def is_mojibake(text: str) -> bool:
-    """Whether characters were lost, or UTF-8 was once read as Latin-1 or GBK. Then undoing that gives valid text."""
+    """Whether characters were lost, or the text was once read in the wrong encoding. Undoing that gives valid text."""
     if text.isascii() and "\0" not in text:
         return False
     lost = LOST.findall(text)
@@ -34,27 +38,40 @@ def is_mojibake(text: str) -> bool:
     as_latin = sample.translate(FROM_WINDOWS).encode("latin-1", "replace").decode(errors="ignore")
     if size >= 4 and len("".join(NOT_ASCII.findall(as_latin)).encode()) > 0.7 * size:
         return True
+    as_chinese = sample.encode("latin-1", "replace").decode("gb2312", "ignore")  # GBK that was read as Latin-1
+    if size >= 12 and size > 4 * sample.count(" ") and 2 * len(CHINESE.findall(as_chinese)) > 0.9 * size:
+        return True
     as_gbk = sample.encode("gb18030", "replace").decode(errors="ignore")
     return size >= 12 and 3 * len(CHINESE.findall(as_gbk)) > 0.5 * 2 * size
 
 
-def is_repetitive(words: list[str], hashes: Hashes) -> bool:
-    """One phrase over and over, or a few keywords in any order. A table may repeat its numbers."""
-    if len(words) < MIN_WORDS_TO_REPEAT:
+def is_repetitive(text: str, words: list[str], hashes: Hashes) -> bool:
+    """One phrase or character over and over, or a few keywords in any order."""
+    if len(text) >= MIN_CHARACTERS_TO_COMPRESS:
+        encoded = text.encode(errors="replace")
+        if len(zlib.compress(encoded, 1)) < MIN_COMPRESSED_SHARE * len(encoded):
+            return True
+    if not _repeats(words, hashes):
         return False
-    distinct = len(set(words))
-    has_few_words = distinct < 1.5 * min(len(words), 400) ** 0.5
-    runs = runs_of(hashes, 3)
-    if not has_few_words and (distinct > MIN_NEW_RUNS * len(words) or len(np.unique(runs)) > MIN_NEW_RUNS * len(runs)):
+    # Tables and formulas repeat their numbers and letters, so there only the other words count.
+    spoken = [word for word in words if not SYMBOL.fullmatch(word)]
+    return 2 * len(spoken) > len(words) or _repeats(spoken, hashed(spoken))
+
+
+def _repeats(words: list[str], hashes: Hashes) -> bool:
+    count, distinct = len(words), len(set(words))
+    if count >= MIN_KEYWORDS and distinct < 1.5 * min(count, 400) ** 0.5:
+        return True
+    if count < MIN_WORDS_TO_REPEAT or distinct > MIN_NEW_RUNS * count:
         return False
-    spoken = [word for word in words if not word.isdigit()]
-    if 2 * len(spoken) < len(words):
-        return len(spoken) >= MIN_WORDS_TO_REPEAT and is_repetitive(spoken, hashed(spoken))
-    return True
+    return len(np.unique(runs_of(hashes, 3))) < MIN_NEW_RUNS * count
 
 
 def has_hardly_any_text(text: str, words: list[str]) -> bool:
     """For a document of text. A chat's turn may be as short as it likes."""
     if len(words) < MIN_WORDS:
         return True
-    return len(text) > MAX_CHARACTERS_A_WORD * len(words) < len(RULING.sub("", text))
+    if len(text) <= MAX_CHARACTERS_A_WORD / 2 * len(words):
+        return False
+    is_blob = sum(map(len, BLOB.findall(text))) > 0.9 * len(text)
+    return is_blob or len(RULING.sub("", text)) > MAX_CHARACTERS_A_WORD * len(words)

@@ -25,6 +25,8 @@ TOOL_WORDS = [
     *('▁"calculator",', '▁{"expression":'),
 ]
 MIN_VOCABULARY_FOR_TOOL_WORDS = 1024
+# What a chat template writes. These go into the sample: as reserved tokens they would cut words such as "users" apart.
+TEMPLATE_WORDS = "system\nuser\nassistant\nTools"
 # 256 byte tokens, the reserved ones, and pad, BOS, EOS and unknown.
 FIXED_TOKENS = 256 + len(RESERVED) + 4
 MIN_VOCABULARY = FIXED_TOKENS + 32
@@ -61,6 +63,8 @@ def train_tokenizer(documents: Iterable[Document], vocabulary_size: int, for_too
     """With at most `vocabulary_size` tokens."""
     passages = sample(documents, with_tools=for_tools)
     tool_words = TOOL_WORDS if for_tools and vocabulary_size >= MIN_VOCABULARY_FOR_TOOL_WORDS else []
+    if tool_words:
+        passages += [TEMPLATE_WORDS] * (2 + len(passages) // 20)
     counts: Counter[str] = Counter()
     for passage in passages:
         counts.update(passage)

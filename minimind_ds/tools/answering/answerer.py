@@ -29,6 +29,7 @@ if TYPE_CHECKING:
 
 EPISODES_AT_ONCE = 2048  # on a rank. They are several batches' worth, so that free rows can be filled again
 EPISODES_BETWEEN_EXCHANGES = 512  # with several ranks, whose results reach the first one only then
+ROUNDS_AT_ONCE = 16  # of a server's concurrent requests. A kill loses the replies that wait behind a slow one
 CACHE_SHARE = {"cpu": 0.1, "cuda": 0.4}  # of the device's memory
 Warn = Callable[[str], None]
 
@@ -106,6 +107,7 @@ class Answerer:
         self.toolbox = None
         if settings.tools:
             self.toolbox = cleanup.enter_context(closing(Toolbox(settings.tools, settings.tool_timeout)))
+        self._at_once = ROUNDS_AT_ONCE * settings.concurrency if is_server(settings.model) else EPISODES_AT_ONCE
         self._length_warning: Callable[[int], str | None] = lambda positions: None
 
     def prompt_files(self) -> PromptFiles:
@@ -149,7 +151,7 @@ class Answerer:
         prompts = (numbered for numbered in files.numbered() if is_wanted(numbered[0]))
         cluster = self._ranks.cluster
         if cluster is None or cluster.size == 1:
-            for some in _in_lots(prompts, EPISODES_AT_ONCE // self._settings.samples):
+            for some in _in_lots(prompts, max(1, self._at_once // self._settings.samples)):
                 yield from self._answers_to(some, responder, files)
             return
         for some in _in_lots(prompts, cluster.size * max(1, EPISODES_BETWEEN_EXCHANGES // self._settings.samples)):

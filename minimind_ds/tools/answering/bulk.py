@@ -57,9 +57,8 @@ def write_replies(
         if done := before.done - len(before.failed):
             say(f"{done:,} of {files.count:,} prompts are done already")
         figures, skipped = GroupFigures(bool(settings.tools)), 0
-        for answer in watched(
-            answerer.answers(responder, files, before.is_open), files.count, done, say, ranks.is_leader
-        ):
+        answers = answerer.answers(responder, files, before.is_open)
+        for answer in watched(answers, files.count, done, say, ranks.is_leader, first_new=before.done):
             lines: list[dict[str, Any]] | None = None
             if answer.group:
                 figures.add(answer.group)

@@ -16,9 +16,12 @@ MAX_FAILURES_IN_A_ROW = 50
 
 
 def watched(
-    answers: Iterable[Answer], total: int, done: int, say: Callable[[str], None], speaks: bool
+    answers: Iterable[Answer], total: int, done: int, say: Callable[[str], None], speaks: bool, first_new: int = 0
 ) -> Iterator[Answer]:
-    """A bar on a terminal, and elsewhere a line now and then. A server that has gone away ends the command."""
+    """A bar on a terminal, and elsewhere a line now and then. A server that has gone away ends the command.
+
+    Prompts before `first_new` have failed before, so their failing again says nothing about the server.
+    """
     failures = in_a_row = 0
     last_line = time.monotonic()
     with tqdm(total=total, initial=done, unit=" prompts", leave=False, disable=None if speaks else True) as bar:
@@ -27,7 +30,7 @@ def watched(
             if bar.disable and time.monotonic() - last_line > PLAIN_LINE_SECONDS:
                 last_line = time.monotonic()
                 say(f"{count:,} of {total:,} prompts")
-            in_a_row = in_a_row + 1 if answer.failure and answer.failure.may_retry else 0
+            in_a_row = in_a_row + 1 if answer.failure and answer.failure.is_outage and answer.number >= first_new else 0
             if answer.failure:
                 failures += 1
                 if failures <= MAX_NAMED_FAILURES:

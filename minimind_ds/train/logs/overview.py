@@ -130,6 +130,7 @@ class Overview:
             "summary": self.summary(),
             "objective": job.method.objective.name,
             "objective_options": job.method.objective.options(),
+            "charts": job.method.objective.charts,
             "held_out_examples": sum(one.count for one in spec.data.held_out_sets),
             "settings": spec.settings.model_dump(mode="json") | settled,
             "flags": spec.settings.model_dump(mode="json", exclude_unset=True),

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import itertools
 import json
 import random
 import signal
@@ -100,6 +101,41 @@ def test_conversations_pairs_and_prompts_are_copies_only_if_every_part_is(verdic
     }
 
 
+def test_a_shared_instruction_or_reasoning_makes_no_copy(verdicts):
+    labelled = [{"instruction": text(0, True), "input": text(n, True, 5), "output": "正面"} for n in range(1, 5)]
+    prompts = [{"prompt": f"{text(1, words=300)} {text(n, words=9)}"} for n in range(2, 6)]
+    reasoned = [chat("Is it?", f"{text(2)} So it is {end}") for end in ("yes", "no", "14", "49")]
+    assert not any(
+        verdicts([*labelled, *prompts, *reasoned, "Sum 1 23 now", "Sum 12 3 now", {"prompt": "a", "gt": "b"}])
+    )
+
+
+def test_a_passage_with_many_questions_is_found_and_a_stock_phrase_is_not(verdicts, tmp_path):
+    items = [{"subject": "maths", "context": text(0), "question": "下列说法正确的是"} for _ in range(6)]
+    items += [{"subject": "places", "question": "法国的首都是哪座城市？"}, {"question": text(1)}]
+    (tmp_path / "test.json").write_text(json.dumps({"data": items}))
+    stock = " ".join(text(1).split()[:13])
+    records = [
+        text(0),
+        chat("Go", "On", system="法国的首都是哪座城市"),
+        f"{PROSE}下列说法正确的是",
+        f"{stock} {text(2)}",
+    ]
+    assert verdicts(records, "--against", tmp_path / "test.json") == ["test overlap"] * 2 + [None] * 2
+
+
+def test_a_rerun_restores_its_own_files_and_spares_the_users(cli, tmp_path):
+    data = tmp_path / "a.jsonl"
+    data.write_text(json.dumps(chat("Hi", "Hello")["messages"]) + "\n" + json.dumps(chat("hi", "hello")["messages"]))
+    for _ in range(2):
+        cli("clean", data, "--out", tmp_path / "out")
+        assert lines_of(tmp_path / "out/kept/0-a.jsonl") == [chat("Hi", "Hello")]
+        (tmp_path / "out/kept/0-a.jsonl").unlink()
+    (tmp_path / "out/kept/mine.jsonl").touch()
+    with pytest.raises(InputError, match="did not write"):
+        cli("clean", data, "--out", tmp_path / "out", "--no-rules")
+
+
 def test_the_rules_take_junk_and_leave_code_tables_poems_and_short_chats(verdicts):
     junk = {
         "Click here to win a prize! " * 30: "repetition",
@@ -109,10 +145,22 @@ def test_the_rules_take_junk_and_leave_code_tables_poems_and_short_chats(verdict
         PROSE.encode().decode("latin-1"): "mojibake",
         "It’s a café, isn’t it? Très bien.".encode().decode("cp1252"): "mojibake",
         PROSE.encode("gbk").decode(errors="replace"): "mojibake",
+        PROSE.encode("gbk").decode("latin-1"): "mojibake",
+        "ha" * 2000 + " so it is": "hardly any text",
         "404": "hardly any text",
-        base64.b64encode(random.Random(0).randbytes(900), b"ab").decode() + " end of file": "hardly any text",
+        base64.b64encode(random.Random(0).randbytes(900)).decode() + " end of file": "hardly any text",
     }
-    sound = [TABLE, CODE, POEM, PROSE, "Très bien, à côté du café.", "Привет, как твои дела?", chat("Hi", "好", "")]
+    truths = "\n".join(" | ".join(row) for row in itertools.product(("True", "False"), repeat=4))
+    sound = [
+        TABLE,
+        truths,
+        CODE,
+        POEM,
+        PROSE,
+        "Très bien, à côté du café.",
+        "Привет, как твои дела?",
+        chat("Hi", "好", ""),
+    ]
     assert verdicts([*junk, *sound]) == [*junk.values(), *[None] * len(sound)]
     assert not any(verdicts([*junk, *sound], "--no-rules"))
 
@@ -136,7 +184,7 @@ def test_what_overlaps_a_test_set_goes_and_the_items_are_named(verdicts, tmp_pat
 
 def test_recurring_lines_are_reported_and_taken_out_on_request(verdicts, cli, tmp_path):
     menu, notice = "Home | About us | Contact", "本网站使用 Cookie，继续浏览即表示同意。"
-    bodies = [f"{text(number, number % 2)}\n    return 0\n}}" for number in range(20)]
+    bodies = [f"{text(number, number % 2)}\nimport numpy as np\n    return 0\n}}\n李白" for number in range(20)]
     records = [{"Content": f"{menu}\r\n{body}\n{notice}", "site": "a"} for body in bodies] + [f"{menu}\n{notice}"]
     assert not any(verdicts(records))
     assert f"21 times  {menu}" in cli("clean", tmp_path / "in.jsonl", "--out", tmp_path / "out")
