@@ -72,7 +72,8 @@ PROMPTS, HELD_OUT = 2000, 300
 Record = dict[str, Any]
 
 
-def _problem(a: int, b: int, chance: random.Random, is_new_wording: bool) -> dict[str, Record]:
+def problem(a: int, b: int, chance: random.Random, is_new_wording: bool = False) -> dict[str, Record]:
+    """One problem, as each kind of record."""
     sign, language = chance.choice(list(WORDINGS)), chance.randrange(2)
     *seen, unseen = WORDINGS[sign][language]
     question = (unseen if is_new_wording else chance.choice(seen)).format(
@@ -109,7 +110,7 @@ def write_word_problems(folder: Path, conversations: int = 8000) -> None:
     }
     folder.mkdir(parents=True, exist_ok=True)
     for names, (form, count) in files.items():
-        problems = [_problem(*numbers.pop(), chance, "new-wordings" in names) for _ in range(count)]
+        problems = [problem(*numbers.pop(), chance, "new-wordings" in names) for _ in range(count)]
         for name in names.split():
             lines = (json.dumps(problem[form or name], ensure_ascii=False) + "\n" for problem in problems)
             (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")

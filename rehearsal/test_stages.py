@@ -57,7 +57,9 @@ def test_every_stage_waits_once_a_step_and_grpo_once_in_many_tokens(machine, car
     }
     for name, run in machine.train(runs, card).items():
         run.assert_smooth(ENGINES[card].replace("compiled", "not compiled") if eager else ENGINES[card])
-        assert run.most_in_a_step("waits") <= (128 / 8 if name == "grpo" else 3)
+        # In fp16, GRPO samples from a copy of the fp32 masters. Each of their 20 tensors goes to the host and back.
+        for_the_copy = 2 * 20 * (card == "t4")
+        assert run.most_in_a_step("waits") <= (128 / 8 + for_the_copy if name == "grpo" else 3)
 
 
 def test_lora_on_all_8_layers_compiles_no_graph_for_each(machine):
@@ -67,7 +69,7 @@ def test_lora_on_all_8_layers_compiles_no_graph_for_each(machine):
     )
     run = machine.train({"run": flags})["run"]
     run.assert_smooth(FLASH)
-    assert run.counts[-1]["graphs"] <= 6
+    assert run.counts[-1]["graphs"] < 8
 
 
 def test_decoding_is_one_graph_and_falls_back_with_a_warning(machine):

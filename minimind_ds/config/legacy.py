@@ -15,9 +15,13 @@ class Rules(NamedTuple):
     has_polar_rounds: bool = True  # else Muon has Jordan's five equal rounds
     seeds_by_content: bool = True  # else a sampled reply's seed goes by its prompt's place in the data
     reserves_tool_words: bool = True  # in a tokenizer that is trained
+    suits_the_base: bool = True  # else the later stages have AdamW at fixed rates, even from random weights
+    dpo_sft_weight: float = 1.0  # the default of --dpo-sft-weight
 
 
-SECOND = Rules(has_polar_rounds=False, seeds_by_content=False, reserves_tool_words=False)
+SECOND = Rules(
+    has_polar_rounds=False, seeds_by_content=False, reserves_tool_words=False, suits_the_base=False, dpo_sft_weight=0.0
+)
 FIRST = SECOND._replace(
     scales_pretraining=False, knows_continued_pretraining=False, keeps_row_length=False, fits_micro_batch=False
 )

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from typing import Any, Literal, NamedTuple
 
 from minimind_ds.config import auto
+from minimind_ds.config.base_model import Pretraining
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
 from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import JobSettings, OptimizerName, RateScaling, ScheduleName
@@ -88,6 +89,7 @@ class Recipe:
     query_key_rate_factor: float = 1.0  # for Muon
     embedding_std: float = 0.02  # of random first weights
     second_warmup: SecondWarmUp | None = None
+    pretraining: Pretraining | None = None  # of the model that the run began with, which may be gone at its end
 
     def peak_rate(self, tokens_per_step: int) -> float:
         """`lr`, scaled with the step size if `lr_scaling` says so."""
@@ -134,6 +136,8 @@ def reasons(settings: JobSettings, file: DeepSpeedFile, stage: Stage) -> list[st
         return []
     if stage is PRETRAINING and rules_of(settings.recipe_version).scales_pretraining:
         return ["the rate suits the model's width and the step"]
+    if stage.base and stage.rate_share:
+        return [f"the learning rate suits {stage.name} of {stage.base.describe()}"]
     return [f"the rate is the default for {stage.name}"]
 
 
@@ -148,6 +152,7 @@ def new(settings: JobSettings, file: DeepSpeedFile, stage: Stage, run: RunSize, 
         length=run.length.amount,
         length_unit=run.length.unit,
         version=settings.recipe_version or VERSION,
+        pretraining=stage.base.pretraining if stage.base else None,
     )
     if stage is PRETRAINING and rules_of(defaults.version).scales_pretraining:
         given = replace(defaults, **stated)  # a rate that --lr-scaling scales is stated for the reference step

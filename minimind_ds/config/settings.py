@@ -185,6 +185,8 @@ class MethodSettings(EpisodeSettings):
     """For preference pairs: higher keeps the model nearer to --init-from. Default: 0.1."""
     dpo_loss: Literal["sum", "mean"] | None = None
     """Whether a reply's log-probabilities are summed (default) or averaged."""
+    dpo_sft_weight: NonNegativeFloat | None = None
+    """Add this much of the chosen replies' cross-entropy to DPO's loss, so that they stay likely. Default: 1."""
     teacher: Name | None = None
     """Distil from this model, which must have the same tokenizer."""
     distill_weight: Annotated[float, Field(ge=0, le=1)] | None = None
@@ -253,7 +255,7 @@ class JobSettings(MethodSettings, CacheSettings):
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     optimizer: OptimizerName | None = None
-    """Default: muon for text, else adamw."""
+    """Default: muon for text; in later stages the optimizer that pretrained the model, or else adamw."""
     lr: PositiveFloat | None = None
     """Peak learning rate, on AdamW's scale for both optimizers. Default: by the stage, the model and the step."""
     weight_decay: NonNegativeFloat | None = None

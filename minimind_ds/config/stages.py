@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from minimind_ds.config.base_model import Base
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import JobSettings, OptimizerName
@@ -15,13 +16,15 @@ class Stage:
 
     name: str
     optimizer: OptimizerName
-    rates: dict[OptimizerName, float]
+    rates: dict[OptimizerName, float]  # fixed ones. `rate_share` replaces them, but in earlier recipe versions
     warmup_shares: dict[OptimizerName, float]
     # A default length is repeated until it has this many steps, or `max_epochs`.
     min_steps: int = 1
     max_epochs: int = 1
     # Where a loss is a mean over pairs or prompts, "auto" is this many of them, whatever the run's length.
     examples_per_step: int | None = None
+    rate_share: float | None = None  # of the base's full rate
+    base: Base | None = None  # in a run's own stage, if it starts from a model
 
 
 PRETRAINING = Stage(
@@ -43,6 +46,7 @@ FINE_TUNING = Stage(
     warmup_shares={"muon": 0.02, "adamw": 0.1},
     min_steps=40,
     max_epochs=8,
+    rate_share=1.0,
 )
 PREFERENCE_TUNING = Stage(
     name="preference tuning",
@@ -52,6 +56,7 @@ PREFERENCE_TUNING = Stage(
     min_steps=40,
     max_epochs=3,
     examples_per_step=16,
+    rate_share=0.2,
 )
 REINFORCEMENT = Stage(
     name="reinforcement learning",
@@ -61,19 +66,35 @@ REINFORCEMENT = Stage(
     min_steps=40,
     max_epochs=8,
     examples_per_step=16,
+    rate_share=0.2,
 )
 BY_KIND: dict[Kind, Stage] = {"chat": FINE_TUNING, "pairs": PREFERENCE_TUNING, "prompts": REINFORCEMENT}
-LORA_RATE_FACTOR = 10
+LORA_RATE_FACTOR, MAX_LORA_RATE = 10, 5e-3
 
 
-def stage_of(kind: Kind, from_model: bool, settings: JobSettings, lora: bool = False) -> Stage:
-    """`from_model` is whether the run starts from trained weights."""
-    is_continued = from_model and (lora or rules_of(settings.recipe_version).knows_continued_pretraining)
+def _two_digits(rate: float) -> float:
+    return float(f"{rate:.2g}")
+
+
+def _suited(stage: Stage, base: Base) -> Stage:
+    if stage.rate_share is None:
+        return stage
+    rates = {optimizer: _two_digits(stage.rate_share * base.full_rate(optimizer)) for optimizer in stage.rates}
+    return replace(stage, optimizer=base.optimizer, rates=rates)
+
+
+def stage_of(
+    kind: Kind, from_model: bool, settings: JobSettings, lora: bool = False, base: Base | None = None
+) -> Stage:
+    """`from_model` is whether the run starts from trained weights. A resumed run may have lost its `base`."""
+    rules = rules_of(settings.recipe_version)
+    is_continued = from_model and (lora or rules.knows_continued_pretraining)
     stage = BY_KIND.get(kind, CONTINUED_PRETRAINING if is_continued else PRETRAINING)
-    # Conversations alone, from random weights, keep fine-tuning's defaults as released, and get a warning.
-    if stage is FINE_TUNING and not from_model and (settings.data_weights or settings.teacher):
+    if stage is FINE_TUNING and not from_model and (rules.suits_the_base or settings.data_weights or settings.teacher):
         stage = PRETRAINING
+    if base and rules.suits_the_base:
+        stage = replace(_suited(stage, base), base=base)
     if not lora:
         return stage
-    rate = float(f"{stage.rates['adamw'] * LORA_RATE_FACTOR:.2g}")
+    rate = _two_digits(min(MAX_LORA_RATE, stage.rates["adamw"] * LORA_RATE_FACTOR))
     return replace(stage, name=f"{stage.name} with LoRA", optimizer="adamw", rates={"muon": rate, "adamw": rate})

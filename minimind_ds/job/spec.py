@@ -143,7 +143,8 @@ def decide_job(
     sampler = make_sampler(settings, data, saved.identity if saved else None)
     from_model = start.base_digest is not None
     method = method.for_data(data.kinds, settings, from_model)
-    stage = stage_of(data.main_kind, from_model, settings, lora=method.lora is not None)
+    base = start.base.as_base if start.base else None
+    stage = stage_of(data.main_kind, from_model, settings, lora=method.lora is not None, base=base)
     teacher = start.teacher.shape if start.teacher else None
     job = resolve_job(settings, file, hardware, start.shape, method, stage, epoch_of(sampler, data), teacher, saved)
     return data, sampler, job

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from minimind_ds import hub
+from minimind_ds.config.base_model import Base
 from minimind_ds.config.kinds import KINDS, DataKind
 from minimind_ds.config.lora import Lora
 from minimind_ds.errors import InputError
@@ -76,6 +77,11 @@ class SavedModel:
     def trained_on(self) -> DataKind | None:
         """None for other people's models."""
         return KINDS.get(self.trained.get("kind", ""))
+
+    @property
+    def as_base(self) -> Base:
+        """What the defaults of a run that starts from it go by."""
+        return Base.from_notes(self.shape.hidden_size, self.trained)
 
     def may_chat(self, has_template: bool) -> bool:
         """Of another's model we know only whether its tokenizer has a chat template. A .pth does not even tell that."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Any
 
 import torch.nn.functional as F
@@ -14,7 +14,7 @@ from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.log_probabilities import states_at_targets
-from minimind_ds.objectives.objective import LOSS, Figures, Objective, Trouble, overfitting
+from minimind_ds.objectives.objective import LOSS, Figures, Objective, RunContext, Trouble, overfitting
 from minimind_ds.objectives.watch import Watch
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 
@@ -28,6 +28,7 @@ class Preference(Objective):
 
     dpo_beta: float = 0.1
     dpo_loss: str = "sum"  # with "mean", a reply's log-probability is divided by its length
+    dpo_sft_weight: float | None = None  # None is the default of the run's recipe version
 
     name = "DPO"
     data_kinds = ("pairs",)
@@ -47,7 +48,17 @@ class Preference(Objective):
         return True
 
     def model_notes(self) -> dict[str, Any]:
-        return asdict(self)  # so that `eval` gives the run's own figures
+        return {"dpo_beta": self.dpo_beta, "dpo_loss": self.dpo_loss}  # so that `eval` gives the run's own figures
+
+    def begin(self, run: RunContext) -> None:
+        super().begin(run)
+        if self.dpo_sft_weight is None:
+            self.dpo_sft_weight = run.rules.dpo_sft_weight
+
+    def total_loss(self, sums: dict[str, Tensor]) -> Tensor:
+        """DPO's loss alone is content to make both replies less likely. The cross-entropy holds the chosen one up."""
+        loss = super().total_loss(sums)
+        return loss + self.dpo_sft_weight * sums["chosen_loss"] if self.dpo_sft_weight else loss
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         by_reference = self.frozen.log_probabilities(model, batch) if self.frozen else 0.0  # `eval` may have none

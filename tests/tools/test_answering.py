@@ -65,7 +65,9 @@ def test_train_reads_what_is_kept_with_no_warning(tool_files, tmp_path, cli, kee
     if keep == "pairs":
         assert [line["prompt_index"] for line in kept] == [index for index in range(25) if rewards[index] == {0, 1}]
     facts = cli("prepare", tmp_path / f"{keep}.jsonl", "--tokenizer", tool_files / "run", "--json")
-    assert (facts["notes"], sum(facts["records"].values())) == ([], len(kept))
+    assert sum(facts["records"].values()) == len(kept)
+    # Samples of one prompt may well be the same, and `all` keeps them.
+    assert [note for note in facts["notes"] if keep != "all" or "exact copies" not in note] == []
 
 
 def test_a_reply_that_was_cut_off_is_marked_and_kept_only_by_all(chat, stage_files, tmp_path, cli):

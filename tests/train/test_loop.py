@@ -137,7 +137,7 @@ def test_a_trackers_failure_never_stops_training(corpus, tmp_path, monkeypatch, 
 
 
 def test_a_sample_that_fails_never_ends_a_run(corpus, tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(torch, "multinomial", lambda *arguments, **options: 1 / 0)
+    monkeypatch.setattr(torch, "searchsorted", lambda *arguments, **options: 1 / 0)
     assert train(corpus, tmp_path, steps=1).status == "finished"
     assert "no sample at step 1 (ZeroDivisionError" in capsys.readouterr().err
 

@@ -49,7 +49,8 @@ def _parse(model: bytes) -> Any:
 def convert(model: bytes, origin: str) -> tuple[str, str, str]:
     """The definition, the BOS token and the EOS token."""
     try:
-        original = sentencepiece.SentencePieceProcessor(model_proto=model)
+        original = sentencepiece.SentencePieceProcessor()
+        original.LoadFromSerializedProto(model)  # the constructor skips an empty file, and 0.2.0 then crashes
         proto = _parse(model)
         eos = original.id_to_piece(original.eos_id())
     except (RuntimeError, ValueError, IndexError):

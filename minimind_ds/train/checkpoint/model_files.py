@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from minimind_ds.config.base_model import NOTE, Pretraining
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
@@ -98,10 +99,14 @@ class ModelFiles:
 
     def _trained(self, context: int) -> dict[str, Any]:
         row_length = self.spec.job.max_seq_len
-        trained = {"row_length": row_length, "kind": self.spec.data.model_kind}
+        trained: dict[str, Any] = {"row_length": row_length, "kind": self.spec.data.model_kind}
         # Another's model states only the most positions that it takes, which is no length for later stages' rows.
         if context <= row_length or context < self.spec.start.shape.max_positions:
             trained["max_seq_len"] = context
+        schedule = self.spec.job.schedule
+        own = Pretraining(schedule.recipe.optimizer, schedule.recipe.peak_rate(schedule.tokens_per_step))
+        if pretraining := schedule.recipe.pretraining if self.spec.start.base_digest else own:
+            trained[NOTE] = pretraining._asdict()
         return trained | self.spec.job.method.objective.model_notes()
 
     def _write_model(self, folder: Path, weights: Weights, trained: dict[str, Any]) -> None:

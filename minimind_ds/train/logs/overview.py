@@ -11,7 +11,6 @@ from minimind_ds import __version__
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import low_precision_sum_warning
-from minimind_ds.config.stages import FINE_TUNING
 from minimind_ds.data.sample.examples import Readable
 from minimind_ds.job.data import Source
 from minimind_ds.job.spec import RunSpec
@@ -103,11 +102,17 @@ class Overview:
         return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, others)]
 
     def _no_base_warning(self) -> str | None:
-        if self.spec.job.stage is not FINE_TUNING or self.spec.start.base_digest:
+        settings = self.spec.settings
+        if (
+            self.spec.data.main_kind != "chat"
+            or self.spec.start.base_digest
+            or settings.data_weights
+            or settings.teacher
+        ):
             return None
         return (
-            "there is no --init-from, so this fine-tunes random weights, which learn little from conversations alone. "
-            "Name a pretrained model as --init-from, with another --out."
+            "there is no --init-from, so this trains random weights, which will know only what these conversations "
+            "hold. To fine-tune, name a pretrained model as --init-from, with another --out."
         )
 
     def for_run_json(self, engine_config: dict[str, Any]) -> dict[str, Any]:

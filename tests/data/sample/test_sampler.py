@@ -27,7 +27,7 @@ class NumberedStore(SimpleNamespace):
     def __init__(self, sizes):
         offsets = np.concatenate([[0], np.cumsum(sizes)])
         super().__init__(offsets=CheckedArray(offsets, None, None), tokens=np.arange(offsets[-1]), fingerprint="")
-        self.examples = len(sizes)
+        self.examples, self.kind = len(sizes), "text"
 
     def __len__(self):
         return len(self.offsets) - 1

@@ -179,6 +179,7 @@ def test_the_last_three_and_the_best_are_kept(corpus, tmp_path):
 def test_a_later_format_is_refused_not_set_aside(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(checkpoint, "FORMAT_VERSION", 99)
+        later.setattr("minimind_ds.job.checkpoint.FORMAT_VERSION", 99)
         train(corpus, tmp_path, steps=2, stop_after=1)
     with pytest.raises(InputError, match="Upgrade"):
         train(corpus, tmp_path, steps=2)

@@ -16,7 +16,7 @@ SHAPE = PRESETS["tiny"]
 
 
 def frozen_weights_are_loaded_used_and_kept():
-    wanted, objective = initial_weights(SHAPE, 1), NextToken(None)
+    wanted, objective = initial_weights(SHAPE, 1), NextToken()
     frozen = {name for name in wanted if "embed" in name or name.split(".")[-2] in ("q_proj", "k_proj", "v_proj")}
     batch = batch_of([[Segment(np.arange(9), np.arange(1, 10))]], 1, 16)
     loss = objective.sums(Transformer(SHAPE, wanted), batch)["loss"]

@@ -29,7 +29,7 @@ def internals_match_the_public_api():
             config = {"train_micro_batch_size_per_gpu": 1, "zero_allow_untested_optimizer": True}
             config |= {"zero_optimization": zero, "fp16": {"enabled": True}}
             model = Transformer(SHAPE, initial_weights(SHAPE, 0))
-            engine = Engine(model, NextToken(None), config, Recipe("muon", 1e-3), "fp16", cluster)
+            engine = Engine(model, NextToken(), config, Recipe("muon", 1e-3), "fp16", cluster)
             wanted = initial_weights(SHAPE, 1)
             engine.load(wanted if cluster.is_leader else {}, {"cur_scale": 1.0})
             for saved in saved_tensors(model):

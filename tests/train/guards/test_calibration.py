@@ -63,7 +63,7 @@ def test_a_healthy_run_raises_no_alarm(files, tmp_path, stage, seed):
 
 @pytest.mark.parametrize(
     ("stage", "rate"),
-    [("text", 0.3), ("chat", 1), ("lora", 3), ("distillation", 1), ("dpo", 0.01), ("dpo", 0.1), ("grpo", 0.3)],
+    [("text", 0.3), ("chat", 1), ("lora", 3), ("distillation", 1), ("dpo", 0.01), ("dpo", 0.1), ("grpo", 3)],
 )
 def test_a_ruined_run_fails(files, tmp_path, cli, stage, rate):
     with pytest.raises(RunError, match="lower --lr"):

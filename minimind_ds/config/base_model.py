@@ -1,0 +1,47 @@
+"""What the later stages' defaults go by: the model that they start from. docs/training.md states the rule."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from minimind_ds.config import auto
+from minimind_ds.config.settings import OptimizerName
+
+NOTE = "pretraining"  # its key among a model folder's notes
+# A published model was trained for thousands of tokens a parameter, and so bears a far lower rate than it was
+# pretrained at. It gets this one at this hidden size, and less in proportion as it is wider.
+PUBLISHED_RATE, PUBLISHED_WIDTH = 1e-4, 576
+
+
+class Pretraining(NamedTuple):
+    """How a model was trained from random weights. Every model that is made from it passes this on."""
+
+    optimizer: OptimizerName
+    lr: float  # the peak
+
+
+class Base(NamedTuple):
+    """`pretraining` is None for another's model, and for one of an earlier release."""
+
+    width: int
+    pretraining: Pretraining | None = None
+
+    @classmethod
+    def from_notes(cls, width: int, notes: dict[str, Any]) -> Base:
+        return cls(width, Pretraining(**notes[NOTE]) if NOTE in notes else None)
+
+    @property
+    def optimizer(self) -> OptimizerName:
+        return self.pretraining.optimizer if self.pretraining else "adamw"
+
+    def full_rate(self, optimizer: OptimizerName) -> float:
+        """The rate of which each stage takes its share."""
+        if self.pretraining is None:
+            return PUBLISHED_RATE * PUBLISHED_WIDTH / self.width
+        # The later stages take small steps, which do not bear the higher rate of a large one.
+        return min(self.pretraining.lr, auto.rate(optimizer, self.width, auto.RATE_STEP_TOKENS))
+
+    def describe(self) -> str:
+        if self.pretraining is None:
+            return f"a model of hidden size {self.width} whose pretraining is not recorded"
+        return f"a model that was pretrained by {self.pretraining.optimizer} at {self.pretraining.lr:g}"
