@@ -108,7 +108,7 @@ def tool_files(tmp_path_factory):
         {"messages": with_calculator(a, b), "tools": [SHORT_TOOL]} for a, b in itertools.product(range(1, 5), repeat=2)
     ]
     data = write_jsonl(folder / "chats.jsonl", records)
-    train(data, folder / "run", valid=data, steps=300, optimizer="muon", lr=2e-2, max_seq_len=128, tokens_per_step=512)
+    train(data, folder / "run", valid=data, steps=180, lr=1e-2, max_seq_len=128, tokens_per_step=512)
     # As MiniMind's agent records: the tools are on the system message, and the last reply is a placeholder.
     system, placeholder = (
         {"role": "system", "content": "", "tools": json.dumps([SHORT_TOOL])},

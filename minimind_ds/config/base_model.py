@@ -8,9 +8,7 @@ from minimind_ds.config import auto
 from minimind_ds.config.settings import OptimizerName
 
 NOTE = "pretraining"  # its key among a model folder's notes
-# A published model was trained for thousands of tokens a parameter, and so bears a far lower rate than it was
-# pretrained at. It gets this one at this hidden size, and less in proportion as it is wider.
-PUBLISHED_RATE, PUBLISHED_WIDTH = 1e-4, 576
+PUBLISHED_WIDTH = 576  # SmolLM2-135M's, which the stages' fixed rates suit
 
 
 class Pretraining(NamedTuple):
@@ -34,12 +32,15 @@ class Base(NamedTuple):
     def optimizer(self) -> OptimizerName:
         return self.pretraining.optimizer if self.pretraining else "adamw"
 
-    def full_rate(self, optimizer: OptimizerName) -> float:
-        """The rate of which each stage takes its share."""
+    def rate(self, optimizer: OptimizerName, share: float, fixed: float) -> float:
+        """A stage's `share` of the pretraining's rate, or else its `fixed` rate, which falls as a model is wider.
+
+        A published model was trained for thousands of tokens a parameter, and bears far less than such a share.
+        """
         if self.pretraining is None:
-            return PUBLISHED_RATE * PUBLISHED_WIDTH / self.width
+            return fixed * PUBLISHED_WIDTH / self.width
         # The later stages take small steps, which do not bear the higher rate of a large one.
-        return min(self.pretraining.lr, auto.rate(optimizer, self.width, auto.RATE_STEP_TOKENS))
+        return share * min(self.pretraining.lr, auto.rate(optimizer, self.width, auto.RATE_STEP_TOKENS))
 
     def describe(self) -> str:
         if self.pretraining is None:

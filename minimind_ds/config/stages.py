@@ -16,14 +16,14 @@ class Stage:
 
     name: str
     optimizer: OptimizerName
-    rates: dict[OptimizerName, float]  # fixed ones. `rate_share` replaces them, but in earlier recipe versions
+    rates: dict[OptimizerName, float]  # fixed ones. With a `rate_share`, `Base.rate` suits them to the model
     warmup_shares: dict[OptimizerName, float]
     # A default length is repeated until it has this many steps, or `max_epochs`.
     min_steps: int = 1
     max_epochs: int = 1
     # Where a loss is a mean over pairs or prompts, "auto" is this many of them, whatever the run's length.
     examples_per_step: int | None = None
-    rate_share: float | None = None  # of the base's full rate
+    rate_share: float | None = None  # of the rate that the base was pretrained at
     base: Base | None = None  # in a run's own stage, if it starts from a model
 
 
@@ -56,7 +56,7 @@ PREFERENCE_TUNING = Stage(
     min_steps=40,
     max_epochs=3,
     examples_per_step=16,
-    rate_share=0.2,
+    rate_share=0.0125,  # more learns the pairs faster, but harms what they do not show
 )
 REINFORCEMENT = Stage(
     name="reinforcement learning",
@@ -79,7 +79,7 @@ def _two_digits(rate: float) -> float:
 def _suited(stage: Stage, base: Base) -> Stage:
     if stage.rate_share is None:
         return stage
-    rates = {optimizer: _two_digits(stage.rate_share * base.full_rate(optimizer)) for optimizer in stage.rates}
+    rates = {name: _two_digits(base.rate(name, stage.rate_share, fixed)) for name, fixed in stage.rates.items()}
     return replace(stage, optimizer=base.optimizer, rates=rates)
 
 

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+import numpy as np
+from numpy.typing import NDArray
+
 from minimind_ds.objectives.watch import Watch
+from minimind_ds.run_files import MIN_STEPS_TO_JUDGE
+
+MIN_GAIN_SHARE = 0.01  # of the held-out loss at the start
+# In nats a token. On small tasks, runs whose loss fell and ended above this were those that answered badly.
+STILL_FALLING = 0.1
+OVERFIT_RATIO = 1.2  # of the held-out loss to the training loss
 
 
 @dataclass(frozen=True)
@@ -21,8 +30,30 @@ class Outcome:
     def is_worse(self) -> bool:
         """Clearly, and not by the noise of sampling."""
         watch = self.watch
-        noise = watch.noise(max(watch.spread(self.start), watch.spread(self.end)), self.examples)
-        return watch.harm(self.end) > watch.harm(self.start) + noise
+        return watch.harm(self.end) > watch.harm(self.start) + watch.noise(self._spread, self.examples)
+
+    @property
+    def _spread(self) -> float:
+        """Pooled over both measurements."""
+        return float(np.hypot(self.watch.spread(self.start), self.watch.spread(self.end)) / 2**0.5)
+
+    def shortfall(self, losses: NDArray[np.float64], lr: float) -> str | None:
+        """If a finished run with these training losses has gained nothing, or has much left to gain."""
+        if len(losses) < MIN_STEPS_TO_JUDGE or self.is_worse or not ("loss" in self.start and "loss" in self.end):
+            return None
+        remedy = f"Train again with a higher learning rate, such as --lr {3 * lr:.1g}, or with more --epochs."
+        noise = max(MIN_GAIN_SHARE * abs(self.start["loss"]), 2 * self._spread / self.examples**0.5)
+        if self.start["loss"] - self.end["loss"] <= noise:
+            return f"the run gained nothing beyond the noise. {remedy} Or the model knew this data already."
+        _, _, middle, _, last = np.array_split(losses, 5)
+        fall, error = middle.mean() - last.mean(), np.hypot(middle.std(), last.std()) / len(last) ** 0.5
+        is_falling = fall > max(STILL_FALLING, 2 * error) and last.mean() > STILL_FALLING
+        if self.watch.figure == "loss" and is_falling and self.end["loss"] < OVERFIT_RATIO * last.mean():
+            return (
+                f"the model is far from converged: the loss still fell from {middle.mean():.3f} to {last.mean():.3f} "
+                f"in the run's second half. {remedy}"
+            )
+        return None
 
     def describe(self) -> str:
         """Both figures, as a clause."""

@@ -39,9 +39,9 @@ def diagnose(
     yield from objective.troubles(metrics)
     steps, norms = len(series(metrics, "step")), series(metrics, "grad_norm")
     tenth = max(5, steps // 10)
-    if len(norms) >= 5 and (recent := float(np.median(norms[-tenth:]))) > min(
-        norm_threshold, 10 * float(np.median(norms))
-    ):
+    first, recent = (float(np.median(part)) if len(norms) >= 5 else 0.0 for part in (norms[:tenth], norms[-tenth:]))
+    # A norm that was as high at the start comes from the data, and a lower rate would only slow the run.
+    if recent > first and recent > min(norm_threshold, 10 * float(np.median(norms))):
         yield (
             "Exploding gradients",
             f"The gradient norm is now about {recent:.3g}. Lower --lr, or raise --warmup-steps.",

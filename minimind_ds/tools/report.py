@@ -99,6 +99,8 @@ class RunView:
             troubles.append(("Failed", str(self.info.get("message"))))
         elif self.info.get("worse"):
             troubles.append(("The model got worse", f"In this run {self.info.get('outcome')}. {WORSE_ADVICE}"))
+        elif self.info.get("shortfall"):
+            troubles.append(("More to gain", f"In short, {self.info['shortfall']}"))
         norm_threshold, batching = settings.get("grad_norm_warning", 10.0), settings.get("batching", "packed")
         troubles += diagnose(self.metrics, self.objective, norm_threshold, batching)
         return [*troubles, *collapsed_experts(self.expert_load)]

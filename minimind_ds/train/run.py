@@ -21,7 +21,7 @@ from minimind_ds.job.spec import RunSpec, specify_run
 from minimind_ds.job.state import RunState
 from minimind_ds.model.folder import BEST
 from minimind_ds.objectives.objective import Objective
-from minimind_ds.run_files import WORSE_ADVICE
+from minimind_ds.run_files import METRICS, WORSE_ADVICE, as_columns, each_record, series
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.device import is_out_of_memory
 from minimind_ds.runtime.signals import StopRequest
@@ -153,7 +153,7 @@ class Run:
         assembly = Assembly(spec, self._cluster, self._stop, self.console, self._folder, self._cleanup, objective)
         loop = None
         try:
-            self._set_status("running", "", worse=False)
+            self._set_status("running", "", worse=False, shortfall=None)
             loop = assembly.build_loop(resumed)
             self.has_trained = True
             ending = loop.run()
@@ -203,9 +203,13 @@ class Run:
         journal.announce(ending, message)
         if ending == "finished" and outcome and outcome.is_worse:
             journal.warn(f"the model got worse: {outcome.describe()}. {WORSE_ADVICE}")
-        self._set_status(
-            ending, message, **state.model_dump(include=STATE_IN_RUN_JSON), **_outcome_in_run_json(outcome)
-        )
+        shortfall = None
+        if ending == "finished" and outcome and self._folder:
+            shortfall = outcome.shortfall(series(as_columns(each_record(out / METRICS)), "loss"), state.recipe.lr)
+        if shortfall:
+            journal.warn(shortfall)
+        reached = state.model_dump(include=STATE_IN_RUN_JSON) | _outcome_in_run_json(outcome)
+        self._set_status(ending, message, **reached, shortfall=shortfall)
         return RunResult(ending, state.step, out)
 
     def _set_status(self, status: str, message: str, **reached: Any) -> None:

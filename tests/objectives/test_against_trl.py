@@ -66,8 +66,8 @@ class SecondStep:
         else:
             trainer.ref_model.load_state_dict(AutoModelForCausalLM.from_pretrained(self.base).state_dict())
 
-    def equals(self, loss):
-        loss.backward()
+    def equals(self, loss, unlogged=0):
+        (loss + unlogged).backward()
         assert metrics(self.out, "loss")[1] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6)
         before, after, beta = self.first.tensors(), self.second.tensors(), self.second.state.recipe.beta1
         ours, theirs = [], []
@@ -121,7 +121,9 @@ def test_dpo(stage_files, tmp_path, stage, ours, theirs):
     data = datasets.Dataset.from_list([{"prompt": "a", "chosen": " b", "rejected": " c"}])
     trainer = trl.DPOTrainer(step.model, args=config, train_dataset=data, processing_class=step.tokenizer)
     step.use_base_as_reference(trainer)
-    step.equals(trainer.compute_loss(step.model.train(), trainer.data_collator(examples)))
+    # TRL's `sft` term is a mean over the batch's tokens. Ours is a mean over pairs, as DPO's loss is.
+    chosen = [F.cross_entropy(*logits_at_targets(step.model, [segment])) for segment in step.segments()[0::2]]
+    step.equals(trainer.compute_loss(step.model.train(), trainer.data_collator(examples)), torch.stack(chosen).mean())
     for name, key in (("reward_margin", "rewards/margins"), ("reward_accuracy", "rewards/accuracies")):
         if ours == "sum":  # TRL logs the sums whatever its loss; we log what the loss sees
             assert metrics(step.out, name)[1] == pytest.approx(trainer._metrics["train"][key][0], rel=1e-4)

@@ -48,7 +48,7 @@ def test_the_held_out_reward_is_evals(tool_files, tmp_path, cli):
 
 def test_a_model_that_stops_calling_its_tool_fails_the_run(tool_files, tmp_path):
     with pytest.raises(RunError, match="reward"):
-        train(out=tmp_path, **tool_flags(tool_files) | {"lr": 3, "steps": 7}, valid=tool_files / "prompts.jsonl")
+        train(out=tmp_path, **tool_flags(tool_files) | {"lr": 0.3, "steps": 7}, valid=tool_files / "prompts.jsonl")
 
 
 def test_rewards_get_whole_episodes(tool_files, tmp_path):

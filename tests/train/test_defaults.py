@@ -1,14 +1,17 @@
 """What a run chooses when nobody says: the step, the micro-batch, the rate, the length."""
 
 import json
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from helpers import ds_json, metrics, sentences, train, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
 from minimind_ds.config import auto, deepspeed_file
+from minimind_ds.config.base_model import Base, Pretraining
 from minimind_ds.config.recipe import VERSION
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.config.sizing import Epoch
@@ -16,8 +19,10 @@ from minimind_ds.config.stages import CONTINUED_PRETRAINING, FINE_TUNING, PRETRA
 from minimind_ds.errors import InputError
 from minimind_ds.job.choices import Hardware, resolve_job
 from minimind_ds.job.method import Method
+from minimind_ds.job.outcome import Outcome
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import PRESETS
+from minimind_ds.objectives.watch import Watch
 
 CARD = Hardware(1, ["bf16"], "cuda", memory_limit=20 * 10**9)
 EPOCH = Epoch(rows=2_000_000, targets=10**9, max_seq_len=512)
@@ -106,6 +111,53 @@ def test_a_small_fine_tune_gets_enough_steps_and_a_large_one_an_epoch():
 def test_a_new_model_is_pretrained_even_if_conversations_prevail(flags):
     assert stage_of("chat", False, JobSettings(**flags)) is PRETRAINING
     assert stage_of("chat", True, JobSettings(**flags)) is FINE_TUNING
+
+
+@pytest.mark.parametrize(
+    ("kind", "base", "lora", "optimizer", "rate"),
+    [
+        ("chat", Base(128, Pretraining("muon", 4e-3)), False, "muon", 4e-3),
+        ("chat", Base(128, Pretraining("muon", 6e-3)), False, "muon", 4e-3),
+        ("chat", Base(512, Pretraining("adamw", 5e-4)), False, "adamw", 5e-4),
+        ("pairs", Base(128, Pretraining("muon", 4e-3)), False, "muon", 5e-5),
+        ("prompts", Base(128, Pretraining("muon", 4e-3)), False, "muon", 8e-4),
+        ("chat", Base(128, Pretraining("muon", 4e-3)), True, "adamw", 5e-3),
+        ("chat", Base(576), False, "adamw", 1e-4),
+        ("chat", Base(576), True, "adamw", 1e-3),
+        ("prompts", Base(1152), False, "adamw", 1.5e-5),
+    ],
+)
+def test_a_later_stage_goes_by_its_base(kind, base, lora, optimizer, rate):
+    stage = stage_of(kind, True, JobSettings(), lora, base)
+    assert (stage.optimizer, stage.rates[optimizer]) == (optimizer, rate)
+    released = stage_of(kind, True, JobSettings(recipe_version=2), lora, base)
+    assert released.optimizer == "adamw"
+    assert released.rates["adamw"] == pytest.approx({"chat": 1e-4, "pairs": 1e-5, "prompts": 3e-5}[kind] * 10**lora)
+
+
+def test_a_model_passes_on_how_it_was_pretrained(corpus, chats, tmp_path):
+    train(corpus, tmp_path / "pre", steps=2, lr=1e-3)
+    train(chats, tmp_path / "chat", init_from=tmp_path / "pre", steps=2, stop_after=1, lr=1e-5)
+    shutil.rmtree(tmp_path / "pre")
+    train(chats, tmp_path / "chat", steps=2)
+    train(chats, tmp_path / "again", init_from=tmp_path / "chat", steps=1)
+    assert [settled(tmp_path / "again")[key] for key in ("optimizer", "lr")] == ["muon", 1e-3]
+
+
+@pytest.mark.parametrize(
+    ("fifths", "held_out", "words"),
+    [
+        ([4.2, 1.5, 1.2, 1.0, 0.94], 0.92, "far from converged"),
+        ([1.5, 0.5, 0.17, 0.08, 0.02], 0.01, None),
+        ([2.2, 1.7, 1.62, 1.6, 1.58], 1.6, None),
+        ([3.0, 2.0, 1.2, 0.6, 0.3], 2.0, None),  # it overfits, so more training would do harm
+        ([5.0] * 5, 4.99, "gained nothing"),
+    ],
+)
+def test_a_run_that_falls_short_says_so(fifths, held_out, words):
+    outcome = Outcome(Watch(), {"loss": 5.0}, {"loss": held_out}, 40, "40 conversations")
+    said = outcome.shortfall(np.repeat(fifths, 10), lr=1e-4)
+    assert (words in said and "--lr 0.0003" in said) if words else said is None
 
 
 def test_the_first_recipe_is_the_first_releases():

@@ -24,7 +24,7 @@ from minimind_ds.tools.bench.workload import Workload
 
 # Each stage's flags. benchmarks/trl_stages.py reads them from the workload.
 STAGES: dict[str, dict[str, Any]] = {
-    "DPO": {"dpo_beta": 0.1},
+    "DPO": {"dpo_beta": 0.1, "dpo_sft_weight": 0},
     # The reward differs within every group, so that none is skipped as having nothing to teach.
     "GRPO": {"reward": "length:9999-9999", "group_size": 8, "max_new_tokens": 64},
     "LoRA": {"lora_rank": 16},

@@ -22,10 +22,15 @@ def files(tmp_path_factory):
     (folder / "distinct.py").write_text(
         "def tokens(completion_ids, **others):\n    return [len(set(ids)) / 10 for ids in completion_ids]\n"
     )
+    (folder / "form.py").write_text(
+        "import re\n\n\ndef whole(completions, **others):\n"
+        "    return [float(bool(re.search(r'(The sum is|答案是) \\d', str(reply)))) for reply in completions]\n",
+        encoding="utf-8",
+    )
     data = [folder / "text.jsonl", folder / "chats.jsonl"]
     sizes = {"max_seq_len": 64, "tokens_per_step": 1024}
     train(data, folder / "pre", data_weights=[3, 1], steps=200, **sizes)
-    train(data[1], folder / "chat", init_from=folder / "pre", steps=60, lr=3e-3, **sizes)
+    train(data[1], folder / "chat", init_from=folder / "pre", steps=60, **sizes)
     return folder
 
 
@@ -39,7 +44,8 @@ def options_for(stage, files):
         "lora": {"data": files / "chats.jsonl", "init_from": files / "pre", "tokens_per_step": 256, "lora_rank": 4},
         "distillation": {"data": files / "more.jsonl", "teacher": files / "pre", "tokens_per_step": 256},
         "dpo": {"data": files / "pairs.jsonl"},
-        "grpo": grpo | {"reward": ["length:10-16", "no-repetition"]},
+        "plain dpo": {"data": files / "pairs.jsonl", "dpo_sft_weight": 0},
+        "grpo": grpo | {"reward": f"{files / 'form.py'}:whole"},
         "exploring grpo": grpo | {"reward": f"{files / 'distinct.py'}:tokens", "temperature": 1.5, "lr": 3e-3},
     }[stage]
 
@@ -58,12 +64,23 @@ def test_a_healthy_run_raises_no_alarm(files, tmp_path, stage, seed):
     assert (run["status"], run["worse"]) == ("finished", False)
     assert not [message for message in events(tmp_path) if "rolling back" in message]
     assert ("start" in run) == (stage != "pretraining")
+    if stage in ("dpo", "grpo"):  # the defaults must learn, too
+        assert run["end"]["loss"] < run["start"]["loss"] - 0.01
     assert metrics(tmp_path, "step") == list(range(1, run["step"] + 1))
 
 
 @pytest.mark.parametrize(
     ("stage", "rate"),
-    [("text", 0.3), ("chat", 1), ("lora", 3), ("distillation", 1), ("dpo", 0.01), ("dpo", 0.1), ("grpo", 3)],
+    [
+        ("text", 0.3),
+        ("chat", 1),
+        ("lora", 3),
+        ("distillation", 1),
+        ("dpo", 3),
+        ("plain dpo", 1),
+        ("plain dpo", 0.1),
+        ("grpo", 0.3),
+    ],
 )
 def test_a_ruined_run_fails(files, tmp_path, cli, stage, rate):
     with pytest.raises(RunError, match="lower --lr"):
@@ -71,6 +88,20 @@ def test_a_ruined_run_fails(files, tmp_path, cli, stage, rate):
     assert status(tmp_path) == "failed"
     assert not (tmp_path / "model").exists()
     assert "Failed. the run" in cli("report", tmp_path)
+
+
+@pytest.mark.parametrize("stage", ["chat", "lora"])
+def test_the_defaults_teach_a_new_reply(files, tmp_path, cli, stage):
+    chats = [{"question": f"Name {number}.", "answer": "Return the file."} for number in range(400)]
+    train(out=tmp_path / "run", **options_for(stage, files) | {"data": write_jsonl(tmp_path / "new.jsonl", chats)})
+    words = ["--chat", "--prompt", "Name 777.", "--temperature", 0]
+    assert cli("generate", tmp_path / "run", *words).strip() == "Return the file."
+
+
+def test_a_run_that_gained_nothing_says_so(files, tmp_path, capsys, cli):
+    train(out=tmp_path, **options_for("chat", files), lr=1e-7)
+    assert "the run gained nothing beyond the noise" in capsys.readouterr().err
+    assert "More to gain" in cli("report", tmp_path)
 
 
 def test_a_run_that_is_only_worse_says_so_and_its_best_is_the_start(files, tmp_path, capsys, cli):
@@ -86,7 +117,6 @@ def test_a_run_that_is_only_worse_says_so_and_its_best_is_the_start(files, tmp_p
     assert "made its model worse" in open_model(tmp_path).caveat
 
 
-@pytest.mark.parametrize(("stage", "rate"), [("dpo", 1e-3), ("distillation", 0.3)])
-def test_a_run_that_is_harmed_short_of_ruin_never_passes_as_good(files, tmp_path, stage, rate):
-    train(out=tmp_path, **options_for(stage, files) | {"steps": 60}, lr=rate)
+def test_a_run_that_is_harmed_short_of_ruin_never_passes_as_good(files, tmp_path):
+    train(out=tmp_path, **options_for("plain dpo", files), lr=0.01)
     assert (read_run(tmp_path)["worse"], read_run(tmp_path)["best_step"]) == (True, 0)

@@ -1,8 +1,10 @@
+import contextlib
 import json
 import os
 import resource
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -110,12 +112,19 @@ WIDE = {
     "vocab_size": 512,
 }
 HUNGRY = {"steps": 2, "tokens_per_step": 8192, "micro_batch_size": 64, "max_seq_len": 64, "save_every": 1}
+BALLAST = []
 
 
 def leave_little_memory():
     """The feed-forward activations of 64 rows take 134 MB, several times over."""
     device.release_memory(torch.device("cpu"))
-    resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + 225_000_000, resource.RLIM_INFINITY))
+    in_use = psutil.Process().memory_info().vms
+    # Holes in the heap would take the activations and never meet the limit, so they are filled first.
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 20_000_000, resource.RLIM_INFINITY))
+    with contextlib.suppress(MemoryError):
+        while True:
+            BALLAST.append(np.empty(30_000_000, np.uint8))
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + 225_000_000, resource.RLIM_INFINITY))
 
 
 def run_out_of_memory(corpus, folder):
