@@ -5,6 +5,7 @@ python benchmarks/clean_speed.py CORPUS.jsonl TEST_SET.jsonl [PYTHON_WITH_DATATR
 
 from __future__ import annotations
 
+import functools
 import json
 import subprocess
 import sys
@@ -28,11 +29,14 @@ def datatrove(corpus: Path, tests: Path, out: Path) -> None:
     def runs(text: str) -> set[tuple[str, ...]]:
         return set(ngrams(tokenizer.word_tokenize(simplify_text(text)), 12))
 
-    known = {run for line in tests.read_bytes().splitlines() for run in runs(json.loads(line)["question"])}
+    @functools.cache  # on first use: datatrove copies its steps, and cannot copy a tokenizer that has been used
+    def known() -> set[tuple[str, ...]]:
+        return {run for line in tests.read_bytes().splitlines() for run in runs(json.loads(line)["question"])}
+
     (out / "source").mkdir()
     (out / "source/corpus.jsonl").symlink_to(corpus.resolve())
     stages = datatrove_pipeline.stages(str(out / "source"), str(out))
-    stages[-1][0].insert(-1, LambdaFilter(lambda document: known.isdisjoint(runs(document.text))))
+    stages[-1][0].insert(-1, LambdaFilter(lambda document: known().isdisjoint(runs(document.text))))
     began = time.perf_counter()
     for number, (steps, tasks) in enumerate(stages):
         LocalPipelineExecutor(steps, tasks=tasks, workers=1, logging_dir=f"{out}/logs/{number}").run()
