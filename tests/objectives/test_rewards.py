@@ -99,6 +99,7 @@ def test_equal_rewards_warn_once_and_the_report_shows_replies(stage_files, tmp_p
     assert not (tmp_path / "base").exists()
     [run] = write_report([tmp_path], tmp_path / "report.html")
     assert [name for name, _ in run.troubles if "data" not in name] == [
+        "More to gain",
         "Reward not rising",
         "Little left to learn from",
     ]

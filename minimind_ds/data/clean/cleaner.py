@@ -20,7 +20,7 @@ from minimind_ds.data.read.sources import CLEANED, KEPT, REMOVED
 from minimind_ds.errors import InputError
 
 FORMAT_VERSION = 1
-MIN_BYTES_A_WORKER = 1 << 20  # less would not repay starting it
+MIN_BYTES_A_WORKER = 8 << 20  # less would not repay starting it
 
 
 def _require_own_folder(out: Path, names: list[str], inputs: list[Path]) -> None:

@@ -219,7 +219,8 @@ def test_any_format_gives_the_tokens_that_train_would_read(cli, tmp_path, traine
             cli("clean", source, "--out", out)
 
 
-def test_the_result_is_the_same_on_any_cores_and_after_a_kill(cli, tmp_path):
+def test_the_result_is_the_same_on_any_cores_and_after_a_kill(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("minimind_ds.data.clean.cleaner.MIN_BYTES_A_WORKER", 1)
     data = write_jsonl(tmp_path / "a.jsonl", [text(n % 2500, n % 2, 150) + " more" * (n % 3) for n in range(4000)])
     assert cli("clean", data, "--out", tmp_path / "one", "--workers", 1, "--json")["kept"] == 2500
     command = ["clean", data, "--out", tmp_path / "three", "--workers", 3]

@@ -108,7 +108,7 @@ def test_what_would_change_the_run_is_refused_by_name(corpus, stopped, tmp_path,
 def test_a_forgotten_flag_is_named_and_the_data_is_not_blamed(chats, stage_files, tmp_path, capsys):
     base = {"init_from": stage_files / "chat", "model": None}
     train(chats, tmp_path / "random", steps=1, max_seq_len=96)
-    assert "fine-tunes random weights" in capsys.readouterr().err
+    assert "trains random weights" in capsys.readouterr().err
     with pytest.raises(InputError, match=r"began from random weights, and --init-from is new.* with another --out\.$"):
         train(chats, tmp_path / "random", steps=1, max_seq_len=96, **base)
 

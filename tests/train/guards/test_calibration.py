@@ -43,7 +43,7 @@ def options_for(stage, files):
         "chat": {"data": files / "chats.jsonl", "init_from": files / "pre", "tokens_per_step": 256},
         "lora": {"data": files / "chats.jsonl", "init_from": files / "pre", "tokens_per_step": 256, "lora_rank": 4},
         "distillation": {"data": files / "more.jsonl", "teacher": files / "pre", "tokens_per_step": 256},
-        "dpo": {"data": files / "pairs.jsonl"},
+        "dpo": {"data": files / "pairs.jsonl", "steps": None},
         "plain dpo": {"data": files / "pairs.jsonl", "dpo_sft_weight": 0},
         "grpo": grpo | {"reward": f"{files / 'form.py'}:whole"},
         "exploring grpo": grpo | {"reward": f"{files / 'distinct.py'}:tokens", "temperature": 1.5, "lr": 3e-3},
