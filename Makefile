@@ -3,7 +3,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 READY := $(VENV)/.ready
 
-.PHONY: setup demo tour test lint bench gpu-check gpu-rehearsal docker-check kill-check
+.PHONY: setup demo tour test lint bench gpu-check gpu-rehearsal docker-check kill-check tour-check
 setup: $(READY)
 
 # torch goes first, in the build that suits this machine's driver and cards.
@@ -18,7 +18,7 @@ demo: setup
 	$(VENV)/bin/deepspeed --hostfile /dev/null --num_gpus 1 --module minimind_ds demo
 
 tour: setup
-	$(VENV)/bin/python examples/tour.py
+	examples/tour.sh
 
 # A process trains on one kind of device, so the tests marked gpu get their own. Without a GPU they skip.
 test: setup
@@ -47,3 +47,6 @@ docker-check:
 
 kill-check: setup
 	$(VENV)/bin/python benchmarks/kill_and_resume.py
+
+tour-check: setup
+	$(VENV)/bin/pytest examples/test_tour.py

@@ -15,7 +15,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from word_problems import problem
+from word_problems import problem, write_lines
 
 Record = dict[str, Any]
 PAIRS, PROMPTS, TEST = 640, 1000, 200
@@ -67,8 +67,7 @@ def write_task(folder: Path, task: Callable[[random.Random], dict[str, Record]],
     folder.mkdir(parents=True, exist_ok=True)
     for name, count in counts.items():
         records = [next(problems)[name.replace("test", "prompts")] for _ in range(count)]
-        lines = (json.dumps(record, ensure_ascii=False) + "\n" for record in records)
-        (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
+        write_lines(folder / f"{name}.jsonl", records)
 
 
 if __name__ == "__main__":

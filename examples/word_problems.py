@@ -96,12 +96,19 @@ def problem(a: int, b: int, chance: random.Random, is_new_wording: bool = False)
     }
 
 
+def pairs_of_numbers(count: int, chance: random.Random) -> list[tuple[int, int]]:
+    """No two are the same."""
+    return chance.sample([(a, b) for a in range(100, 1000) for b in range(11, a)], count)
+
+
+def write_lines(path: Path, records: list[Record]) -> None:
+    path.write_text("".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records), encoding="utf-8")
+
+
 def write_word_problems(folder: Path, conversations: int = 8000) -> None:
     """Conversations with and without the tool, prompts for GRPO, and two test sets. No two share a pair of numbers."""
     chance = random.Random(0)
-    numbers = chance.sample(
-        [(a, b) for a in range(100, 1000) for b in range(11, a)], conversations + PROMPTS + 2 * HELD_OUT
-    )
+    numbers = pairs_of_numbers(conversations + PROMPTS + 2 * HELD_OUT, chance)
     files = {
         "test": ("prompt", HELD_OUT),
         "test-new-wordings": ("prompt", HELD_OUT),
@@ -112,8 +119,7 @@ def write_word_problems(folder: Path, conversations: int = 8000) -> None:
     for names, (form, count) in files.items():
         problems = [problem(*numbers.pop(), chance, "new-wordings" in names) for _ in range(count)]
         for name in names.split():
-            lines = (json.dumps(problem[form or name], ensure_ascii=False) + "\n" for problem in problems)
-            (folder / f"{name}.jsonl").write_text("".join(lines), encoding="utf-8")
+            write_lines(folder / f"{name}.jsonl", [problem[form or name] for problem in problems])
 
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ class Flags(Settings):
     model: Positional[str]
     """A run folder, checkpoint, model folder, hub name or upstream .pth."""
     out: Path
-    """The folder or file to write. It must not exist yet."""
+    """The folder or file to write. One that exists is never overwritten."""
     format: Literal["hf", "pth", "gguf"] | None = None
     """Default: by the ending of --out."""
     dtype: Literal["f32", "f16", "bf16", "q8_0"] | None = None

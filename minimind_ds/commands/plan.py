@@ -64,7 +64,7 @@ def run(flags: Flags) -> int:
     rows = [
         ("model", f"{plan['parameters']:,} parameters, {plan['precision']}, ZeRO-{plan['stage']}"),
         ("batch", f"{plan['batch']}; {plan['tokens_per_step']:,} tokens"),
-        ("rate", f"{plan['lr']:.3g}, {plan['optimizer']}"),
+        ("learning rate", f"{plan['lr']:.3g}, {plan['optimizer']}"),
         ("steps", f"{plan['steps']:,}" if plan["steps"] else "give --data, --tokens or --steps"),
         ("reductions", f"{plan['reductions_per_step']} a step"),
         ("fill", ", ".join(f"{mode} {share:.1%}" for mode, share in plan["fill"].items()) or unknown_fill),

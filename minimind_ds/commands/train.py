@@ -11,22 +11,28 @@ DESCRIPTION = f"""{TrainSettings.__doc__}
   minimind-ds train --data corpus.jsonl --out runs/first
   minimind-ds train --data chats.jsonl --init-from runs/first --out runs/chat
   minimind-ds train --data pairs.jsonl --init-from runs/chat --out runs/dpo"""
-GROUPS = {
-    "data": ["data", "data_weights", "valid", *ReadSettings.model_fields, "cache_dir"],
-    "model": ["model", "init_from", "tokenizer", "max_seq_len"],
+COMMON = [
+    *("data", "out", "model", "init_from", "valid", "epochs", "tokens", "max_seq_len"),
+    *("lora_rank", "reward", "time_limit", "deepspeed_config"),
+]
+BY_TOPIC = {
+    "data": ["data_weights", "tokenizer", *ReadSettings.model_fields, "cache_dir"],
     "method": list(MethodSettings.model_fields),
     "batch": [
-        *("deepspeed_config", "micro_batch_size", "accumulation_steps", "tokens_per_step", "batching"),
+        *("micro_batch_size", "accumulation_steps", "tokens_per_step", "batching"),
         *("precision", "compile", "gradient_checkpointing", "memory_limit"),
     ],
     "recipe": [
-        *("steps", "epochs", "tokens", "optimizer", "lr", "weight_decay", "schedule", "warmup_steps"),
+        *("steps", "optimizer", "lr", "weight_decay", "schedule", "decay_share", "warmup_steps"),
         *("lr_scaling", "lr_reference_tokens", "seed", "recipe_version"),
     ],
     "operation": [
-        *("out", "settings", "resume", "stop_after", "time_limit", "save_every", "eval_every", "target_perplexity"),
+        *("settings", "resume", "stop_after", "save_every", "eval_every", "target_perplexity"),
         *("stop_at_target", "divergence_guard", "grad_norm_warning", "report_to", "price_per_hour"),
     ],
+}
+GROUPS = {"common": COMMON} | {
+    topic: [name for name in names if name not in COMMON] for topic, names in BY_TOPIC.items()
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import OptimizerName
 
 # The step is STEP_TOKENS for a run of RUN_TOKENS, and grows as a power of the run's length.
@@ -28,7 +29,8 @@ SHORT_RUN_STEPS, LONG_RUN_STEPS = 500, 10_000
 SHORT_AND_LONG = {
     "momentum": (0.85, 0.95),
     "beta1": (0.7, 0.9),
-    "beta2": (0.99, 0.95),
+    "beta2": (0.99, 0.98),
+    "decay_share": (0.4, 0.7),
     "query_key_rate_factor": (2.5, 1.0),
 }
 # For a model of WIDTH: how many times larger the embedding starts, and how many times faster it learns.
@@ -51,14 +53,15 @@ def rate(optimizer: OptimizerName, width: int, step_tokens: int) -> float:
     return float(f"{min(MAX_RATE, exact):.2g}")
 
 
-def muon_settings(steps: int, width: int) -> dict[str, Any]:
+def muon_settings(steps: int, width: int, recipe_version: int | None = None) -> dict[str, Any]:
     """The rest of the recipe for pretraining with Muon, in a run of that many steps.
 
     A short run gains from shorter averages, and from attention that sharpens early. In a long run the latter could
-    let attention's logits grow without bound, so it gets the usual values.
+    let attention's logits grow without bound, so it gets the values of published sweeps.
     """
     longness = min(1.0, max(0.0, math.log(steps / SHORT_RUN_STEPS, LONG_RUN_STEPS / SHORT_RUN_STEPS)))
-    blended = {name: round(short + (long - short) * longness, 3) for name, (short, long) in SHORT_AND_LONG.items()}
+    ends = SHORT_AND_LONG | dict(rules_of(recipe_version).short_and_long)
+    blended = {name: round(short + (long - short) * longness, 3) for name, (short, long) in ends.items()}
     # The embedding is the head too, where a logit is a sum over the width. So a wider model gets less of the boost.
     boost = round(min(EMBEDDING_BOOST, max(1.0, EMBEDDING_BOOST * WIDTH / width)), 3)
     return blended | {"embedding_std": round(USUAL_EMBEDDING_STD * boost, 5), "embedding_rate_factor": boost}

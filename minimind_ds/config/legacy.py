@@ -17,10 +17,16 @@ class Rules(NamedTuple):
     reserves_tool_words: bool = True  # in a tokenizer that is trained
     suits_the_base: bool = True  # else the later stages have AdamW at fixed rates, even from random weights
     dpo_sft_weight: float = 1.0  # the default of --dpo-sft-weight
+    short_and_long: tuple[tuple[str, tuple[float, float]], ...] = ()  # where it differs from auto.SHORT_AND_LONG
 
 
 SECOND = Rules(
-    has_polar_rounds=False, seeds_by_content=False, reserves_tool_words=False, suits_the_base=False, dpo_sft_weight=0.0
+    has_polar_rounds=False,
+    seeds_by_content=False,
+    reserves_tool_words=False,
+    suits_the_base=False,
+    dpo_sft_weight=0.0,
+    short_and_long=(("beta2", (0.99, 0.95)), ("decay_share", (0.4, 0.4))),
 )
 FIRST = SECOND._replace(
     scales_pretraining=False, knows_continued_pretraining=False, keeps_row_length=False, fits_micro_batch=False

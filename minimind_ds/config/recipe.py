@@ -21,7 +21,6 @@ SCHEDULERS: dict[str, ScheduleName] = {"WarmupLR": "constant", "WarmupDecayLR": 
 
 VERSION = 3
 MAX_WARMUP_STEPS = 500
-WSD_DECAY_SHARE = 0.4
 
 
 class Length(NamedTuple):
@@ -90,6 +89,7 @@ class Recipe:
     embedding_std: float = 0.02  # of random first weights
     second_warmup: SecondWarmUp | None = None
     pretraining: Pretraining | None = None  # of the model that the run began with, which may be gone at its end
+    decay_share: float = 0.4  # the part of the run in which the wsd schedule falls to 0
 
     def peak_rate(self, tokens_per_step: int) -> float:
         """`lr`, scaled with the step size if `lr_scaling` says so."""
@@ -101,7 +101,7 @@ class Recipe:
         decay = {
             "constant": 1.0,
             "linear": 1 - progress,
-            "wsd": min(1.0, (1 - progress) / WSD_DECAY_SHARE),
+            "wsd": min(1.0, (1 - progress) / self.decay_share),
             "cosine": self.cosine_floor + (1 - self.cosine_floor) * (1 + math.cos(math.pi * progress)) / 2,
         }[self.schedule]
         if self.second_warmup:
@@ -135,10 +135,10 @@ def reasons(settings: JobSettings, file: DeepSpeedFile, stage: Stage) -> list[st
     if "lr" in _stated(settings, file):
         return []
     if stage is PRETRAINING and rules_of(settings.recipe_version).scales_pretraining:
-        return ["the rate suits the model's width and the step"]
+        return ["the learning rate suits the model's width and the step"]
     if stage.base and stage.rate_share:
         return [f"the learning rate suits {stage.name} of {stage.base.describe()}"]
-    return [f"the rate is the default for {stage.name}"]
+    return [f"the learning rate is the default for {stage.name}"]
 
 
 def new(settings: JobSettings, file: DeepSpeedFile, stage: Stage, run: RunSize, width: int) -> Recipe:
@@ -159,7 +159,7 @@ def new(settings: JobSettings, file: DeepSpeedFile, stage: Stage, run: RunSize, 
         step_tokens = run.tokens_per_step if given.lr_scaling == "none" else given.lr_reference_tokens
         defaults = replace(defaults, lr=auto.rate(optimizer, width, step_tokens))
         if optimizer == "muon" and not given.muon_lr:  # a JSON's own rates for Muon and AdamW stay as they are
-            defaults = replace(defaults, **auto.muon_settings(run.steps, width))
+            defaults = replace(defaults, **auto.muon_settings(run.steps, width, defaults.version))
     return replace(defaults, **stated)
 
 

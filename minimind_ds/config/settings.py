@@ -261,15 +261,17 @@ class JobSettings(MethodSettings, CacheSettings):
     weight_decay: NonNegativeFloat | None = None
     """Decoupled decay of all weights but the norms'. Default: 0.1."""
     schedule: ScheduleName | None = None
-    """How the rate falls after the warm-up. Default: wsd."""
+    """How the learning rate changes after the warm-up. Default: wsd, which holds it and then lets it fall to 0."""
+    decay_share: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The last part of the run, in which wsd's learning rate falls. Default: 0.4, and up to 0.7 in long pretraining."""
     warmup_steps: NonNegativeInt | None = None
-    """Steps over which the rate rises to its peak. Default: 2% of the run for pretraining, else 10%."""
+    """Steps over which the learning rate rises to its peak. Default: 2% of the run for pretraining, else 10%."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Seeds the weights and the order of the data. Default: 0."""
     recipe_version: Annotated[int, Field(ge=1, le=3)] | None = None
     """Only to repeat an old result: 1 or 2 has the defaults and the order of the data of that release."""
     lr_scaling: RateScaling | None = None
-    """Scale the rate with the step size. Default: none."""
+    """Scale the learning rate with the step size. Default: none."""
     lr_reference_tokens: Count | None = None
     """The step size at which --lr holds unscaled."""
     price_per_hour: PositiveFloat | None = None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import shlex
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -12,7 +13,7 @@ from minimind_ds import __version__
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError, first_line
-from minimind_ds.files import atomic_file, atomic_folder, json_digest, locked
+from minimind_ds.files import atomic_file, atomic_folder, file_digest, json_digest, locked
 from minimind_ds.inference.loaded_model import may_chat
 from minimind_ds.model.folder import LINEAGE, SavedModel, write_checksums, write_model_folder
 from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
@@ -44,17 +45,28 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
     dtype = dtype or FORMAT_DTYPES[kind][0]
     if dtype not in FORMAT_DTYPES[kind]:
         raise InputError(f"--format {kind} takes --dtype {' or '.join(FORMAT_DTYPES[kind])}, not {dtype}")
-    if out.exists() and not (kind == "hf" and out.is_dir() and not any(out.iterdir())):
-        raise InputError(f"{out} exists. Remove it, or choose another --out.")
     if kind == "pth" and model.shape.rope_scaling:
         raise InputError("a .pth cannot hold RoPE scaling; export hf or gguf")
     weights = model.weights()
     try:
-        return _write(model, weights, tokenizer, kind, dtype, out)
+        if not out.exists() or (kind == "hf" and out.is_dir() and not any(out.iterdir())):
+            return _write(model, weights, tokenizer, kind, dtype, out)
+        # An export always has the same bytes, so a second one shows whether the work is done already.
+        with TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
+            again = Path(scratch, out.resolve().name)
+            _write(model, weights, tokenizer, kind, dtype, again)
+            if not _has_files_of(out, again):
+                raise InputError(f"{out} exists, and is not this export. Remove it, or choose another --out.")
+        return [f"{out} holds this export already"]
     except (OSError, RuntimeError) as error:
         # numpy and torch report a full disk only as counts of bytes.
         cause = getattr(error, "strerror", None) or f"the disk may be full ({first_line(error)})"
         raise InputError(f"cannot write {out}: {cause}. Make room, or choose another --out.") from None
+
+
+def _has_files_of(out: Path, export: Path) -> bool:
+    pairs = [(out / file.name, file) for file in export.iterdir()] if export.is_dir() else [(out, export)]
+    return all(old.is_file() and file_digest(old) == file_digest(new) for old, new in pairs)
 
 
 def cached_gguf(model: SavedModel, tokenizer: Tokenizer, cache_dir: Path) -> Path:

@@ -48,7 +48,8 @@ class KeyValueCache:
     def decode(self, tokens: Tensor, positions: Tensor, longest: int) -> Tensor:
         """Add one token to each of the first rows, and return their last hidden states [rows, hidden size]."""
         visible = torch.arange(longest, device=tokens.device) <= positions[:, None, None, None]
-        kernels = [partial(_attend_one, layer[:, : len(tokens), :, :longest], visible) for layer in self._tensor]
+        rows = torch.arange(len(tokens), device=tokens.device)
+        kernels = [partial(_attend_one, layer[:, : len(tokens), :, :longest], visible, rows) for layer in self._tensor]
         return self._model.with_kernels(tokens[:, None], positions[:, None], kernels)[:, 0]
 
     def extend(self, stretches: Sequence[Stretch]) -> None:
@@ -83,11 +84,11 @@ class _Places(NamedTuple):
 
 
 def _attend_one(
-    cache: Tensor, visible: Tensor, queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
+    cache: Tensor, visible: Tensor, rows: Tensor, queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
 ) -> Tensor:
     """`cache` is one layer's [2, rows, kv_heads, positions, head_dim]."""
-    fresh = torch.stack([keys, values]).transpose(2, 3)
-    cache.scatter_(3, bounds.positions[:, :, None, None].expand_as(fresh), fresh)
+    # Not `scatter_`, which in 16 bits on a CPU copies the whole cache.
+    cache[:, rows, :, bounds.positions[:, 0]] = torch.cat([keys, values], dim=1)
     # The query heads that share a key head go in as that head's rows.
     grouped = queries.reshape(len(keys), keys.shape[2], -1, keys.shape[3])
     return F.scaled_dot_product_attention(grouped, cache[0], cache[1], visible).reshape(queries.shape)

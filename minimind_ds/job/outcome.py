@@ -41,10 +41,13 @@ class Outcome:
         """If a finished run with these training losses has gained nothing, or has much left to gain."""
         if len(losses) < MIN_STEPS_TO_JUDGE or self.is_worse or not ("loss" in self.start and "loss" in self.end):
             return None
-        remedy = f"Train again with a higher learning rate, such as --lr {3 * lr:.1g}, or with more --epochs."
-        noise = max(MIN_GAIN_SHARE * abs(self.start["loss"]), 2 * self._spread / self.examples**0.5)
-        if self.start["loss"] - self.end["loss"] <= noise:
+        remedy = f"Train again with more --epochs, or with a higher learning rate, such as --lr {3 * lr:.1g}."
+        gain = self.start["loss"] - self.end["loss"]
+        noise = 2 * self._spread / self.examples**0.5
+        if gain <= max(MIN_GAIN_SHARE * abs(self.start["loss"]), noise / 2):
             return f"the run gained nothing beyond the noise. {remedy} Or the model knew this data already."
+        if gain <= noise:
+            return f"{self.basis} are too few to tell this gain from noise. Check it on more, with `eval --against`."
         _, _, middle, _, last = np.array_split(losses, 5)
         fall, error = middle.mean() - last.mean(), np.hypot(middle.std(), last.std()) / len(last) ** 0.5
         is_falling = fall > max(STILL_FALLING, 2 * error) and last.mean() > STILL_FALLING

@@ -105,7 +105,7 @@ class RunState(BaseModel):
         if self.guard.passed_over and self._recipe_or_batch_changed(current):
             changes.append("the data that rollbacks passed over is trained on after all")
         if (again := current.recipe.second_warmup) and again != self.recipe.second_warmup:
-            changes.append(f"the rate had fallen, so it warms up again over {again.steps} steps")
+            changes.append(f"the learning rate had fallen, so it warms up again over {again.steps} steps")
         if current.valid_fingerprint != self.valid_fingerprint:
             changes.append("other held-out data, so the best loss starts anew")
         if self._rewards_changed(current):

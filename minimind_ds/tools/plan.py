@@ -47,7 +47,7 @@ def splits(rows_per_step: int, ranks: int) -> list[BatchSize]:
 def _named_card(name: str | None) -> Card | None:
     card = find_card(name) if name else None
     if name and not card:
-        raise InputError(f"there is no rate or memory figure for --card {name}; choose among {', '.join(CARDS)}")
+        raise InputError(f"there is no speed or memory figure for --card {name}; choose among {', '.join(CARDS)}")
     return card
 
 
@@ -120,16 +120,16 @@ def make_plan(settings: JobSettings, cache: Cache, ranks: int | None, card_name:
 
     notes = [job.precision_notice, *(job.warnings if steps else [])]
     if not steps and batch.step_is_auto(file, settings):
-        notes.append(f"the step and the rate are for a run of {show_count(ASSUMED_EPOCH_TOKENS)} tokens an epoch")
+        notes.append(f"the step and the learning rate assume {show_count(ASSUMED_EPOCH_TOKENS)} tokens an epoch")
     if job.fits_micro_batch and not card:
         notes.append("the micro-batch depends on the card's memory: give --card")
     timing: StepTime | None = None
     if card and job.precision == "fp32":
-        notes.append(f"there is no rate for the {card_name} in fp32, and so no time")
+        notes.append(f"there is no speed figure for the {card_name} in fp32, and so no time")
     elif card and objective.reply_budget:
         notes.append(f"there is no time for {objective.name}: it depends on how long the replies turn out")
     elif card:
-        notes.append(f"there is no measured rate for the {card_name}: assuming {ASSUMED_PEAK_SHARE:.0%} of its peak")
+        notes.append(f"there is no measured speed for the {card_name}: assuming {ASSUMED_PEAK_SHARE:.0%} of its peak")
         over_packed = fills.get("packed", 1) / fills.get(job.batching, 1)
         timing = step_time(
             shape,
@@ -199,7 +199,7 @@ def plan_for_hours(
         run = settings.model_copy(update={"data": [], "model": model, "tokens": tokens})
         plan = make_plan(run, cache, ranks, card_name)
         if plan["estimated_seconds"] is None:
-            raise InputError(f"--hours needs a rate, and there is none for the {card_name} in fp32")
+            raise InputError(f"--hours needs a speed figure, and there is none for the {card_name} in fp32")
         return plan
 
     model, tokens = budget.recommend(settings, planner, seconds, corpus)

@@ -130,8 +130,8 @@ class Run:
             if schedule.ends_before(state) and schedule.recipe != state.recipe:
                 raise InputError(
                     f"{out} is at step {state.step}, past the length that is now asked for, so it would end at a high "
-                    f"rate. To end early, give a length a little beyond that, such as --steps "
-                    f"{state.step + max(1, state.step // 5)}: the rate then falls over the steps that are left."
+                    f"learning rate. To end early, give a length a little beyond that, such as --steps "
+                    f"{state.step + max(1, state.step // 5)}: it then falls over the steps that are left."
                 )
             return None
         self.console.say(

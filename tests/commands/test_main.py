@@ -120,6 +120,12 @@ def documented_commands(path):
     return re.findall(rf"minimind[-_]ds ((?:{'|'.join(COMMANDS)})\b.*)", text)
 
 
+def anchors(page):
+    """As GitHub makes them of the headings."""
+    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
 @pytest.mark.parametrize("path", DOCUMENTS, ids=lambda path: path.name)
 def test_documented_commands_parse_and_links_lead_somewhere(path, trained_run, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -128,8 +134,10 @@ def test_documented_commands_parse_and_links_lead_somewhere(path, trained_run, t
         (tmp_path / name).symlink_to(trained_run)
     (tmp_path / "mixture.toml").write_text("".join(re.findall(r"```toml\n(.*?)```", path.read_text(), re.DOTALL)))
     assert all(parsed(line) for line in documented_commands(path))
-    links = re.findall(r"\]\((?!http|#)([^)#]+)", path.read_text())
-    assert [link for link in links if not (path.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
 
 
 def test_the_readmes_tour_runs(cli, corpus, chats, tmp_path, monkeypatch):
@@ -182,8 +190,8 @@ def test_the_help_of_train_has_examples_and_groups(capsys):
         dispatch(["train", "--help"])
     text = capsys.readouterr().out
     assert re.findall(r"([a-z]+) options", re.sub(r"\x1b\[[\d;]*m", "", text)) == [
+        "common",
         "data",
-        "model",
         "method",
         "batch",
         "recipe",

@@ -56,6 +56,19 @@ def test_a_checkpoint_exports_in_a_chosen_dtype_and_nothing_is_overwritten(train
         cli("export", checkpoint, "--out", tmp_path / "model")
 
 
+@pytest.mark.parametrize("name", ["model", "a.pth", "a.gguf"])
+def test_the_same_export_again_does_nothing_and_another_is_refused(trained_run, cli, tmp_path, name):
+    def files():
+        return {file: file.stat().st_mtime_ns for file in tmp_path.rglob("*")}
+
+    cli("export", trained_run, "--out", tmp_path / name, "--dtype", "f32")
+    before = files()
+    assert "holds this export already" in cli("export", trained_run, "--out", tmp_path / name, "--dtype", "f32")
+    with pytest.raises(InputError, match="exists, and is not this export"):
+        cli("export", trained_run, "--out", tmp_path / name, "--dtype", "f16")
+    assert files() == before
+
+
 def test_a_pth_goes_out_and_comes_back_with_its_tokenizer(corpus, cli, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(to_config(replace(PRESETS["tiny"], heads=8, head_dim=4))))
     train(corpus, tmp_path / "run", model=tmp_path / "config.json", steps=2)

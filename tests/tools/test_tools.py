@@ -91,9 +91,9 @@ def test_plan_counts_the_host_and_says_where_it_has_no_rate(cli):
     assert plans["h100"]["estimated_seconds"] == 1000 * plans["h100"]["step_time"]["host_seconds"] > 15
     assert plans["3090"]["estimated_seconds"] == 1000 * plans["3090"]["step_time"]["device_seconds"]
     assert ["wait for the host" in " ".join(plan["notes"]) for plan in plans.values()] == [False, True]
-    assert "no measured rate for the 3090" in plans["3090"]["notes"][0]
+    assert "no measured speed for the 3090" in plans["3090"]["notes"][0]
     assert cli("plan", "--card", "t4", "--steps", 1, "--precision", "fp32", "--json")["estimated_seconds"] is None
-    with pytest.raises(InputError, match="no rate"):
+    with pytest.raises(InputError, match="no speed"):
         cli("plan", "--card", "p100")
 
 

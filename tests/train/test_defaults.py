@@ -22,6 +22,7 @@ from minimind_ds.job.method import Method
 from minimind_ds.job.outcome import Outcome
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import PRESETS
+from minimind_ds.objectives.reinforcement import Reinforcement
 from minimind_ds.objectives.watch import Watch
 
 CARD = Hardware(1, ["bf16"], "cuda", memory_limit=20 * 10**9)
@@ -158,6 +159,29 @@ def test_a_run_that_falls_short_says_so(fifths, held_out, words):
     outcome = Outcome(Watch(), {"loss": 5.0}, {"loss": held_out}, 40, "40 conversations")
     said = outcome.shortfall(np.repeat(fifths, 10), lr=1e-4)
     assert (words in said and "--lr 0.0003" in said) if words else said is None
+
+
+@pytest.mark.parametrize(("reward", "words"), [(0.55, "gained nothing"), (0.7, "20 prompts are too few"), (0.9, None)])
+def test_a_gain_that_few_prompts_cannot_show_is_not_called_nothing(reward, words):
+    start, end = ({"loss": -mean, "reward": mean, "reward_deviation": 0.5} for mean in (0.5, reward))
+    said = Outcome(Reinforcement.watch, start, end, 20, "20 prompts").shortfall(np.zeros(50), lr=1e-4)
+    assert words in said if words else said is None
+
+
+@pytest.mark.parametrize(
+    ("flags", "beta2", "decay_share"),
+    [
+        ({"tokens": 10**5}, 0.99, 0.4),
+        ({"tokens": 10**10}, 0.98, 0.7),
+        ({"tokens": 10**10, "decay_share": 0.2}, 0.98, 0.2),
+        ({"tokens": 10**10, "recipe_version": 2}, 0.95, 0.4),
+    ],
+)
+def test_a_long_run_decays_for_longer(flags, beta2, decay_share):
+    recipe = job(**flags).schedule.recipe
+    assert recipe.beta2 == beta2
+    factors = [recipe.rate_factor(10**6, 1 - decay_share * left) for left in (1.1, 1, 0.5, 0)]
+    assert factors == pytest.approx([1, 1, 0.5, 0])
 
 
 def test_the_first_recipe_is_the_first_releases():

@@ -114,7 +114,10 @@ class Journal:
             )
         elif result.grad_norm > self._settings.grad_norm_warning and state.step >= self._next_norm_warning:
             self._next_norm_warning = state.step + STEPS_BETWEEN_WARNINGS
-            self.warn(f"step {state.step} has a gradient norm of {result.grad_norm:.3g}. If it grows, lower --lr.")
+            self.warn(
+                f"step {state.step} has a gradient norm of {result.grad_norm:.3g}. "
+                "That is harmless while the loss falls. If the loss rises, lower --lr."
+            )
 
     def record(self, state: RunState, result: StepResult, evaluation: Evaluation | None) -> None:
         """Add the step that led to `state`."""

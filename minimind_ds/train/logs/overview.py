@@ -55,7 +55,7 @@ class Overview:
             "model": model,
             "data": self._data_lines(),
             "batch": f"{self.size.describe()}; {job.batching}, {step}",
-            "recipe": f"{recipe.optimizer}, rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
+            "recipe": f"{recipe.optimizer}, learning rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
             f"{recipe.warmup_steps} warm-up steps of {about}{self.last_step:,}",
             "why": "\n".join(job.reasons),
             "engine": engine,

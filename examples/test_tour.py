@@ -1,0 +1,25 @@
+"""`make tour-check`. The tour takes minutes, so this is no part of `make test`."""
+
+import json
+import subprocess
+from pathlib import Path
+
+TOUR = Path(__file__).with_name("tour.sh")
+
+
+def tour(folder):
+    return subprocess.run([TOUR, folder], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_tour_ends_in_an_assistant_that_is_mostly_right(tmp_path):
+    printed = tour(tmp_path)
+    score = {path.stem: json.loads(path.read_bytes())["reward"] for path in tmp_path.glob("*.json")}
+    assert score["pretrained"] < 0.05
+    assert score["fine-tuned"] > 0.5
+    assert score["grpo"] > max(0.75, score["fine-tuned"] + 0.05)
+    assert "316758" in printed.splitlines()[-1]
+
+    results = [*tmp_path.glob("*/model/model.safetensors"), tmp_path / "assistant.gguf"]
+    written = [path.stat().st_mtime_ns for path in results]
+    assert tour(tmp_path).splitlines()[-9:] == printed.splitlines()[-9:]
+    assert [path.stat().st_mtime_ns for path in results] == written
