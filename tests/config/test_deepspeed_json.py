@@ -182,6 +182,6 @@ def test_train_runs_the_lint(corpus, tmp_path):
 
 def test_comment_keys_and_prescaling_change_nothing(corpus, tmp_path):
     extras = {"_comment": "mine", "prescale_gradients": True, "gradient_predivide_factor": 4.0}
-    train(corpus, tmp_path / "plain", steps=2)
+    train(corpus, tmp_path / "plain", steps=2, deepspeed_config=ds_json(tmp_path / "plain.json"))
     train(corpus, tmp_path / "run", steps=2, deepspeed_config=ds_json(tmp_path / "a.json", zero={"//": "x"}, **extras))
     assert metrics(tmp_path / "run", "grad_norm") == metrics(tmp_path / "plain", "grad_norm")

@@ -86,9 +86,12 @@ needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-completion"), reaso
 
 def llama(program, gguf, text, *options):
     command = [program, "-m", gguf, "-p", text, "--no-escape", *options]
-    # On a busy machine llama.cpp may exit before its printing thread has written everything.
-    runs = [subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL) for _ in range(3)]
-    return max((run.stdout for run in runs), key=len).decode()
+    # On a busy machine llama.cpp may exit before its printing thread has written the last line.
+    for _ in range(50):
+        printed = subprocess.run(command, capture_output=True, check=True, stdin=subprocess.DEVNULL).stdout
+        if printed.endswith(b"\n"):
+            break
+    return printed.decode()
 
 
 @needs_llama_cpp

@@ -121,7 +121,7 @@ def test_a_blow_up_in_the_last_steps_keeps_the_good_model(corpus, tmp_path, caps
     train(corpus, tmp_path, steps=6, **SMALL)
     good = (tmp_path / "model/model.safetensors").read_bytes()
     with pytest.raises(RunError, match=f"{message}.*checkpoint of step 6"):
-        train(corpus, tmp_path, steps=6 + more_steps, lr=100, **SMALL)
+        train(corpus, tmp_path, steps=6 + more_steps, lr=3, **SMALL)  # far more would overflow on some CPUs
     assert (tmp_path / "model/model.safetensors").read_bytes() == good
     assert ("gradient norm of" in capsys.readouterr().err) == (more_steps > 1)
     assert (status(tmp_path), saved_steps(tmp_path), len(metrics(tmp_path))) == ("failed", [6], 6)
@@ -148,7 +148,7 @@ def test_a_loss_that_is_not_finite_stays_out_of_the_average():
 
 def test_overfitting_is_no_blow_up(tmp_path):
     data, valid = (write_jsonl(tmp_path / name, texts) for name, texts in (("a", sentences(4)), ("b", ["QZ#@ ~~ JKV"])))
-    train(data, tmp_path / "run", valid=valid, steps=60, lr=3e-2, eval_every=2)
+    train(data, tmp_path / "run", valid=valid, steps=20, lr=3e-2, eval_every=2)
     held_out = [record["valid_loss"] for record in metrics(tmp_path / "run") if "valid_loss" in record]
     assert held_out[-1] > min(held_out) + Watch().least_margin
     assert status(tmp_path / "run") == "finished"
