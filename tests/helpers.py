@@ -4,11 +4,13 @@ import contextlib
 import json
 import os
 import random
+import shlex
 import signal
 import subprocess
 import sys
 import tempfile
 import time
+from importlib import import_module
 from pathlib import Path
 
 import forked
@@ -17,6 +19,8 @@ import torch
 from safetensors.torch import load_file
 
 from minimind_ds import TrainSettings
+from minimind_ds.commands.main import without_launcher_flags
+from minimind_ds.commands.parsing import parse
 from minimind_ds.model.shape import GRANITE_MOE, Experts, RopeScaling
 from minimind_ds.model.transformer import tensor_shapes
 from minimind_ds.run_files import read_lines
@@ -113,6 +117,11 @@ def flags(data, out, **changes):
         elif value is not None:
             words += [f"--{flag}", *map(str, value if isinstance(value, list) else [value])]
     return words
+
+
+def parsed(line):
+    name, *flags = without_launcher_flags(shlex.split(line, comments=True))
+    return parse(import_module(f"minimind_ds.commands.{name}").Flags, name, flags)
 
 
 def metrics(out, key=None):

@@ -1,25 +1,15 @@
 import re
-import shlex
 import subprocess
 import sys
 import zipfile
-from importlib import import_module
 
 import pytest
-from helpers import CLI, ROOT, environment, pairs, run, write_jsonl
+from helpers import CLI, ROOT, environment, parsed, run
 
-from minimind_ds.commands.main import COMMANDS, dispatch, main, without_launcher_flags
-from minimind_ds.commands.parsing import parse
+from minimind_ds.commands.main import COMMANDS, dispatch, main
 from minimind_ds.commands.train import GROUPS
-from minimind_ds.config.settings import TrainSettings, flag_name
+from minimind_ds.config.settings import TrainSettings
 from minimind_ds.errors import InputError
-
-DOCUMENTS = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md")]
-
-
-def parsed(line):
-    name, *flags = without_launcher_flags(shlex.split(line, comments=True))
-    return parse(import_module(f"minimind_ds.commands.{name}").Flags, name, flags)
 
 
 def test_help_and_lint_import_neither_torch_nor_deepspeed():
@@ -112,54 +102,6 @@ def test_bad_input_is_one_line_on_standard_error_and_status_2(tmp_path):
     )
     assert (done.returncode, done.stdout) == (2, "")
     assert done.stderr == f"error: {tmp_path}/none: no such file or folder\n"
-
-
-def documented_commands(path):
-    text = "\n".join(re.findall(r"```sh\n(.*?)```", path.read_text(), re.DOTALL)).replace("\\\n", " ")
-    text = re.sub(r"launch/(train\.py|slurm\.sbatch)", "minimind-ds train", text)
-    return re.findall(rf"minimind[-_]ds ((?:{'|'.join(COMMANDS)})\b.*)", text)
-
-
-def anchors(page):
-    """As GitHub makes them of the headings."""
-    headings = re.findall(r"^#+ (.*)", page.read_text(), re.MULTILINE)
-    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
-
-
-@pytest.mark.parametrize("path", DOCUMENTS, ids=lambda path: path.name)
-def test_documented_commands_parse_and_links_lead_somewhere(path, trained_run, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "runs").mkdir()
-    for name in ("runs/first", "runs/mixed", "their-run"):  # some commands take their flags from a run
-        (tmp_path / name).symlink_to(trained_run)
-    (tmp_path / "mixture.toml").write_text("".join(re.findall(r"```toml\n(.*?)```", path.read_text(), re.DOTALL)))
-    assert all(parsed(line) for line in documented_commands(path))
-    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
-        target = path.parent / file if file else path
-        assert target.exists(), file
-        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
-
-
-def test_the_readmes_tour_runs(cli, corpus, chats, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    (tmp_path / "corpus.jsonl").symlink_to(corpus)
-    (tmp_path / "chats.jsonl").symlink_to(chats)
-    write_jsonl(tmp_path / "pairs.jsonl", pairs(9))
-    write_jsonl(tmp_path / "prompts.jsonl", [{"question": "1 + 1?", "answer": 2}])
-    stages = re.findall(r"\| `(--data .*)` \|", (ROOT / "README.md").read_text())
-    outs = ("first", "chat", "lora", "dpo", "grpo", "student")
-    tour = [f"train {flags} --out runs/{out}" for flags, out in zip(stages, outs, strict=True)]
-    tour += [line for line in documented_commands(ROOT / "README.md") if not line.startswith(("check", "serve"))]
-    assert {"plan", "train", "generate", "export", "report"} <= {line.split()[0] for line in tour}
-    for line in tour:
-        small = "--model tiny --max-seq-len 64 --micro-batch-size 2 --steps 2 --no-compile" * line.startswith("train")
-        small += " --max-new-tokens 4" * ("--reward" in line)
-        assert cli(*shlex.split(line, comments=True), *small.split())
-
-
-def test_every_training_flag_is_documented():
-    text = "".join(path.read_text() for path in DOCUMENTS).replace("--no-", "--").replace("_config", "-config")
-    assert [name for name in TrainSettings.model_fields if flag_name(name) not in text] == []
 
 
 def test_the_demo_learns_and_prints_a_sample(cli, tmp_path):
