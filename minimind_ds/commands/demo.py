@@ -36,7 +36,6 @@ def run(flags: Flags) -> int:
         eval_every=max(1, flags.steps // 5),
         max_seq_len=256,
         tokens_per_step=4096,
-        lr=8e-3,
         compile=False,  # compiling would take longer than it saves
     )
     if run_training(settings).status == "paused":
