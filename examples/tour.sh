@@ -27,10 +27,11 @@ minimind-ds train --data cleaned/kept --model demo --out pretrained "${small[@]}
 # 3. Fine-tuning teaches the model to chat and to call the calculator.
 minimind-ds train --data data/conversations.jsonl --init-from pretrained --out fine-tuned "${small[@]}"
 
-# 4. The model answers new questions. Its right replies become more training data.
+# 4. The model answers new questions. Its right replies are added to the conversations, since training on so few alone
+#    would undo what it has learnt.
 minimind-ds generate fine-tuned --data data/practice-1.jsonl --out checked.jsonl "${task[@]}" \
   --samples 4 --keep best --min-reward 1
-minimind-ds train --data checked.jsonl --init-from fine-tuned --out self-taught "${small[@]}"
+minimind-ds train --data data/conversations.jsonl checked.jsonl --init-from fine-tuned --out self-taught "${small[@]}"
 
 # 5. DPO teaches it to prefer its right replies to its wrong ones. Both replies share a row, so rows are longer.
 minimind-ds generate self-taught --data data/practice-2.jsonl --out pairs.jsonl "${task[@]}" \
