@@ -5,6 +5,7 @@ import subprocess
 from pathlib import Path
 
 TOUR = Path(__file__).with_name("tour.sh")
+STAGES = ("pretrained", "fine-tuned", "self-taught", "dpo", "grpo")
 
 
 def tour(folder):
@@ -13,9 +14,10 @@ def tour(folder):
 
 def test_the_tour_ends_in_an_assistant_that_is_mostly_right(tmp_path):
     printed = tour(tmp_path)
-    score = {path.stem: json.loads(path.read_bytes())["reward"] for path in tmp_path.glob("*.json")}
+    score = {stage: json.loads((tmp_path / f"{stage}.json").read_bytes())["reward"] for stage in STAGES}
     assert score["pretrained"] < 0.05
     assert score["fine-tuned"] > 0.5
+    assert score["self-taught"] > score["fine-tuned"]
     assert score["grpo"] > max(0.75, score["fine-tuned"] + 0.05)
     assert "316758" in printed.splitlines()[-1]
 

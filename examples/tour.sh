@@ -33,9 +33,10 @@ minimind-ds generate fine-tuned --data data/practice-1.jsonl --out checked.jsonl
   --samples 4 --keep best --min-reward 1
 minimind-ds train --data data/conversations.jsonl checked.jsonl --init-from fine-tuned --out self-taught "${small[@]}"
 
-# 5. DPO teaches it to prefer its right replies to its wrong ones. Both replies share a row, so rows are longer.
+# 5. DPO teaches it to prefer its right replies to its wrong ones. A high temperature draws out its mistakes.
+#    Both replies of a pair share a row, so rows are longer.
 minimind-ds generate self-taught --data data/practice-2.jsonl --out pairs.jsonl "${task[@]}" \
-  --samples 4 --temperature 1 --keep pairs
+  --samples 4 --temperature 1.5 --keep pairs
 minimind-ds train --data pairs.jsonl --init-from self-taught --out dpo --max-seq-len 512 --no-compile
 
 # 6. In GRPO it tries each question 8 times, with the calculator, and learns from the tries that went best.
