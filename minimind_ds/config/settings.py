@@ -265,7 +265,7 @@ class JobSettings(MethodSettings, CacheSettings):
     decay_share: Annotated[float, Field(gt=0, le=1)] | None = None
     """The last part of the run, in which wsd's learning rate falls. Default: 0.4, and up to 0.7 in long pretraining."""
     warmup_steps: NonNegativeInt | None = None
-    """Steps over which the learning rate rises to its peak. Default: 2% of the run for pretraining, else 10%."""
+    """Steps over which the learning rate rises to its peak. Default: 2% to 10% of the run, by the stage."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Seeds the weights and the order of the data. Default: 0."""
     recipe_version: Annotated[int, Field(ge=1, le=3)] | None = None
