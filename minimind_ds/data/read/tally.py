@@ -19,8 +19,8 @@ class Meaning(NamedTuple):
 
 
 RECORD_COUNTERS = {
-    "empty": Meaning("null or empty, dropped"),
-    "bad": Meaning("bad, skipped"),
+    "empty": Meaning("are empty or have no reply, and were dropped"),
+    "bad": Meaning("cannot be read, and were skipped"),
     "labelled_bad": Meaning("have a reply that is labelled as bad, and were dropped"),
     "all_marked": Meaning("have only replies that are marked as not to be trained on, and were dropped"),
     "one_sided": Meaning("are pairs in which a side has no reply of its own, and were dropped"),

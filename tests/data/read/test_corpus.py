@@ -96,7 +96,7 @@ def test_garbled_text_is_reported(tmp_path, text):
         ("a.jsonl.zst", zstd.compress(JSONL.encode())[:-12], "cut off"),
         ("a.jsonl.gz", gzip.compress(JSONL.encode(), mtime=0)[:10] + b"\xff" * 99, "damaged archive"),
         ("a.jsonl", "", "corpus is empty"),
-        ("a.jsonl", '{"text": null}\n{"text": " "}\n', "2 records null or empty"),
+        ("a.jsonl", '{"text": null}\n{"text": " "}\n', "2 records are empty"),
         ("a.jsonl", JSONL + '{"text": "cut o', r"a.jsonl, line 4: not valid JSON.*--skip-bad"),
         ("a.jsonl", '{"body": "x"}', r"the record has 'body'.*--text-field"),
         ("a.jsonl", '[{"role": "user", "content": "x"}]', "a lone message"),
