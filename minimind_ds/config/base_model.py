@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from minimind_ds.config import auto
 from minimind_ds.config.settings import OptimizerName
 
-NOTE = "pretraining"  # its key among a model folder's notes
+NOTE, HELD_RATE_NOTE = "pretraining", "held_lr"  # keys among a model folder's notes
 PUBLISHED_WIDTH = 576  # SmolLM2-135M's, which the stages' fixed rates suit
 
 
@@ -23,10 +23,11 @@ class Base(NamedTuple):
 
     width: int
     pretraining: Pretraining | None = None
+    held_lr: float | None = None  # the rate that its last run ended on, if that never decayed
 
     @classmethod
     def from_notes(cls, width: int, notes: dict[str, Any]) -> Base:
-        return cls(width, Pretraining(**notes[NOTE]) if NOTE in notes else None)
+        return cls(width, Pretraining(**notes[NOTE]) if NOTE in notes else None, notes.get(HELD_RATE_NOTE))
 
     @property
     def optimizer(self) -> OptimizerName:

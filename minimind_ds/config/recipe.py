@@ -11,7 +11,7 @@ from minimind_ds.config.base_model import Pretraining
 from minimind_ds.config.deepspeed_file import DeepSpeedFile
 from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import JobSettings, OptimizerName, RateScaling, ScheduleName
-from minimind_ds.config.stages import PRETRAINING, Stage
+from minimind_ds.config.stages import ANNEALING, PRETRAINING, Stage
 from minimind_ds.errors import InputError
 
 LengthUnit = Literal["steps", "epochs", "tokens"]
@@ -136,6 +136,8 @@ def reasons(settings: JobSettings, file: DeepSpeedFile, stage: Stage) -> list[st
         return []
     if stage is PRETRAINING and rules_of(settings.recipe_version).scales_pretraining:
         return ["the learning rate suits the model's width and the step"]
+    if stage.name == ANNEALING.name:
+        return ["the learning rate is the one that the model's own run held to its end"]
     if stage.base and stage.rate_share:
         return [f"the learning rate suits {stage.name} of {stage.base.describe()}"]
     return [f"the learning rate is the default for {stage.name}"]

@@ -39,6 +39,8 @@ CONTINUED_PRETRAINING = Stage(
     rates={"muon": 3e-4, "adamw": 1e-4},
     warmup_shares={"muon": 0.1, "adamw": 0.1},
 )
+# Text for a model whose rate never decayed. The run takes up that rate, and brings it down.
+ANNEALING = replace(PRETRAINING, name="annealing")
 FINE_TUNING = Stage(
     name="fine-tuning",
     optimizer="adamw",
@@ -77,6 +79,8 @@ def _two_digits(rate: float) -> float:
 
 
 def _suited(stage: Stage, base: Base) -> Stage:
+    if stage is CONTINUED_PRETRAINING and base.held_lr:
+        return replace(ANNEALING, optimizer=base.optimizer, rates=stage.rates | {base.optimizer: base.held_lr})
     if stage.rate_share is None:
         return stage
     rates = {name: _two_digits(base.rate(name, stage.rate_share, fixed)) for name, fixed in stage.rates.items()}

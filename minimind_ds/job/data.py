@@ -21,6 +21,7 @@ from minimind_ds.data.sample.held_out import (
     evenly_spaced,
     held_out_count,
     held_out_documents,
+    scattered,
     within_cap,
     without_copies,
 )
@@ -161,7 +162,7 @@ class _HeldOut:
         elif self.order < LATEST_ORDER:
             self.warn_of_leak(f"held out of {name}", have_copies(spaced))
         else:
-            chosen, copied = without_copies(spaced, among, have_copies)
+            chosen, copied = without_copies(scattered(spaced, among), among, have_copies)
             if copied:
                 self._list_for(copied, len(spaced)).append(
                     f"{copied:,} of {len(spaced):,} examples drawn from {name} to be held out "

@@ -31,7 +31,7 @@ class RunState(BaseModel):
     loss_scaler: dict[str, float] = {}  # filled in only when saving
     guard: DivergenceGuard = DivergenceGuard()
     valid_fingerprint: str = ""
-    held_out: dict[str, list[int]] = {}  # by a source's fingerprint, where copies made the choice differ from the rule
+    held_out: dict[str, list[int]] = {}  # by a source's fingerprint, unless they are evenly spaced
     rewards_digest: str = ""  # of the user's reward files
     context: int = 0  # the longer of the first model's context and the longest segment trained; 0 if unknown
     evaluated_step: int = 0

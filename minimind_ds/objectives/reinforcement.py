@@ -202,7 +202,10 @@ class Reinforcement(Objective):
             return None
         cause = "If that lasts, the prompts are too hard or too easy, or --max-new-tokens is too low."
         if figures["entropy"] < COLLAPSED_ENTROPY:
-            cause = "The model always writes the same reply. If it is a poor one, the model has collapsed: lower --lr."
+            cause = (
+                "The model writes the same reply every time. If it did so from the start, a higher --temperature lets "
+                "it explore. If its replies got worse, it has collapsed: lower --lr."
+            )
         return f"no group's rewards differ (their mean is {figures['reward']:.3g}), so it teaches nothing. {cause}"
 
     @classmethod

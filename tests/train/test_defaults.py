@@ -208,6 +208,15 @@ def test_continued_pretraining_is_gentle_and_keeps_the_row_length(corpus, traine
     assert (chosen["max_seq_len"], chosen["lr"]) == (32, CONTINUED_PRETRAINING.rates["muon"])
 
 
+def test_a_model_whose_rate_never_fell_is_annealed_from_that_rate_once(corpus, tmp_path, capsys):
+    train(corpus, tmp_path / "stable", steps=2, schedule="constant", lr=2e-3)
+    train(corpus, tmp_path / "annealed", init_from=tmp_path / "stable", steps=2)
+    assert "run     annealing" in capsys.readouterr().out
+    train(corpus, tmp_path / "further", init_from=tmp_path / "annealed", steps=1)
+    train(corpus, tmp_path / "released", init_from=tmp_path / "stable", steps=1, recipe_version=2)
+    assert [settled(tmp_path / name)["lr"] for name in ("annealed", "further", "released")] == [2e-3, 3e-4, 3e-4]
+
+
 @pytest.mark.parametrize("epochs", [0.25, 1.5])
 def test_a_fraction_of_an_epoch(corpus, tmp_path, epochs):
     train(corpus, tmp_path / "whole", tokens_per_step="100k")

@@ -30,6 +30,14 @@ def test_no_held_out_document_has_a_copy_in_training(tmp_path, capsys):
     assert "(100%) have an exact copy" in warnings and "too little data to hold any out" in warnings
 
 
+def test_a_file_that_alternates_has_both_kinds_held_out(tmp_path):
+    texts = [f"{'word' if number % 2 else '文字'} {number}" for number in range(2000)]
+    train(write_jsonl(tmp_path / "both.jsonl", texts), tmp_path / "run", steps=1)
+    state = json.loads((tmp_path / "run/checkpoints/step-1/state.json").read_bytes())["state"]
+    (held_out,) = state["held_out"].values()
+    assert len(held_out) == 40 and 12 < sum(number % 2 for number in held_out) < 28
+
+
 def test_a_validation_set_that_is_in_the_training_data_is_named(tmp_path, capsys):
     data, valid = write_jsonl(tmp_path / "a.jsonl", DISTINCT[:250]), write_jsonl(tmp_path / "b.jsonl", DISTINCT[200:])
     train(data, tmp_path / "run", valid=valid, steps=1)

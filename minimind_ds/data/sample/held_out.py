@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minimind_ds.config.kinds import KINDS, Kind
+from minimind_ds.data.sample.shuffle import permuted
 from minimind_ds.data.store.token_store import TokenStore
 
 MAX_HELD_OUT_TOKENS = 131_072
@@ -18,6 +19,15 @@ Ids = NDArray[np.int64]
 def evenly_spaced(count: int, among: int) -> Ids:
     """The same for any seed."""
     return np.arange(count) * among // max(1, count)
+
+
+def scattered(spaced: Ids, among: int) -> Ids:
+    """Move each to a random place before the next, the same for any seed.
+
+    Even steps through a file that alternates, say between two languages, would meet only one of them.
+    """
+    gaps = np.diff(spaced, append=among)
+    return spaced + permuted(np.arange(len(spaced)), 1 << 32) % gaps
 
 
 def held_out_count(kind: Kind, examples: int) -> int:

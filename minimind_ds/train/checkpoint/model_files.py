@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from minimind_ds.config.base_model import NOTE, Pretraining
+from minimind_ds.config.base_model import HELD_RATE_NOTE, NOTE, Pretraining
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
@@ -107,6 +107,8 @@ class ModelFiles:
         own = Pretraining(schedule.recipe.optimizer, schedule.recipe.peak_rate(schedule.tokens_per_step))
         if pretraining := schedule.recipe.pretraining if self.spec.start.base_digest else own:
             trained[NOTE] = pretraining._asdict()
+        if schedule.recipe.schedule == "constant" and not self.spec.job.method.lora:
+            trained[HELD_RATE_NOTE] = own.lr
         return trained | self.spec.job.method.objective.model_notes()
 
     def _write_model(self, folder: Path, weights: Weights, trained: dict[str, Any]) -> None:

@@ -13,7 +13,7 @@ from minimind_ds.config.batch import IGNORE, BatchSize
 from minimind_ds.data.sample.collate import collate
 from minimind_ds.data.sample.conversation_cuts import cut_conversations
 from minimind_ds.data.sample.examples import Texts
-from minimind_ds.data.sample.held_out import held_out_documents
+from minimind_ds.data.sample.held_out import evenly_spaced, held_out_documents, scattered
 from minimind_ds.data.sample.layout import fill, lay_out, split
 from minimind_ds.data.sample.prefetch import Prefetcher
 from minimind_ds.data.sample.sampler import BY_EXAMPLE, BY_PIECE, WINDOW_SIZE, Position, Sampler
@@ -121,6 +121,13 @@ def test_the_held_out_split_shares_no_document_with_training(sizes):
     assert train.targets > 0
     pieces = train.pieces_in(np.arange(train.slots))
     assert (pieces[:, 2].sum(), set(pieces[:, 0]) & set(held_out)) == (train.targets, set())
+
+
+@given(count=st.integers(0, 200), spare=st.integers(0, 10**10))
+def test_scattered_examples_stay_distinct_and_in_the_data(count, spare):
+    among = count + spare
+    places = [-1, *scattered(evenly_spaced(count, among), among), among]
+    assert len(places) == count + 2 and (np.diff(places) > 0).all()
 
 
 def test_fill_by_batching_mode():
