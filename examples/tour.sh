@@ -24,11 +24,12 @@ minimind-ds clean data/raw.jsonl --against data/test.jsonl --out cleaned
 # 2. Pretraining teaches the language.
 minimind-ds train --data cleaned/kept --model demo --out pretrained "${small[@]}"
 
-# 3. Fine-tuning teaches the model to chat and to call the calculator.
+# 3. Fine-tuning teaches the model to chat and to call the calculator. These conversations often do without it, so the
+#    model learns to guess as well. The next three stages cure that.
 minimind-ds train --data data/conversations.jsonl --init-from pretrained --out fine-tuned "${small[@]}"
 
 # 4. The model answers new questions. Its right replies are added to the conversations, since training on so few alone
-#    would undo what it has learnt.
+#    can undo what it has learnt.
 minimind-ds generate fine-tuned --data data/practice-1.jsonl --out checked.jsonl "${task[@]}" \
   --samples 4 --keep best --min-reward 1
 minimind-ds train --data data/conversations.jsonl checked.jsonl --init-from fine-tuned --out self-taught "${small[@]}"
@@ -40,7 +41,7 @@ minimind-ds generate self-taught --data data/practice-2.jsonl --out pairs.jsonl 
 minimind-ds train --data pairs.jsonl --init-from self-taught --out dpo --max-seq-len 512 --no-compile
 
 # 6. In GRPO it tries each question 8 times, with the calculator, and learns from the tries that went best.
-minimind-ds train --data data/practice-3.jsonl --init-from dpo --out grpo "${task[@]}" --steps 30 "${small[@]}"
+minimind-ds train --data data/practice-3.jsonl --init-from dpo --out grpo "${task[@]}" "${small[@]}"
 
 # 7. Export it for llama.cpp and ollama.
 minimind-ds export grpo --out assistant.gguf

@@ -72,9 +72,9 @@ PROMPTS, HELD_OUT = 2000, 300
 Record = dict[str, Any]
 
 
-def problem(a: int, b: int, chance: random.Random, is_new_wording: bool = False) -> dict[str, Record]:
-    """One problem, as each kind of record."""
-    sign, language = chance.choice(list(WORDINGS)), chance.randrange(2)
+def problem(a: int, b: int, chance: random.Random, is_new_wording: bool = False, sign: str = "") -> dict[str, Record]:
+    """One problem, as each kind of record. Its operation is drawn at random, unless `sign` names it."""
+    sign, language = sign or chance.choice(list(WORDINGS)), chance.randrange(2)
     *seen, unseen = WORDINGS[sign][language]
     question = (unseen if is_new_wording else chance.choice(seen)).format(
         a=a, b=b, things=chance.choice(THINGS[language])
@@ -93,6 +93,7 @@ def problem(a: int, b: int, chance: random.Random, is_new_wording: bool = False)
         "with-tool": {"messages": [asked, *through_tool, answered], "tools": [CALCULATOR]},
         "without-tool": {"messages": [asked, answered]},
         "prompt": {"question": question, "answer": result},
+        "text": {"text": f"{question} {a} {sign} {b} = {result}. {answered['content']}"},
     }
 
 

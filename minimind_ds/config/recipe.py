@@ -135,7 +135,7 @@ def reasons(settings: JobSettings, file: DeepSpeedFile, stage: Stage) -> list[st
     if "lr" in _stated(settings, file):
         return []
     if stage is PRETRAINING and rules_of(settings.recipe_version).scales_pretraining:
-        return ["the learning rate suits the model's width and the step"]
+        return ["the learning rate suits the model's width and the batch size"]
     if stage.name == ANNEALING.name:
         return ["the learning rate is the one that the model's own run held to its end"]
     if stage.base and stage.rate_share:

@@ -200,9 +200,9 @@ class MethodSettings(EpisodeSettings):
     max_new_tokens: Annotated[int, Field(ge=1, le=65536)] | None = None
     """The longest reply that is sampled. Default: 256."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    """At which replies are sampled. Default: 1."""
+    """GRPO's sampling temperature. Default: 1."""
     kl_weight: NonNegativeFloat | None = None
-    """How strongly GRPO is held to --init-from. Default: 0."""
+    """GRPO's KL penalty, which keeps the model near --init-from. Default: 0."""
 
     @model_validator(mode="after")
     def _one_method(self) -> MethodSettings:
@@ -227,7 +227,7 @@ class JobSettings(MethodSettings, CacheSettings):
     data_weights: Weights = Field(default_factory=list)
     """Each --data entry's share of the target tokens or of the pairs, such as 0.8 0.2. A small source repeats."""
     valid: Names = Field(default_factory=list)
-    """Held-out data. Without it a small part of --data is held out."""
+    """The validation set. Default: a small part of --data, which is then held out of training."""
     model: Name | None = None
     """26m (default), 64m, 104m, 145m-moe, 198m-moe, demo, tiny, tiny-moe, or a config.json."""
     init_from: Name | None = None
@@ -241,23 +241,23 @@ class JobSettings(MethodSettings, CacheSettings):
     tokens: Count | None = None
     """Length of the run in target tokens, such as 1B."""
     micro_batch_size: CountOrAuto | None = None
-    """Rows a rank computes at once, at most. auto is as many as the device holds."""
+    """The most rows (sequences) that one GPU computes at once. auto takes as many as fit."""
     accumulation_steps: PositiveInt | None = None
-    """Micro-batches a rank adds up in a step."""
+    """Gradient accumulation: the micro-batches that each GPU adds up in a step."""
     tokens_per_step: CountOrAuto | None = None
-    """Step size over all ranks; accumulation is derived from it. auto goes by the model and the run's length."""
+    """The total batch size, in tokens. It sets gradient accumulation. auto grows with the run's length."""
     max_seq_len: Annotated[int, Field(ge=8, le=131072)] | None = None
-    """Positions in a row. Default: 512 for text, 1024 for conversations, 2048 for pairs, or that of --init-from."""
+    """The sequence length. Default: 512 for text, 1024 for conversations, 2048 for pairs, or that of --init-from."""
     batching: Batching = "packed"
     """How a step's documents are laid out. The update is the same."""
     precision: PrecisionFlag | None = None
-    """Default: the JSON's, where the device has it."""
+    """Default: what the DeepSpeed config says, if the device supports it."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     optimizer: OptimizerName | None = None
     """Default: muon for text; in later stages the optimizer that pretrained the model, or else adamw."""
     lr: PositiveFloat | None = None
-    """Peak learning rate, on AdamW's scale for both optimizers. Default: by the stage, the model and the step."""
+    """Peak learning rate, on AdamW's scale for both optimizers. Default: chosen for the stage and the model."""
     weight_decay: NonNegativeFloat | None = None
     """Decoupled decay of all weights but the norms'. Default: 0.1."""
     schedule: ScheduleName | None = None
@@ -271,9 +271,9 @@ class JobSettings(MethodSettings, CacheSettings):
     recipe_version: Annotated[int, Field(ge=1, le=3)] | None = None
     """Only to repeat an old result: 1 or 2 has the defaults and the order of the data of that release."""
     lr_scaling: RateScaling | None = None
-    """Scale the learning rate with the step size. Default: none."""
+    """Scale the learning rate with the batch size. Default: none."""
     lr_reference_tokens: Count | None = None
-    """The step size at which --lr holds unscaled."""
+    """The batch size, in tokens, at which --lr-scaling leaves --lr as it is."""
     price_per_hour: PositiveFloat | None = None
     """What the whole job costs an hour, for a cost estimate."""
 
@@ -365,9 +365,9 @@ class TrainSettings(JobSettings):
     save_every: Count | None = None
     """Steps between checkpoints. Default: every 10 minutes."""
     eval_every: Count | None = None
-    """Steps between held-out evaluations. Default: a tenth of the run, at least 200."""
+    """Steps between evaluations on the validation set. Default: a tenth of the run, at least 200."""
     memory_limit: Memory = 0.8
-    """A share of the device or a size; above it the micro-batch is halved."""
+    """The most memory to use, such as 0.8 or 6GB. Above it the micro-batch is halved."""
     divergence_guard: bool = True
     """Roll a diverging run back, and refuse to end with a model that has blown up."""
     grad_norm_warning: PositiveFloat = 10.0

@@ -66,7 +66,7 @@ def resumed(
     """The step is the checkpoint's, unless --tokens-per-step gives a number."""
     size = _stated_size(settings, file, ranks, epoch, saved_rows)
     length = recipe.stated_length(settings, file) or Length(saved.length, saved.length_unit)
-    reasons = [] if size.rows_per_step != saved_rows else ["the step is the checkpoint's"]
+    reasons = [] if size.rows_per_step != saved_rows else ["the batch size is the checkpoint's"]
     return Sizing(size, _run_size(length, size.rows_per_step, epoch), by_rule=False, reasons=reasons)
 
 
@@ -77,16 +77,16 @@ def new(settings: JobSettings, file: DeepSpeedFile, ranks: int, epoch: Epoch, st
     is_auto = batch.step_is_auto(file, settings)
     if not is_auto or (length.unit == "steps" and not stage.examples_per_step):
         size = _stated_size(settings, file, ranks, epoch, None)
-        reasons = ["with --steps the step grows with the ranks; --tokens-per-step fixes it"] if is_auto else []
+        reasons = ["with --steps the batch size grows with the ranks; --tokens-per-step fixes it"] if is_auto else []
         return Sizing(size, _run_size(length, size.rows_per_step, epoch), by_rule=False, reasons=reasons)
 
     if stage.examples_per_step:
         rows = max(1, round(stage.examples_per_step * epoch.rows / epoch.examples))
-        reasons = [f"a step of about {rows * epoch.examples / epoch.rows:.0f} examples suits {stage.name}"]
+        reasons = [f"a batch of about {rows * epoch.examples / epoch.rows:.0f} examples suits {stage.name}"]
     else:
         positions = epoch.positions_in(length)
         rows = auto.rows_per_step(positions, epoch.max_seq_len, width, stage.optimizer)
-        reasons = [f"the step suits a run of {show_count(positions)} positions"]
+        reasons = [f"the batch size suits a run of {show_count(positions)} positions"]
     epochs = min(stage.max_epochs, math.ceil(stage.min_steps / epoch.steps(rows)))
     if not stated and epochs > 1:
         length = Length(epochs, "epochs")

@@ -193,7 +193,7 @@ def test_the_first_recipe_is_the_first_releases():
 def test_the_first_screen_says_why_and_a_resume_keeps_the_step(corpus, tmp_path, capsys):
     train(corpus, tmp_path, stop_after=1, memory_limit="100GB")
     screen = capsys.readouterr()
-    assert "run     pretraining" in screen.out and "the step suits a run of" in screen.out and not screen.err
+    assert "run     pretraining" in screen.out and "the batch size suits a run of" in screen.out and not screen.err
     first = settled(tmp_path)
     train(corpus, tmp_path, stop_after=2, epochs=500, tokens_per_step="auto")
     assert all(settled(tmp_path)[key] == first[key] for key in ("tokens_per_step", "lr", "warmup_steps"))
