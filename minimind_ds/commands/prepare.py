@@ -66,7 +66,7 @@ def run(flags: Flags) -> int:
     print_table(
         [
             ("store", store.path),
-            ("records", ", ".join(f"{count:,} of {style}" for style, count in facts["records"].items())),
+            ("records", ", ".join(f"{count:,} read as {style}" for style, count in facts["records"].items())),
             ("documents", f"{facts['documents']:,}"),
             ("tokens", f"{facts['tokens']:,}, of which {facts['targets']:,} are targets"),
             ("lengths", ", ".join(f"{name} {length:,}" for name, length in facts["lengths"].items())),

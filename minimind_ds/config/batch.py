@@ -57,7 +57,7 @@ class BatchSize:
         product = self.micro_batch_size * self.accumulation_steps * self.ranks
         terms = f"micro-batch {self.micro_batch_size} x accumulation {self.accumulation_steps} x ranks {self.ranks}"
         if self.rows_each > 1:
-            return f"{self.rows_per_step} prompts a step, whose replies fill at most {terms}"
+            return f"{self.rows_per_step} prompts a step with {self.rows_each} replies each, in at most {terms}"
         filler = f", less {product - self.rows_per_step} of filler" if product != self.rows_per_step else ""
         return f"{self.rows_in_words} a step = {terms}{filler}"
 

@@ -78,7 +78,7 @@ class ReadSettings(Settings):
     text_template: str | None = None
     """Build each text from a record's fields, such as '{title}\\n{body}'."""
     prompt_template: str | None = None
-    """Build a question from a record's fields. It needs --reply-template."""
+    """Build a question from a record's fields. Fine-tuning needs --reply-template with it."""
     reply_template: str | None = None
     """Build the answer to that question."""
     text_split: Literal["line", "paragraph", "file"] = "line"

@@ -84,6 +84,8 @@ def write_the_files_that_guides_name():
         write_jsonl(Path(f"{name}.jsonl"), questions)
     for name in ["chats.jsonl", "named.json"]:
         write_jsonl(Path(name), conversations(12))
+    for name in ["tickets.csv", "new-tickets.csv"]:
+        Path(name).write_text("message,category\n" + "".join(f"order {n} is late,delivery\n" for n in range(12)))
     calls = [{"messages": with_calculator(number, 1), "tools": [SHORT_TOOL]} for number in range(12)]
     write_jsonl(Path("words/with-tool.jsonl"), calls)
     for name in ["pairs.jsonl", "other-pairs.jsonl"]:

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from minimind_ds.data.read.formats import MAX_RECORD_CHARACTERS, TOO_LONG, BadRecord, parse_json
+from minimind_ds.data.read.formats import MAX_RECORD_CHARACTERS, NOT_UNICODE, TOO_LONG, BadRecord, parse_json
 
 _UNDECODED = re.compile("[\ud800-\udfff]")
 _BOOLEANS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -92,7 +92,7 @@ def as_text(value: Any, what: str) -> str:
     if len(value) > MAX_RECORD_CHARACTERS:
         raise BadRecord(TOO_LONG)
     if _UNDECODED.search(value):
-        raise BadRecord("the text is not valid Unicode. If the file is in GBK or another encoding, pass --encoding gbk")
+        raise BadRecord(NOT_UNICODE)
     return value.replace("\r\n", "\n") if value.strip() else ""
 
 

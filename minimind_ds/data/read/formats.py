@@ -18,6 +18,7 @@ MAX_TITLE_LINES = 20
 READ_CHARACTERS = 1 << 18
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters; split it"
 TOO_DEEP = f"the record is nested over the limit of {MAX_NESTING} levels"
+NOT_UNICODE = "the text is not valid Unicode. If the file is in GBK or another encoding, pass --encoding gbk"
 NO_SEPARATOR = "\x1f"
 
 Values = Generator[tuple[int, Any], None, None]
@@ -275,6 +276,8 @@ def _find_header(
             cells = next(csv.reader([line.replace("\0", "")], delimiter=separator), [])
             if any(cell.strip().strip('"').lower() in columns for cell in cells):
                 return number, separator, cells
+    if "\ufffd" in lines[0]:  # the head is decoded with replacement
+        raise InputError(f"{path}, line 1: {NOT_UNICODE}")
     seen = [name.strip(' "') for name in re.split(r"[\t,;|]", lines[0][:200])]
     raise InputError(
         f"{path}: no column is called {' or '.join(columns)}; the first line is {lines[0][:80]!r}. "

@@ -237,6 +237,7 @@ def interpret_as_prompt(value: Any, settings: ReadSettings) -> Reading:
 
 
 def _listing(record: Fields) -> str:
+    as_text("".join(record.names), "its keys")  # keys in another encoding match nothing, and that is the error to name
     return f"the record has {', '.join(map(repr, record.names[:10])) or 'no keys'}"
 
 

@@ -178,7 +178,8 @@ class Tally:
         lines = self._counted(warns=False)
         if quiet := [name for name in self._field_records if not self._field_warning(name)]:
             listing = ", ".join(f"{name!r} ({self._field_records[name]:,})" for name in quiet)
-            lines.append(f"fields that are not trained on, with their numbers of records: {listing}")
+            use = "only reward functions see" if "prompts" in self.styles else "are not trained on"
+            lines.append(f"fields that {use}, with their numbers of records: {listing}")
         lines += [f"{len(names):,} files {why}: {name_some(names)}" for why, names in self.files.items()]
         return lines
 

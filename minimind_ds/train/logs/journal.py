@@ -20,6 +20,7 @@ from minimind_ds.train.step import StepResult
 
 RECENT_STEPS = 20
 STEPS_BETWEEN_WARNINGS = 100
+FIRST_NORM_WARNING = 6  # the steps before it have large gradients in healthy runs too
 SHOWN_DOCUMENTS = 12
 
 
@@ -67,7 +68,7 @@ class Journal:
         self._trackers: Trackers | None = None
         self._recent_seconds: deque[float] = deque(maxlen=RECENT_STEPS)
         self._started = time.monotonic()
-        self._next_norm_warning = self._next_objective_warning = 0
+        self._next_norm_warning, self._next_objective_warning = FIRST_NORM_WARNING, 0
 
     def set_step(self, step: int) -> None:
         """The step that events belong to from now on."""

@@ -35,6 +35,8 @@ class Overview:
         shape, job = self.spec.start.shape, self.spec.job
         schedule, recipe = job.schedule, job.schedule.recipe
         model = f"{shape.parameters:,} parameters, {shape.layers} layers, vocabulary {shape.vocab_size:,}"
+        if self.spec.start.tokenizer.size < shape.vocab_size:
+            model += f" (the tokenizer uses {self.spec.start.tokenizer.size:,})"
         if shape.experts:
             model += f", {shape.experts.active} of {shape.experts.count} experts ({shape.active_parameters:,} active)"
         if self.spec.settings.init_from:
@@ -47,14 +49,14 @@ class Overview:
             engine += ", gradient checkpointing"
         if self.spec.file.offloads_optimizer:
             engine += ", offload"
-        step = (
-            "a row for each prompt" if job.method.objective.reply_budget else f"{schedule.tokens_per_step:,} positions"
+        layout = job.batching + (
+            "" if job.method.objective.reply_budget else f", {schedule.tokens_per_step:,} positions"
         )
         lines = {
             "run": job.stage.name + job.method.objective.describe(),
             "model": model,
             "data": self._data_lines(),
-            "batch": f"{self.size.describe()}; {job.batching}, {step}",
+            "batch": f"{self.size.describe()}; {layout}",
             "recipe": f"{recipe.optimizer}, learning rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
             f"{recipe.warmup_steps} warm-up steps of {about}{self.last_step:,}",
             "why": "\n".join(job.reasons),
@@ -112,7 +114,8 @@ class Overview:
             return None
         return (
             "there is no --init-from, so this trains random weights, which will know only what these conversations "
-            "hold. To fine-tune, name a pretrained model as --init-from, with another --out."
+            "hold. That can do for one narrow task. To fine-tune, name a pretrained model as --init-from, "
+            "with another --out."
         )
 
     def for_run_json(self, engine_config: dict[str, Any]) -> dict[str, Any]:

@@ -82,6 +82,14 @@ def test_gbk_is_named_with_its_flag_which_leaves_utf8_files_alone(tmp_path):
         assert read(tmp_path, "a.jsonl", JSONL.encode(encoding), encoding="gbk")[0] == TEXTS
 
 
+@pytest.mark.parametrize("template", [None, "{留言}"])
+@pytest.mark.parametrize(("name", "content"), [("a.csv", "编号,留言\n1,你好\n"), ("a.jsonl", '{"留言": "你好"}\n')])
+def test_field_names_in_gbk_are_an_error_of_the_encoding(tmp_path, name, content, template):
+    with pytest.raises(InputError, match=r"line 1: .*--encoding gbk"):
+        read(tmp_path, name, content.encode("gbk"), text_template=template)
+    assert read(tmp_path, name, content.encode("gbk"), text_template="{留言}", encoding="gbk")[0] == ["你好"]
+
+
 @pytest.mark.parametrize("text", ["锟斤拷锟斤拷", "你好世界".encode().decode("latin-1"), "a\ufffd\ufffd"])
 def test_garbled_text_is_reported(tmp_path, text):
     assert "look garbled" in read(tmp_path, "a.jsonl", json.dumps({"text": text}))[1].tally.notes()[0]
