@@ -121,7 +121,9 @@ class Recipe:
     def changes_from(self, earlier: Recipe) -> list[str]:
         """In words."""
         now = asdict(replace(self, second_warmup=earlier.second_warmup))  # that follows from the length
-        return [f"{key} {old} -> {now[key]}" for key, old in asdict(earlier).items() if now[key] != old]
+        changed = {key: old for key, old in asdict(earlier).items() if now[key] != old}
+        names = {} if "length_unit" in changed else {"length": f"length in {self.length_unit}"}
+        return [f"{names.get(key, key)} {old} -> {now[key]}" for key, old in changed.items()]
 
 
 def stated_length(settings: JobSettings, file: DeepSpeedFile) -> Length | None:

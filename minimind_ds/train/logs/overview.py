@@ -44,6 +44,7 @@ class Overview:
         if lora := job.method.lora:
             model += f"\nonly adapters are trained: {job.footprint.trainable:,} parameters, {lora}"
         about = "" if recipe.length_unit == "steps" else "about "
+        warm_up = "1 warm-up step" if recipe.warmup_steps == 1 else f"{recipe.warmup_steps} warm-up steps"
         engine = f"ZeRO-{job.zero_stage} on {self.device_name}, {job.precision}, {self.path.describe()}"
         if self.checkpointing:
             engine += ", gradient checkpointing"
@@ -58,7 +59,7 @@ class Overview:
             "data": self._data_lines(),
             "batch": f"{self.size.describe()}; {layout}",
             "recipe": f"{recipe.optimizer}, learning rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
-            f"{recipe.warmup_steps} warm-up steps of {about}{self.last_step:,}",
+            f"{warm_up} of {about}{self.last_step:,}",
             "why": "\n".join(job.reasons),
             "engine": engine,
         }

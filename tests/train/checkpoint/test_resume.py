@@ -121,7 +121,7 @@ def test_a_forgotten_flag_is_named_and_the_data_is_not_blamed(chats, stage_files
 def test_length_rate_and_step_size_may_change_and_are_logged(corpus, stopped):
     train(corpus, stopped, steps=5, lr=1e-3, tokens_per_step=64)
     assert max(metrics(stopped, "tokens")[3:]) <= 64
-    assert "lr 0.01 -> 0.001; length 6 -> 5; rows a step 12 -> 2" in (stopped / "events.jsonl").read_text()
+    assert "lr 0.01 -> 0.001; length in steps 6 -> 5; rows a step 12 -> 2" in (stopped / "events.jsonl").read_text()
 
 
 def test_a_finished_run_says_so_and_can_be_made_longer(corpus, stopped, capsys):
