@@ -14,6 +14,7 @@ MIN_GAIN_SHARE = 0.01  # of the held-out loss at the start
 # In nats a token. On small tasks, runs whose loss fell and ended above this were those that answered badly.
 STILL_FALLING = 0.1
 OVERFIT_RATIO = 1.2  # of the held-out loss to the training loss
+MIN_EXAMPLES_TO_SEE_OVERFITTING = 10
 
 
 @dataclass(frozen=True)
@@ -51,12 +52,15 @@ class Outcome:
         _, _, middle, _, last = np.array_split(losses, 5)
         fall, error = middle.mean() - last.mean(), np.hypot(middle.std(), last.std()) / len(last) ** 0.5
         is_falling = fall > max(STILL_FALLING, 2 * error) and last.mean() > STILL_FALLING
-        if self.watch.figure == "loss" and is_falling and self.end["loss"] < OVERFIT_RATIO * last.mean():
+        if self.watch.figure != "loss" or not is_falling or self.end["loss"] >= OVERFIT_RATIO * last.mean():
+            return None
+        evidence = f"the loss still fell from {middle.mean():.3f} to {last.mean():.3f} in the run's second half"
+        if self.examples < MIN_EXAMPLES_TO_SEE_OVERFITTING:
             return (
-                f"the model is far from converged: the loss still fell from {middle.mean():.3f} to {last.mean():.3f} "
-                f"in the run's second half. {remedy}"
+                f"{evidence}. The model may be far from converged, or be learning its data by heart: {self.basis} "
+                f"held out are too few to tell. Are its replies poor? {remedy}"
             )
-        return None
+        return f"the model is far from converged: {evidence}. {remedy}"
 
     def describe(self) -> str:
         """Both figures, as a clause."""

@@ -80,6 +80,7 @@ def write_the_files_that_guides_name():
     for seed, name in enumerate(["corpus", "medical", "textbooks", "valid"]):
         write_jsonl(Path(f"{name}.jsonl"), sentences(60, seed))
     Path("words").mkdir()
+    Path("examples").symlink_to(ROOT / "examples")
     for name in ["prompts", "test", "gsm8k", "words/prompts", "words/test"]:
         write_jsonl(Path(f"{name}.jsonl"), questions)
     for name in ["chats.jsonl", "named.json"]:

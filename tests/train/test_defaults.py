@@ -161,6 +161,12 @@ def test_a_run_that_falls_short_says_so(fifths, held_out, words):
     assert (words in said and "--lr 0.0003" in said) if words else said is None
 
 
+def test_a_falling_loss_with_few_held_out_examples_may_be_learning_by_heart():
+    outcome = Outcome(Watch(), {"loss": 1.9}, {"loss": 0.49}, 2, "2 conversations")
+    said = outcome.shortfall(np.repeat([1.6, 1.4, 1.2, 1.0, 0.9], 10), lr=1e-4)
+    assert "by heart: 2 conversations held out are too few to tell" in said
+
+
 @pytest.mark.parametrize(("reward", "words"), [(0.55, "gained nothing"), (0.7, "20 prompts are too few"), (0.9, None)])
 def test_a_gain_that_few_prompts_cannot_show_is_not_called_nothing(reward, words):
     start, end = ({"loss": -mean, "reward": mean, "reward_deviation": 0.5} for mean in (0.5, reward))
