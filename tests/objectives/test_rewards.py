@@ -108,7 +108,7 @@ def test_equal_rewards_warn_once_and_the_report_shows_replies(stage_files, tmp_p
 
 
 def test_the_reward_rises(stage_files, tmp_path):
-    options = {"reward": "length:1-3", "kl_weight": None, "steps": 15, "group_size": 6, "lr": 1e-2}
+    options = {"reward": "length:1-3", "kl_weight": None, "steps": 15, "group_size": 6, "lr": 1e-3}
     train(out=tmp_path, **stage_flags("grpo", stage_files) | options)
     rewards = metrics(tmp_path, "reward")
     assert sum(rewards[-3:]) / 3 > rewards[0] + 0.2

@@ -13,7 +13,7 @@ from minimind_ds.train.guards.probe import MAX_ROWS, Probe
 from minimind_ds.train.logs.journal import Journal
 
 MAX_ROLLBACKS = 3
-ADVICE = "Try a lower --lr, or --precision bf16 in place of fp16."
+ADVICE = "Try a lower --lr. If the run is in fp16, --precision bf16 may also help."
 
 
 class Rollback:

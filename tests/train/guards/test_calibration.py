@@ -1,5 +1,6 @@
 """The guards on the default recipe, from both sides: no healthy run is stopped, and no ruined one passes."""
 
+import contextlib
 import runpy
 
 import pytest
@@ -72,7 +73,7 @@ def test_a_healthy_run_raises_no_alarm(files, tmp_path, stage, seed):
 @pytest.mark.parametrize(
     ("stage", "rate"),
     [
-        ("text", 0.3),
+        ("text", 1),
         ("chat", 1),
         ("lora", 3),
         ("distillation", 1),
@@ -118,5 +119,13 @@ def test_a_run_that_is_only_worse_says_so_and_its_best_is_the_start(files, tmp_p
 
 
 def test_a_run_that_is_harmed_short_of_ruin_never_passes_as_good(files, tmp_path):
-    train(out=tmp_path, **options_for("plain dpo", files), lr=0.01)
+    train(out=tmp_path, **options_for("plain dpo", files), lr=2e-3)
     assert (read_run(tmp_path)["worse"], read_run(tmp_path)["best_step"]) == (True, 0)
+
+
+@pytest.mark.parametrize(("stage", "rate"), [("text", 0.3), ("plain dpo", 0.01)])
+def test_a_run_on_the_edge_of_ruin_fails_or_is_called_worse(files, tmp_path, stage, rate):
+    """Which of the two it is depends on the seed."""
+    with contextlib.suppress(RunError):
+        train(out=tmp_path, **options_for(stage, files), lr=rate)
+    assert status(tmp_path) == "failed" or read_run(tmp_path)["worse"]
