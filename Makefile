@@ -3,7 +3,7 @@ VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 READY := $(VENV)/.ready
 
-.PHONY: setup demo tour test lint bench gpu-check gpu-rehearsal docker-check kill-check tour-check
+.PHONY: setup demo tour test lint bench gpu-check gpu-rehearsal docker-check kill-check tour-check lowest-check
 setup: $(READY)
 
 # torch goes first, in the build that suits this machine's driver and cards.
@@ -47,6 +47,17 @@ docker-check:
 
 kill-check: setup
 	$(VENV)/bin/python benchmarks/kill_and_resume.py
+
+# The oldest releases that requirements.txt allows, in an environment of their own. The peers need newer ones.
+LOWEST ?= .venv-lowest
+lowest-check: setup
+	$(VENV)/bin/pip install --quiet uv
+	uv venv --quiet --allow-existing --python $(VENV)/bin/python $(LOWEST)
+	DS_ACCELERATOR=cpu uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -e '.[gguf,openai,parquet]'
+	uv pip install --quiet --python $(LOWEST) pytest pytest-xdist hypothesis
+	$(LOWEST)/bin/pytest -n 2 --dist worksteal $(addprefix tests/,zero runs rewards generation/test_remote.py \
+		data/read data/clean data/store evaluation/test_answering.py export/test_serve.py runtime/test_cluster.py \
+		test_privacy.py train/engine/test_zero_internals.py)
 
 tour-check: setup
 	$(VENV)/bin/pytest examples/test_tour.py

@@ -7,9 +7,9 @@ HERE = Path(__file__).parent
 EXTRAS = {
     "wandb": ["wandb"],
     "swanlab": ["swanlab>=0.8"],
-    "parquet": ["pyarrow"],
-    "gguf": ["gguf"],
-    "openai": ["openai"],
+    "parquet": ["pyarrow>=17"],
+    "gguf": ["gguf>=0.17"],
+    "openai": ["openai>=1.56"],
     "transformers": ["transformers>=5", "accelerate"],
     "tasks": ["lm_eval[hf]>=0.4.13"],
 }
@@ -30,5 +30,5 @@ setup(
     package_data={"": ["py.typed", "*.json", "*.jinja"]},
     install_requires=[line for line in (HERE / "requirements.txt").read_text().splitlines() if line[0] != "#"],
     extras_require=EXTRAS,
-    entry_points={"console_scripts": ["minimind-ds = minimind_ds.commands.main:main"]},
+    entry_points={"console_scripts": ["minimind-ds = minimind_ds.cli.main:main"]},
 )

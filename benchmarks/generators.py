@@ -18,7 +18,7 @@ import numpy as np
 import torch
 from transformers import AutoModelForCausalLM
 
-from minimind_ds.commands.main import dispatch
+from minimind_ds.cli.main import dispatch
 from minimind_ds.runtime.device import DTYPES
 from minimind_ds.runtime.launch_env import free_port
 

@@ -13,9 +13,9 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from minimind_ds.bench.suites import curve
+from minimind_ds.report.charts import colour
 from minimind_ds.run_files import METRICS, read_lines
-from minimind_ds.tools.bench.suites import curve
-from minimind_ds.tools.charts import colour
 
 
 def main(picture: str, *labelled_runs: str) -> None:

@@ -13,7 +13,7 @@ import json
 import sys
 from pathlib import Path
 
-from minimind_ds.commands.main import dispatch
+from minimind_ds.cli.main import dispatch
 from minimind_ds.run_files import METRICS, read_lines, read_run
 
 

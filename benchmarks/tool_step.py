@@ -27,8 +27,8 @@ def trl_steps(model: str, prompts: str, micro_batch: int, out: str) -> None:
     from transformers import AutoTokenizer, TrainerCallback
     from trl.chat_template_utils import qwen3_template
 
-    from minimind_ds.inference.calculator import calculator as typed_calculator
     from minimind_ds.rewards import answer
+    from minimind_ds.tools.calculator import calculator as typed_calculator
 
     def calculator(expression: str):  # with no return type, so that TRL shows the model our very schema
         return typed_calculator(expression)

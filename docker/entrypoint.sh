@@ -25,7 +25,8 @@ case "${1:-demo}" in
   -*) set -- train "$@" ;;
   train | demo) set -- "${@:-demo}" ;;
   doctor) [ "$nodes" != 1 ] || exec minimind-ds "$@" ;;
-  prepare | plan | check | eval | generate | export | report | bench) exec minimind-ds "$@" ;;
+  serve) exec minimind-ds serve --host 0.0.0.0 "${@:2}" ;; # a published port does not reach the container's loopback
+  clean | prepare | plan | check | eval | generate | export | report | bench) exec minimind-ds "$@" ;;
   *) exec "$@" ;;
 esac
 
@@ -45,6 +46,10 @@ if [ "$nodes" -gt 1 ]; then
   hostfile=$(mktemp)
   for ((node = 0; node < nodes; node++)); do echo "node$node slots=$ranks"; done >"$hostfile"
   launcher+=(--hostfile "$hostfile" --no_ssh --node_rank "$NODE_RANK" --master_addr "$MASTER_ADDR")
+elif [[ ${CUDA_VISIBLE_DEVICES:-} =~ (GPU|MIG)- ]]; then
+  # deepspeed takes only numbers there, and no UUIDs. One rank needs no launcher at all.
+  [ "$ranks" -gt 1 ] || exec minimind-ds "$@"
+  launcher=(torchrun --standalone --nproc-per-node "$ranks")
 elif [ -n "${NUM_GPUS:-}" ] || [ -z "${CUDA_VISIBLE_DEVICES:-}" ]; then
   launcher+=(--num_gpus "$ranks") # this flag would override a choice made in CUDA_VISIBLE_DEVICES
 fi
@@ -53,6 +58,10 @@ fi
 # So the signal goes to the ranks, its grandchildren, and their exit status comes back through it.
 stop() {
   local helper
+  if [ "${launcher[0]}" = torchrun ]; then # the ranks are its children
+    pkill -TERM -P "$group" || kill -TERM "$group" 2>/dev/null || true
+    return
+  fi
   if ! { helper=$(pgrep -d, -P "$group") && pkill -TERM -P "$helper"; }; then
     kill -TERM -- "-$group" 2>/dev/null || true # no rank has started yet
   fi

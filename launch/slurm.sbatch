@@ -17,7 +17,8 @@ MASTER_ADDR=${MASTER_ADDR:-$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + SLURM_JOB_ID % 10000))}
 
 status=0
-srun --mpi=none --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" minimind-ds train "$@" || status=$?
+# Under KillOnBadExit the first rank to exit with 75 would get the others killed, and a signal outranks that status.
+srun --mpi=none --kill-on-bad-exit=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" minimind-ds train "$@" || status=$?
 
 # 75: saved and paused. srun reports the highest status of its tasks.
 if [ "$status" -eq 75 ]; then

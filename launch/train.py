@@ -5,6 +5,6 @@ from pathlib import Path
 
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).resolve().parent.parent))  # so that a bare checkout runs too
-    from minimind_ds.commands.main import main
+    from minimind_ds.cli.main import main
 
     main(["train", *sys.argv[1:]])

@@ -11,8 +11,7 @@ if TYPE_CHECKING:
     from minimind_ds.data.sample.library import Collator, TokenBudgetSampler
     from minimind_ds.errors import MinimindError
     from minimind_ds.objectives.log_probabilities import target_log_probabilities
-    from minimind_ds.objectives.objective import Objective
-    from minimind_ds.objectives.watch import Watch
+    from minimind_ds.objectives.objective import Objective, Watch
 
 __version__ = "0.1.0"
 __all__ = [
@@ -31,7 +30,7 @@ _HOMES = {
     "Collator": "data.sample.library",
     "MinimindError": "errors",
     "Objective": "objectives.objective",
-    "Watch": "objectives.watch",
+    "Watch": "objectives.objective",
     "target_log_probabilities": "objectives.log_probabilities",
     "TokenBudgetSampler": "data.sample.library",
     "TrainSettings": "config.settings",

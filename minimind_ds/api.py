@@ -11,17 +11,20 @@ from minimind_ds.runtime.signals import StopRequest
 
 if TYPE_CHECKING:
     from minimind_ds.objectives.objective import Objective
+    from minimind_ds.runs.merge import Invocation
     from minimind_ds.train.run import RunResult
 
 
-def _check_first_record(settings: TrainSettings) -> None:
-    """Data with the wrong fields is refused before the seconds that importing torch takes."""
+def _check_new_run(call: Invocation) -> None:
+    """Bad flags, and data with the wrong fields, are refused before the seconds that importing torch takes."""
     from minimind_ds.data.read.corpus import Corpus
+    from minimind_ds.runs.merge import merge, records_of
 
-    is_alone = not launch_env.under_launcher()  # else the ranks must meet first, to fail together
-    is_raw = not any(Path(name).expanduser().joinpath("store.json").exists() for name in settings.data)
-    # A resumed run may read by an earlier reader's rules.
-    if is_alone and is_raw and not any(settings.out.glob("checkpoints/step-*")):
+    # Ranks must meet first, to fail together. A resumed run has more settings in its checkpoint.
+    if launch_env.under_launcher() or any(call.out.glob("checkpoints/step-*")):
+        return
+    settings = merge(call.given, records_of(call.out, None, call.given)).settings
+    if not any(Path(name).expanduser().joinpath("store.json").exists() for name in settings.data):
         Corpus(settings.data, settings, as_prompts=bool(settings.reward)).check_first_record()
 
 
@@ -31,17 +34,15 @@ def run_training(settings: TrainSettings, objective: Objective | None = None) ->
     `objective` takes the place of the one that the settings and the data would choose.
     The result has `status` ("finished", "stopped" or "paused"), `step` and `out`. Failures raise `MinimindError`.
     """
-    with StopRequest(settings.time_limit) as stop:
-        _check_first_record(settings)
+    from minimind_ds.runs.merge import Invocation
+
+    call = Invocation.of(settings)
+    with StopRequest(call.time_limit) as stop:
+        _check_new_run(call)
         # Importing takes seconds, and a signal meanwhile should pause the run like any other.
+        from minimind_ds.report.page import leave_report
         from minimind_ds.runtime.cluster import join
-        from minimind_ds.tools.report import leave_report
         from minimind_ds.train.run import Run
 
         with join(stop) as cluster:
-            run = Run(settings, cluster, stop, objective)
-            try:
-                return run.execute()
-            finally:
-                if run.has_trained and cluster.is_leader:
-                    leave_report(settings.out, run.console.warn)
+            return Run(call, cluster, stop, objective).execute(afterwards=leave_report)

@@ -6,6 +6,8 @@ import difflib
 import shlex
 from collections.abc import Iterable
 
+from minimind_ds.terminal import masked
+
 
 class MinimindError(Exception):
     """The base of all our errors."""
@@ -13,6 +15,9 @@ class MinimindError(Exception):
     exit_status = 1
     # Every rank meets most errors alike, and then only one of them prints it.
     on_every_rank = True
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(masked(message))
 
 
 class InputError(MinimindError):
@@ -44,7 +49,7 @@ def missing_extra(package: str, purpose: str) -> InputError:
 
 def first_line(error: BaseException) -> str:
     """Another library's exception, short enough to stand inside a message of ours."""
-    line = str(error).strip().partition("\n")[0]
+    line = masked(str(error)).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:200]}"
 
 

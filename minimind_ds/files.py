@@ -9,7 +9,7 @@ import os
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -149,6 +149,21 @@ def locked(path: Path, while_waiting: Callable[[], None] = lambda: None) -> Iter
         yield
     finally:
         lock.release()
+
+
+def cache_entry(folder: Path, origin: Any, version: Any, variant: Any, suffix: str = "") -> Path:
+    """The place for something that is made from `origin`, in that `version` of it, and in one of several ways."""
+    return folder / ("-".join(json_digest(part)[:12] for part in (origin, version, variant)) + suffix)
+
+
+def evict_older_versions(entry: Path) -> None:
+    """Delete what was made from other versions of a `cache_entry`'s origin. A process that has one open keeps it."""
+    origin, version, _ = entry.name.split("-")
+    for other in [*entry.parent.glob(f"{origin}-*"), *entry.parent.glob(f".{origin}-*.lock")]:
+        if other.name.split("-")[1] != version:
+            shutil.rmtree(other, ignore_errors=True)
+            with suppress(OSError):
+                other.unlink()
 
 
 def default_cache_dir() -> Path:

@@ -22,12 +22,18 @@ def locate(name: str | Path, patterns: list[str]) -> Path:
     if looks_local or not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", str(name)):
         raise InputError(f"{name} does not exist. Give a path, or a hub name such as owner/model.")
     from huggingface_hub import snapshot_download
+    from huggingface_hub.errors import GatedRepoError
 
     try:
         with ended_by_signals():  # a download that is cut off goes on at the next call
             return Path(snapshot_download(str(name), allow_patterns=patterns))
+    except GatedRepoError:
+        raise InputError(
+            f"{name} is a gated model. Accept its licence on its page on the hub, and set HF_TOKEN to a token of that "
+            "account."
+        ) from None
     except Exception as error:
         raise InputError(
             f"{name} does not exist here, and the hub did not supply it ({type(error).__name__}). "
-            "Check the name, or set HF_ENDPOINT to a mirror."
+            "Check the name, set HF_TOKEN if it is private, or set HF_ENDPOINT to a mirror."
         ) from None

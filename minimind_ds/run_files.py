@@ -17,8 +17,8 @@ from minimind_ds.files import read_json, require_format
 
 FORMAT_VERSION = 1
 RUN, METRICS, EVENTS = "run.json", "metrics.jsonl", "events.jsonl"
+ABANDONED = "abandoned.jsonl"  # the metrics of steps that were taken again
 PRODUCER = "minimind-ds"
-WORSE_ADVICE = "Take RUN/best, or train again with more data, a lower --lr or fewer steps."
 LINES_AT_ONCE = 10_000
 MIN_STEPS_TO_JUDGE = 20
 Record = dict[str, Any]

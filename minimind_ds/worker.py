@@ -36,6 +36,10 @@ class CallFailed(Exception):
     """The call gave no result. The message follows the function's name, as in "raised KeyError"."""
 
 
+class CallRaised(CallFailed):
+    """The message holds the text of the exception, which is for the user's eyes alone."""
+
+
 class WorkerDied(CallFailed):
     """`status` is the process's exit status, or minus the signal that ended it."""
 
@@ -75,7 +79,7 @@ class Worker:
             self.close()
             raise
         if problem:
-            raise CallFailed(problem)
+            raise problem
         return result
 
     @property
@@ -96,13 +100,14 @@ class Worker:
 
     def _start(self) -> tuple[subprocess.Popen[bytes], Connection]:
         ours, theirs = Pipe()
+        # `python -c` would search the current folder first, and run a stray asyncio.py that lies there.
+        search_path = [*filter(None, sys.path), str(Path(__file__).parents[1])]
+        program = (
+            f"import sys; sys.path[:] = {search_path!r}; import {__name__} as worker; worker.serve({theirs.fileno()})"
+        )
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-c", f"import {__name__} as worker; worker.serve({theirs.fileno()})"],
-                env={
-                    **os.environ,
-                    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), *sys.path])),
-                },
+                [sys.executable, "-c", program],
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that Ctrl-C reaches only us, and we can end its children with it
@@ -139,13 +144,13 @@ def serve(descriptor: int) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             function, arguments = connection.recv()
-            reply: tuple[Any, str | None]
+            reply: tuple[Any, CallFailed | None]
             try:
                 reply = function(*arguments), None
             except CallFailed as failure:
-                reply = None, str(failure)
+                reply = None, CallFailed(str(failure))
             except BaseException as error:
-                reply = None, _described(error)
+                reply = None, CallRaised(f"raised {first_line(error)}{place_of(error)}")
             for stream in (sys.stdout, sys.stderr):
                 with suppress(OSError, ValueError):
                     stream.flush()
@@ -164,11 +169,10 @@ def end_with_parent(end: Callable[[], object]) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _described(error: BaseException) -> str:
-    """With the last line of the user's file that it passed through, which is what they can mend."""
+def place_of(error: BaseException) -> str:
+    """The last line of the user's file that it passed through, which is what they can mend."""
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename in _loaded_files]
-    place = f" in {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
-    return f"raised {first_line(error)}{place}"
+    return f" in {frames[-1].filename}, line {frames[-1].lineno}" if frames else ""
 
 
 _loaded_files: set[str] = set()

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from torch._dynamo.utils import counters
 
-from minimind_ds.commands.main import dispatch
+from minimind_ds.cli.main import dispatch
 from minimind_ds.runtime import cluster
 from minimind_ds.train.logs.journal import Journal
 

@@ -5,12 +5,23 @@ import os
 
 import pytest
 import torch
-from helpers import SHORT_TOOL, conversations, pairs, sentences, train, with_calculator, write_jsonl
+from helpers import (
+    SHORT_TOOL,
+    built_once,
+    conversations,
+    metrics,
+    pairs,
+    sentences,
+    train,
+    with_calculator,
+    write_jsonl,
+)
 from hypothesis import settings
 
-from minimind_ds.commands.main import dispatch
+from minimind_ds.cli.main import dispatch
 from minimind_ds.data.tokenize.tokenizer import load_tokenizer
 from minimind_ds.data.tokenize.tokenizer_training import train_tokenizer
+from minimind_ds.generation.decoding import Batch
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("quick")
@@ -82,18 +93,32 @@ def byte_level_tokenizer(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained_run(corpus, tmp_path_factory):
     """Trained until its greedy continuations are decided by a wide margin."""
-    out = tmp_path_factory.mktemp("trained") / "run"
-    train(corpus, out, steps=60, lr=2e-2, eval_every=20)
-    return out
+
+    def build(folder):
+        train(corpus, folder / "run", steps=60, lr=2e-2, eval_every=20, log_samples=True)
+
+    return built_once(tmp_path_factory, "trained", build) / "run"
+
+
+@pytest.fixture
+def brief_replies(monkeypatch):
+    """Whatever the model would write, its fourth token ends the reply. So none is cut off."""
+    append = Batch._append
+
+    def scripted(batch, draft, new):
+        stops = batch._decoder.stop_ids
+        append(batch, draft, [[min(stops), 0.0]] if stops and len(draft.written) >= 3 else new)
+
+    monkeypatch.setattr(Batch, "_append", scripted)
 
 
 @pytest.fixture
 def cli(capsys):
-    """Run a command in this process. Returns its output, parsed if --json was given."""
+    """Run a command in this process. Returns its output, parsed if --json was given. None is any status."""
 
     def call(*words, status=0):
         capsys.readouterr()
-        assert dispatch(list(map(str, words))) == status
+        assert status in (dispatch(list(map(str, words))), None)
         output = capsys.readouterr().out
         return json.loads(output) if "--json" in words else output
 
@@ -102,30 +127,54 @@ def cli(capsys):
 
 @pytest.fixture(scope="session")
 def tool_files(tmp_path_factory):
-    """`run` is a model that calls the calculator for `prompts.jsonl`, but gets a part of them wrong."""
-    folder = tmp_path_factory.mktemp("tools")
-    records = [
-        {"messages": with_calculator(a, b), "tools": [SHORT_TOOL]} for a, b in itertools.product(range(1, 5), repeat=2)
-    ]
-    data = write_jsonl(folder / "chats.jsonl", records)
-    train(data, folder / "run", valid=data, steps=180, lr=1e-2, max_seq_len=128, tokens_per_step=512)
-    # As MiniMind's agent records: the tools are on the system message, and the last reply is a placeholder.
-    system, placeholder = (
-        {"role": "system", "content": "", "tools": json.dumps([SHORT_TOOL])},
-        {"role": "assistant", "content": "空"},
-    )
-    prompts = [
-        {"conversations": [system, with_calculator(a, b)[0], placeholder], "gt": [str(a + b)]}
-        for a, b in itertools.product(range(1, 6), repeat=2)
-    ]
-    write_jsonl(folder / "prompts.jsonl", prompts)
-    return folder
+    """`run` calls the calculator for each of 16 sums, and then gives the result two times in three, and else none.
+
+    It is trained until it has learnt exactly that. In `prompts.jsonl`, the four doubles have a wrong right answer.
+    `first.jsonl` and `last.jsonl` are its halves.
+    """
+    sums = list(itertools.product(range(1, 5), repeat=2))
+
+    def build(folder):
+        shrug = {"role": "assistant", "content": "It is odd."}
+        chats = [with_calculator(a, b) for a, b in sums]
+        records = [
+            {"messages": one, "tools": [SHORT_TOOL]} for chat in chats for one in (chat, chat, [*chat[:-1], shrug])
+        ]
+        data = write_jsonl(folder / "chats.jsonl", records)
+        for steps in range(250, 2000, 100):
+            train(data, folder / "run", valid=data, steps=steps, lr=1e-2, max_seq_len=128, tokens_per_step=1024)
+            words = ["generate", folder / "run", "--temperature", 0, "--max-new-tokens", 70]
+            asked = write_jsonl(
+                folder / "asked.jsonl", [{"messages": chat[:1], "tools": [SHORT_TOOL]} for chat in chats]
+            )
+            out = folder / f"replies-{steps}.jsonl"
+            dispatch(list(map(str, [*words, "--data", asked, "--tools", "calculator", "--out", out])))
+            written = [json.loads(line)["messages"][-1] for line in out.read_text().splitlines()]
+            if written == [chat[-1] for chat in chats] and max(metrics(folder / "run", "loss")[-5:]) < 0.03:
+                break
+        else:
+            pytest.fail("the model did not learn its part")
+
+        # As MiniMind's agent records: the tools are on the system message, and the last reply is a placeholder.
+        system = {"role": "system", "content": "", "tools": json.dumps([SHORT_TOOL])}
+        placeholder = {"role": "assistant", "content": "空"}
+        prompts = [
+            {"conversations": [system, with_calculator(a, b)[0], placeholder], "gt": [str(99 if a == b else a + b)]}
+            for a, b in sums
+        ]
+        for name, some in (("prompts", prompts), ("first", prompts[:8]), ("last", prompts[8:])):
+            write_jsonl(folder / f"{name}.jsonl", some)
+
+    return built_once(tmp_path_factory, "tools", build)
 
 
 @pytest.fixture(scope="session")
 def stage_files(corpus, chats, trained_run, tmp_path_factory):
     """A folder with what the later stages start from and train on. tests/stages.py has their flags."""
-    folder = tmp_path_factory.mktemp("stages")
+    return built_once(tmp_path_factory, "stages", lambda folder: _write_stage_files(folder, chats, trained_run))
+
+
+def _write_stage_files(folder, chats, trained_run):
     train(chats, folder / "chat", init_from=trained_run, model=None, steps=30, lr=1e-2, max_seq_len=96)
     write_jsonl(folder / "text.jsonl", sentences(40, seed=1))
     write_jsonl(folder / "chats.jsonl", conversations(24, seed=1))
@@ -137,4 +186,3 @@ def stage_files(corpus, chats, trained_run, tmp_path_factory):
         "    return [sum(ids) % 5 + bonus for ids, bonus in zip(completion_ids, level)]\n"
     )
     (folder / "pretrained").symlink_to(trained_run)
-    return folder

@@ -12,7 +12,7 @@ import sys
 
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "deepspeed", "minimind_ds.train.run", "minimind_ds.tools.report"]
+    ["pytest", "torch._dynamo", "deepspeed", "minimind_ds.train.run", "minimind_ds.report.page"]
 )
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import random
 import shlex
+import shutil
 import signal
 import subprocess
 import sys
@@ -16,17 +17,22 @@ from pathlib import Path
 import forked
 import psutil
 import torch
+from filelock import FileLock
 from safetensors.torch import load_file
 
 from minimind_ds import TrainSettings
-from minimind_ds.commands.main import without_launcher_flags
-from minimind_ds.commands.parsing import parse
+from minimind_ds.cli.main import without_launcher_flags
+from minimind_ds.cli.parsing import parse
+from minimind_ds.data.store.cache import Cache
 from minimind_ds.model.shape import GRANITE_MOE, Experts, RopeScaling
 from minimind_ds.model.transformer import tensor_shapes
 from minimind_ds.run_files import read_lines
-from minimind_ds.runtime.cluster import join
+from minimind_ds.runs.merge import Invocation, merge, records_of
+from minimind_ds.runs.spec import specify_run
+from minimind_ds.runtime.cluster import Cluster, join
 from minimind_ds.runtime.launch_env import child_environment, free_port
 from minimind_ds.runtime.signals import StopRequest
+from minimind_ds.train.checkpoint.folders import Checkpoints
 from minimind_ds.train.run import Run
 
 ROOT = Path(__file__).parent.parent
@@ -50,6 +56,22 @@ VARIANTS = {
 }
 SHORT_TOOL = {"type": "function", "function": {"name": "calculate_math", "description": "Add", "parameters": {}}}
 QUICK = {"model": "tiny", "max_seq_len": 32, "compile": False, "precision": "fp32", "report_to": ["none"]}
+# No test may depend on what a model happens to learn. `TEST_SEED=1 make test` tries that with other weights and orders.
+SEED = int(os.environ.get("TEST_SEED", 0))
+QUICK |= {"seed": SEED} if SEED else {}
+
+
+def built_once(tmp_path_factory, name, build):
+    """A folder that `build` has filled. The workers of a parallel run share it."""
+    shared = tmp_path_factory.getbasetemp()
+    folder = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / name
+    with FileLock(f"{folder}.lock"):
+        if not Path(f"{folder}.ready").exists():
+            shutil.rmtree(folder, ignore_errors=True)
+            folder.mkdir()
+            build(folder)
+            Path(f"{folder}.ready").touch()
+    return folder
 
 
 def sentences(count, seed=0, longest=60):
@@ -105,7 +127,15 @@ def settings(data, out, **changes):
 def train(data, out, objective=None, **changes):
     """As `run_training`, less the second that the report's charts take."""
     with StopRequest(changes.get("time_limit")) as stop, join(stop) as cluster:
-        return Run(settings(data, out, **changes), cluster, stop, objective).execute()
+        return Run(Invocation.of(settings(data, out, **changes)), cluster, stop, objective).execute()
+
+
+def resolved(data, out, objective=None, **changes):
+    """What `train` would decide, or refuse, with no engine and no step. It writes nothing into `out`."""
+    call = Invocation.of(settings(data, out, **changes))
+    resumed = Checkpoints(call.out, print).newest()
+    merged = merge(call.given, records_of(call.out, resumed and resumed.state.config, call.given))
+    return specify_run(merged, resumed, Cluster(), Cache(merged.settings), objective)
 
 
 def flags(data, out, **changes):
@@ -121,7 +151,7 @@ def flags(data, out, **changes):
 
 def parsed(line):
     name, *flags = without_launcher_flags(shlex.split(line, comments=True))
-    return parse(import_module(f"minimind_ds.commands.{name}").Flags, name, flags)
+    return parse(import_module(f"minimind_ds.cli.{name}").Flags, name, flags)
 
 
 def metrics(out, key=None):

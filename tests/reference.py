@@ -3,13 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import final_weights, metrics, settings, train
+from helpers import SEED, final_weights, metrics, settings, train
 
+from minimind_ds.bench.workload import open_inputs
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position
 from minimind_ds.data.store.cache import Cache
-from minimind_ds.job.data import load_data, make_sampler
-from minimind_ds.job.inputs import find_starting_model
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.layers import EMBEDDING, saved_tensors
 from minimind_ds.model.transformer import Transformer, initial_weights
@@ -21,34 +20,28 @@ ERRORS = {"fp32": (1e-4, 1e-3), "bf16": (0.03, 0.2), "fp16": (0.01, 0.1)}
 USUAL = {"momentum": 0.95, "betas": (0.9, 0.95), "embedding": 1.0, "queries and keys": 1.0}
 SHORT_MUON_RUN = {"momentum": 0.85, "betas": (0.7, 0.99), "embedding": 4.0, "queries and keys": 2.5}
 RATES = {"muon": 5.7e-3, "adamw": 4e-3}
-FIRST_RATES = {"muon": 3e-3, "adamw": 1e-3}
 ROUNDS = [(7.4473, -17.7348, 11.9505), (3.6298, -2.2268, 0.3866), (3.2908, -2.1894, 0.4122), (2.466, -1.7599, 0.404)]
 
 
-def orthogonalised(matrix, recipe_version):
+def orthogonalised(matrix):
     """What the rounds do to the singular values, by a real decomposition in float64."""
     left, values, right = torch.linalg.svd(matrix.double(), full_matrices=False)
-    values = values / (values.norm() if recipe_version else values.norm(p=4))
-    for a, b, c in [(3.4445, -4.7750, 2.0315)] * 5 if recipe_version else ROUNDS:
+    values = values / values.norm(p=4)
+    for a, b, c in ROUNDS:
         values = a * values + b * values**3 + c * values**5
     return (left * values @ right).float()
 
 
-def follows_plain_pytorch(
-    corpus, out, optimizer, norm_error=1e-4, weight_error=1e-3, steps=3, recipe_version=None, **changes
-):
-    """With the default recipe, or an earlier one. `changes` must name a DeepSpeed file that clips at CLIPPING."""
-    changes |= {"recipe_version": recipe_version, "optimizer": optimizer, "weight_decay": DECAY}
+def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=1e-3, steps=3, **changes):
+    """With the default recipe. `changes` must name a DeepSpeed file that clips at CLIPPING."""
+    changes |= {"optimizer": optimizer, "weight_decay": DECAY}
     chosen = settings(corpus, out, **changes)
     train(corpus, out, steps=steps, tokens_per_step=ROWS * chosen.max_seq_len, micro_batch_size=2, **changes)
-    peak = (FIRST_RATES if recipe_version == 1 else RATES)[optimizer]
-    recipe = SHORT_MUON_RUN if optimizer == "muon" and recipe_version != 1 else USUAL
+    peak, recipe = RATES[optimizer], SHORT_MUON_RUN if optimizer == "muon" else USUAL
 
-    cache = Cache(chosen)
-    beginning = find_starting_model(chosen, cache, None)
-    data = load_data(chosen, cache, beginning, None)
+    beginning, data = open_inputs(chosen, Cache(chosen))
     documents = data.sources[0].train
-    start = initial_weights(beginning.shape, 0)
+    start = initial_weights(beginning.shape, SEED)
     start[EMBEDDING] *= recipe["embedding"]
     model = Transformer(beginning.shape, start)
     # Each saved matrix is optimized apart, though the model fuses some of them.
@@ -60,7 +53,7 @@ def follows_plain_pytorch(
         for name, factor in factors.items()
     ]
     adamw = torch.optim.AdamW(groups, betas=recipe["betas"])
-    planned = make_sampler(chosen, data, None).steps(Position(), ROWS)
+    planned = data.sampler(SEED).steps(Position(), ROWS)
     for done, (logged_norm, step) in enumerate(zip(metrics(out, "grad_norm"), planned, strict=False)):
         for piece in each_piece(step.pieces):
             inputs, targets = map(torch.from_numpy, documents.read(piece)[0][:2])
@@ -77,7 +70,7 @@ def follows_plain_pytorch(
         adamw.step()
         for name, momentum in momenta.items():
             gradient, (rows, columns), beta = weights[name].grad, momentum.shape, recipe["momentum"]
-            update = orthogonalised(gradient + beta * momentum.mul_(beta).add_(gradient), recipe_version)
+            update = orthogonalised(gradient + beta * momentum.mul_(beta).add_(gradient))
             size = 0.2 * (beginning.shape.hidden_size * max(1, rows / columns)) ** 0.5
             size *= recipe["queries and keys"] if "q_proj" in name or "k_proj" in name else 1
             weights[name].mul_(1 - rate * DECAY).sub_(rate * size * update)

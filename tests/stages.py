@@ -11,7 +11,7 @@ def stage_flags(stage, folder):
     objective = {
         "lora": {"data": folder / "chats.jsonl", "lora_rank": 4},
         "dpo": {"data": folder / "pairs.jsonl"},
-        "distillation": {"data": folder / "text.jsonl", "teacher": folder / "pretrained"},
+        "distillation": {"data": folder / "text.jsonl", "teacher": folder / "pretrained", "max_seq_len": 32},
         "grpo": {
             "data": folder / "prompts.jsonl",
             "reward": f"{folder / 'rewards.py'}:odd",
@@ -23,12 +23,12 @@ def stage_flags(stage, folder):
     }[stage.removesuffix(" with lora")]
     adapters = {"lora_rank": 4} if stage.endswith("with lora") else {}
     shared = {"init_from": folder / "chat", "model": None, "max_seq_len": 96, "tokens_per_step": 5 * 96}
-    return shared | {"optimizer": "adamw", "lr": 3e-3, "warmup_steps": 0, "steps": 2} | objective | adapters
+    return shared | {"lr": 3e-3, "warmup_steps": 0, "steps": 2} | objective | adapters
 
 
 def tool_flags(folder):
     """GRPO through the calculator, on the files of the `tool_files` fixture."""
     folder = Path(folder)
-    task = {"data": folder / "prompts.jsonl", "init_from": folder / "run", "reward": "answer", "tools": "calculator"}
-    sizes = {"group_size": 4, "max_new_tokens": 70, "max_seq_len": 160, "tokens_per_step": 7 * 160}
-    return task | sizes | {"model": None, "optimizer": "adamw", "lr": 1e-4, "warmup_steps": 0, "steps": 2}
+    task = {"data": folder / "first.jsonl", "init_from": folder / "run", "reward": "answer", "tools": "calculator"}
+    sizes = {"group_size": 4, "max_new_tokens": 70, "max_seq_len": 160, "tokens_per_step": 5 * 160}
+    return task | sizes | {"model": None, "lr": 1e-4, "warmup_steps": 0, "steps": 2}

@@ -13,21 +13,26 @@ from minimind_ds.objectives.built_in import BUILT_IN
 PACKAGE = ROOT / "minimind_ds"
 # Lowest first. A part may import from itself and from lower lines.
 LAYERS = [
-    ["errors", "interrupts", "terminal"],
+    ["interrupts", "terminal", "privacy"],
+    ["errors"],
     ["files", "hub"],
     ["run_files", "worker"],
     ["config"],
-    ["data", "model", "runtime"],
-    ["inference", "rewards"],
+    ["zero", "data", "model", "runtime"],
+    ["recipe", "rewards", "tools"],
+    ["generation"],
     ["objectives"],
-    ["job"],
-    ["train", "export"],
-    ["tools"],
+    ["runs"],
+    ["export"],
+    ["evaluation"],
+    ["train", "report"],
+    ["checks", "bench"],
     ["api"],
-    ["commands", "__init__"],
+    ["cli", "__init__"],
     ["__main__"],
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
+WITHOUT_TORCH = {*(part for parts in LAYERS[:5] for part in parts), "zero", "recipe", "rewards", "tools"}
 MODULES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 
 
@@ -48,7 +53,7 @@ def test_imports_point_one_way():
             if package == "minimind_ds" and part not in (own, "__version__"):
                 assert HEIGHT[part] < HEIGHT[own], f"{path} imports {name}"
             assert package != "deepspeed" or own == "train", f"{path} imports {name}"
-            assert package != "torch" or HEIGHT[own] > HEIGHT["config"], f"{path} imports {name}"
+            assert package != "torch" or own not in WITHOUT_TORCH, f"{path} imports {name}"
 
 
 def test_no_package_has_a_cycle_among_its_parts():
@@ -66,9 +71,9 @@ def test_no_package_has_a_cycle_among_its_parts():
 
 
 def test_only_its_own_file_names_an_objective():
-    """The benchmark names what it compares, and messages may."""
+    """The benchmark names what it compares, the migration what was stored, and messages may."""
     for path, tree in MODULES.items():
-        if not {"objectives", "bench"} & set(path.parts):
+        if not {"objectives", "bench", "migrate.py"} & set(path.parts):
             texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
             assert not texts & {"DPO", "GRPO", "distillation"}, path
             assert not [name for name in imported(tree) if name.endswith(tuple(f".{one.__name__}" for one in BUILT_IN))]
@@ -77,7 +82,7 @@ def test_only_its_own_file_names_an_objective():
 def test_generating_and_exporting_load_nothing_of_training(trained_run, tmp_path):
     program = f"""
 import sys
-from minimind_ds.commands.main import dispatch
+from minimind_ds.cli.main import dispatch
 dispatch(["generate", "{trained_run}", "--max-new-tokens", "2"])
 dispatch(["export", "{trained_run}", "--out", "{tmp_path}/a.gguf"])
 print([name for name in sys.modules if name.startswith(("minimind_ds.train", "deepspeed"))])

@@ -1,1 +1,1 @@
-"""Run settings, the DeepSpeed JSON and batch arithmetic. Imports neither torch nor deepspeed."""
+"""The flags, and the small value types that all packages share. Needs no torch."""

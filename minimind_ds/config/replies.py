@@ -2,15 +2,40 @@
 
 from __future__ import annotations
 
-from dataclasses import fields, replace
-from typing import Annotated
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, replace
+from typing import Annotated, Any
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import (
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+    field_validator,
+)
 from tyro.conf import Positional
 
-from minimind_ds.config.sampling import Sampling
-from minimind_ds.config.settings import EpisodeSettings, ReadSettings
+from minimind_ds.config.settings import EpisodeSettings, PrecisionFlag, ReadSettings
 from minimind_ds.config.units import Seconds
+
+GREEDY_BELOW = 1e-6  # dividing by a lower temperature could overflow
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The defaults are those of `generate`."""
+
+    max_new_tokens: int = 256
+    temperature: float = 0.8  # 0 is greedy
+    top_k: int = 50  # 0 is all
+    top_p: float = 0.95
+    repetition_penalty: float = 1.0
+
+    @property
+    def is_greedy(self) -> bool:
+        return self.temperature < GREEDY_BELOW
 
 
 def is_server(model: str) -> bool:
@@ -34,7 +59,7 @@ class ReplySettings(EpisodeSettings, ReadSettings):
     temperature: NonNegativeFloat | None = None
     """0 always takes the likeliest token. Default: 0.8; for `eval` 0, or 1 with several --samples."""
     top_k: NonNegativeInt | None = None
-    """Sample among this many tokens; 0 is all. Default: 50; all for `eval` and for a server."""
+    """Sample among this many tokens; 0 is all. Default: 50; all for `eval`; a server's own, unless given."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     """Sample among the likeliest tokens that add up to this. Default: 0.95; 1 for `eval`."""
     repetition_penalty: Annotated[PositiveFloat, Field(ge=0.01, le=100)] = 1.0
@@ -43,6 +68,10 @@ class ReplySettings(EpisodeSettings, ReadSettings):
     """Makes the sampling repeatable. Default: 0 with --data."""
     api_model: str | None = None
     """The model's name on a server. The key, if it needs one, is read from OPENAI_API_KEY."""
+    api_extra: str | None = None
+    """More fields for a server's requests, as JSON, such as '{"reasoning_effort": "low"}'. null removes a field."""
+    precision: PrecisionFlag | None = None
+    """For a model on this machine. Default: replies in 16 bits on a GPU; losses and a CPU in fp32."""
     concurrency: Annotated[int, Field(ge=1, le=1024)] = 8
     """Requests that a server gets at once."""
     request_timeout: Seconds = 600
@@ -53,11 +82,26 @@ class ReplySettings(EpisodeSettings, ReadSettings):
         """All that the command names."""
         return [self.model]
 
-    @model_validator(mode="after")
-    def _server_has_a_model(self) -> ReplySettings:
+    @property
+    def api_fields(self) -> dict[str, Any]:
+        """--api-extra, parsed."""
+        return dict(json.loads(self.api_extra or "{}"))
+
+    @field_validator("api_extra")
+    @classmethod
+    def _is_an_object(cls, text: str | None) -> str | None:
+        if text is not None and not isinstance(json.loads(text), dict):
+            raise ValueError("""write a JSON object, such as '{"enable_thinking": false}'""")
+        return text
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         if any(map(is_server, self.models)) != bool(self.api_model):
-            raise ValueError("a server's address, such as http://127.0.0.1:8080/v1, and --api-model NAME go together")
-        return self
+            yield "a server's address, such as http://127.0.0.1:8080/v1, and --api-model NAME go together"
+        if self.api_extra and not self.api_model:
+            yield "--api-extra has no effect without a server as the model"
+        if self.precision and all(map(is_server, self.models)):
+            yield "--precision has no effect on a server"
 
     def sampling(self, defaults: Sampling, model: str) -> Sampling:
         """The flags, and else the `defaults`."""

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import codecs
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
     AfterValidator,
@@ -16,22 +17,25 @@ from pydantic import (
     NonNegativeInt,
     PositiveFloat,
     PositiveInt,
+    ValidationError,
     field_validator,
     model_validator,
 )
 
 from minimind_ds.config.field_template import field_names
 from minimind_ds.config.lora import Projection
-from minimind_ds.config.settings_file import flags_of_run, read_flags
 from minimind_ds.config.units import Count, CountOrAuto, Memory, Seconds, Weights, parse_weights
-from minimind_ds.run_files import RUN
+from minimind_ds.errors import InputError
 
 Batching = Literal["packed", "bucketed", "padded"]
 OptimizerName = Literal["adamw", "muon"]
 ScheduleName = Literal["cosine", "linear", "wsd", "constant"]
 RateScaling = Literal["none", "linear", "sqrt"]
 PrecisionFlag = Literal["auto", "bf16", "fp16", "fp32"]
+Model = TypeVar("Model", bound=BaseModel)
+
 MIN_DATA_SHARE = 1e-12
+INPUTS = ("data", "valid", "paths", "against", "model", "init_from", "teacher", "tokenizer", "runs")  # of all commands
 # Each group sets one thing.
 RIVALS = (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step"))
 WAYS_TO_READ = ("text_field", "text_template", "prompt_template")
@@ -65,6 +69,24 @@ class Settings(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
 
+    # Whether other sources may fill the gaps in these flags. Then `runs/merge.py` looks for conflicts, afterwards.
+    is_merged_later: ClassVar[bool] = False
+
+    def conflicts(self) -> Iterator[str]:
+        """Why the flags do not go together. A subclass adds to those of its bases."""
+        yield from ()
+
+    @model_validator(mode="after")
+    def _go_together(self) -> Settings:
+        if not self.is_merged_later and (conflict := next(self.conflicts(), None)):
+            raise ValueError(conflict)
+        return self
+
+    def inputs(self) -> list[str | Path]:
+        """What the command is told to read. Nothing that it writes may be less private."""
+        values = (getattr(self, name, None) for name in INPUTS)
+        return [one for value in values for one in (value if isinstance(value, list) else [value]) if one]
+
     def is_changed(self, name: str) -> bool:
         """Whether that setting is not at its default."""
         return bool(getattr(self, name) != type(self).model_fields[name].get_default(call_default_factory=True))
@@ -84,9 +106,9 @@ class ReadSettings(Settings):
     text_split: Literal["line", "paragraph", "file"] = "line"
     """What one document is in a plain text file."""
     encoding: str | None = None
-    """The encoding of files that are neither UTF-8 nor marked by a BOM, such as gbk."""
+    """The encoding of all text files, such as gbk. UTF-8 and UTF-16 need none."""
     skip_bad: bool = False
-    """Count bad records and go on."""
+    """Count bad records and go on, also if many are too long for a row."""
     split_markers: bool = True
     """Take <s>...</s> and <|im_start|>...<|im_end|> around a text as document boundaries."""
 
@@ -100,8 +122,8 @@ class ReadSettings(Settings):
             codec = codecs.lookup(name).name
         except LookupError:
             raise ValueError(f"unknown encoding {name!r}; try gbk, big5 or cp1252") from None
-        # Files called GBK often hold characters that only its superset has.
-        return "gb18030" if codec in ("gbk", "gb2312") else codec
+        # Files called GBK often hold characters that only its superset has, and those in UTF-8 a byte order mark.
+        return {"gbk": "gb18030", "gb2312": "gb18030", "utf-8": "utf-8-sig"}.get(codec, codec)
 
     @field_validator("text_template", "prompt_template", "reply_template")
     @classmethod
@@ -110,15 +132,13 @@ class ReadSettings(Settings):
             raise ValueError("it names no field; write one in braces, such as {text}")
         return template
 
-    @model_validator(mode="after")
-    def _one_way_to_read(self) -> ReadSettings:
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         # For prompts, each is of use alone: one builds the question, the other the right answer.
         if (self.prompt_template is None) != (self.reply_template is None) and not self.reads_prompts:
-            raise ValueError("--prompt-template and --reply-template go together")
-        ways = [flag_name(name) for name in WAYS_TO_READ if getattr(self, name)]
-        if len(ways) > 1:
-            raise ValueError(f"{' and '.join(ways)} both say what to read; give one of them")
-        return self
+            yield "--prompt-template and --reply-template go together"
+        if len(ways := [flag_name(name) for name in WAYS_TO_READ if getattr(self, name)]) > 1:
+            yield f"{' and '.join(ways)} both say what to read; give one of them"
 
     @property
     def reads_prompts(self) -> bool:
@@ -159,17 +179,16 @@ class EpisodeSettings(Settings):
     thinking: bool | None = None
     """Set the chat template's switch for thoughts. Default: as the template has it."""
 
-    @model_validator(mode="after")
-    def _all_have_an_effect(self) -> EpisodeSettings:
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         if self.reward_weights and len(self.reward_weights) != len(self.reward):
-            raise ValueError(
+            yield (
                 f"--reward has {len(self.reward)} entries and --reward-weights {len(self.reward_weights)}. "
                 "Give one weight for each reward."
             )
         for name in ("max_turns", "tool_timeout"):
             if getattr(self, name) and not self.tools:
-                raise ValueError(f"{flag_name(name)} has no effect without --tools")
-        return self
+                yield f"{flag_name(name)} has no effect without --tools"
 
 
 class MethodSettings(EpisodeSettings):
@@ -204,19 +223,20 @@ class MethodSettings(EpisodeSettings):
     kl_weight: NonNegativeFloat | None = None
     """GRPO's KL penalty, which keeps the model near --init-from. Default: 0."""
 
-    @model_validator(mode="after")
-    def _one_method(self) -> MethodSettings:
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         for chooser, dependents in DEPENDENTS.items():
             for name in dependents:
                 if getattr(self, name) not in (None, []) and not getattr(self, chooser):
-                    raise ValueError(f"{flag_name(name)} has no effect without {flag_name(chooser)}")
+                    yield f"{flag_name(name)} has no effect without {flag_name(chooser)}"
         if self.teacher and self.reward:
-            raise ValueError("--teacher and --reward choose different objectives; train them in separate runs")
-        return self
+            yield "--teacher and --reward choose different objectives; train them in separate runs"
 
 
 class JobSettings(MethodSettings, CacheSettings):
-    """What `train` and `plan` share. None leaves the choice to the JSON, the checkpoint or the recipe."""
+    """What `train` and `plan` share. A flag that is not given is left to `runs/merge.py`, and then to the defaults."""
+
+    is_merged_later = True
 
     settings: Path | None = None
     """Take flags from a TOML, YAML or JSON file, or from a run folder. Flags given here beat them."""
@@ -247,7 +267,7 @@ class JobSettings(MethodSettings, CacheSettings):
     tokens_per_step: CountOrAuto | None = None
     """The total batch size, in tokens. It sets gradient accumulation. auto grows with the run's length."""
     max_seq_len: Annotated[int, Field(ge=8, le=131072)] | None = None
-    """The sequence length. Default: 512 for text, 1024 for conversations, 2048 for pairs, or that of --init-from."""
+    """The sequence length. Default: 512 for text or that of --init-from; for other data, 1024 or more, as it needs."""
     batching: Batching = "packed"
     """How a step's documents are laid out. The update is the same."""
     precision: PrecisionFlag | None = None
@@ -268,8 +288,6 @@ class JobSettings(MethodSettings, CacheSettings):
     """Steps over which the learning rate rises to its peak. Default: 2% to 10% of the run, by the stage."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Seeds the weights and the order of the data. Default: 0."""
-    recipe_version: Annotated[int, Field(ge=1, le=3)] | None = None
-    """Only to repeat an old result: 1 or 2 has the defaults and the order of the data of that release."""
     lr_scaling: RateScaling | None = None
     """Scale the learning rate with the batch size. Default: none."""
     lr_reference_tokens: Count | None = None
@@ -277,101 +295,50 @@ class JobSettings(MethodSettings, CacheSettings):
     price_per_hour: PositiveFloat | None = None
     """What the whole job costs an hour, for a cost estimate."""
 
-    @model_validator(mode="before")
-    @classmethod
-    def _over_saved_flags(cls, given: Any) -> Any:
-        if not isinstance(given, dict):
-            return given
-        if given.get("settings"):
-            saved = read_flags(Path(given["settings"]), TrainSettings.model_fields)
-            given = cls._merged(given, saved)
-        if not given.get("data") and isinstance(given.get("out"), str | Path):
-            if not Path(given["out"], RUN).is_file():
-                raise ValueError(f"--data is required, since {given['out']} holds no run to resume")
-            given = cls._merged(given, flags_of_run(Path(given["out"]), cls.model_fields))
-        return given
-
-    @classmethod
-    def _merged(cls, given: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
-        """A flag also replaces the saved ones that set the same thing."""
-        replaced: set[str] = set()
-        # A mixture's files may lie elsewhere now, and keep their weights. One source alone is no mixture.
-        if "data" in given and not all(len(_several(flags.get("data") or [])) > 1 for flags in (given, saved)):
-            replaced.add("data_weights")
-        for rivals in (*RIVALS, (*WAYS_TO_READ, "reply_template")):
-            if any(given.get(name) is not None for name in rivals):
-                replaced.update(rivals)
-        return {name: saved[name] for name in saved if name in cls.model_fields and name not in replaced} | given
-
     @property
     def data_shares(self) -> list[float]:
         """--data-weights, adding up to 1. They are rounded, so that 8 2 is the same as 0.8 0.2."""
         weights = [weight / max(self.data_weights) for weight in self.data_weights]  # their own sum could overflow
         return [float(f"{weight / sum(weights):.9g}") for weight in weights]
 
-    @model_validator(mode="after")
-    def _one_weight_a_source(self) -> JobSettings:
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
+        for rivals in RIVALS:
+            if len(given := [flag_name(name) for name in rivals if getattr(self, name) is not None]) > 1:
+                yield f"{' and '.join(given)} set the same thing; give one of them"
+        if self.micro_batch_size == "auto" and self.accumulation_steps:
+            yield (
+                "--micro-batch-size auto with --accumulation-steps would make the step depend on the device; "
+                "give --tokens-per-step"
+            )
         if self.data_weights and len(self.data_weights) != len(self.data):
-            raise ValueError(
+            yield (
                 f"--data has {len(self.data)} entries and --data-weights {len(self.data_weights)}. "
                 "Give one weight for each entry, and quote a glob so that it stays one entry."
             )
         if min(self.data_shares, default=1) < MIN_DATA_SHARE:
-            raise ValueError(
-                f"--data-weights {min(self.data_weights):g} is too small beside the others to ever be drawn"
-            )
-        return self
-
-    @model_validator(mode="after")
-    def _prompts_have_no_tokens(self) -> JobSettings:
+            yield f"--data-weights {min(self.data_weights):g} is too small beside the others to ever be drawn"
         if self.reward and self.tokens:
-            raise ValueError("with --reward the replies' lengths are not known beforehand; give --steps or --epochs")
+            yield "with --reward the replies' lengths are not known beforehand; give --steps or --epochs"
         if self.reward and self.data_weights:
-            raise ValueError("--data-weights shares out target tokens, which prompts do not have; leave it out")
-        return self
-
-    @model_validator(mode="after")
-    def _no_rivals(self) -> JobSettings:
-        problems = []
-        for rivals in RIVALS:
-            given = [flag_name(name) for name in rivals if getattr(self, name) is not None]
-            if len(given) > 1:
-                problems.append(f"{' and '.join(given)} set the same thing; give one of them")
-        if self.micro_batch_size == "auto" and self.accumulation_steps:
-            problems.append(
-                "--micro-batch-size auto with --accumulation-steps would make the step depend on the device; "
-                "give --tokens-per-step"
-            )
-        if problems:
-            raise ValueError("; ".join(problems))
-        return self
+            yield "--data-weights shares out target tokens, which prompts do not have; leave it out"
 
 
-class TrainSettings(JobSettings):
-    """Train on text, conversations, preference pairs or prompts. The same command again resumes."""
+class RunSettings(JobSettings):
+    """All flags that a run remembers."""
 
-    data: Names = Field(min_length=1)
-    """Training data: files, folders, globs, or one prepared store."""
-    out: Path
-    """The run folder. Given alone, it resumes that run."""
-    resume: Literal["auto", "require"] = "auto"
-    """`require` fails if there is no checkpoint to resume from."""
-    stop_after: Count | None = None
-    """Save and stop at this step, leaving the schedule as it is."""
-    time_limit: Seconds | None = None
-    """Save and stop before this much time has passed, such as 2h."""
     compile: bool = True
     """Compile the model's blocks with torch.compile."""
     save_every: Count | None = None
     """Steps between checkpoints. Default: every 10 minutes."""
     eval_every: Count | None = None
-    """Steps between evaluations on the validation set. Default: a tenth of the run, at least 200."""
+    """Steps between evaluations on the validation set. Default: a tenth of the run, or less if it may overfit."""
     memory_limit: Memory = 0.8
     """The most memory to use, such as 0.8 or 6GB. Above it the micro-batch is halved."""
     divergence_guard: bool = True
-    """Roll a diverging run back, and refuse to end with a model that has blown up."""
-    grad_norm_warning: PositiveFloat = 10.0
-    """Warn when the gradient norm, before clipping, is above this. For DPO the default is 100."""
+    """Roll a diverging run back, and refuse to end with a model that has blown up or is worse than at the start."""
+    grad_norm_warning: PositiveFloat | None = None
+    """Warn when the gradient norm, before clipping, is above this. Default: 10, and 100 for DPO."""
     target_perplexity: Annotated[float, Field(gt=1)] | None = None
     """Report when the held-out perplexity first falls to this."""
     stop_at_target: bool = False
@@ -381,11 +348,48 @@ class TrainSettings(JobSettings):
     ]
     """Where curves go besides metrics.jsonl."""
 
-    @model_validator(mode="after")
-    def _target_given(self) -> TrainSettings:
+    log_samples: bool = False
+    """Put prompts from your data, and the model's replies, into the report and the trackers."""
+
+    def conflicts(self) -> Iterator[str]:
+        yield from super().conflicts()
         if self.stop_at_target and self.target_perplexity is None:
-            raise ValueError("--stop-at-target needs --target-perplexity")
-        return self
+            yield "--stop-at-target needs --target-perplexity"
+
+
+class TrainSettings(RunSettings):
+    """Train on text, conversations, preference pairs or prompts. The same command again resumes."""
+
+    out: Path | None = None
+    """The run folder. Given alone, it resumes that run."""
+    resume: Literal["auto", "require"] = "auto"
+    """`require` fails if there is no checkpoint to resume from."""
+    stop_after: Count | None = None
+    """Save and stop at this step, leaving the schedule as it is."""
+    time_limit: Seconds | None = None
+    """Save and stop before this much time has passed, such as 2h."""
+
+
+def templates_among(flags: Mapping[str, Any]) -> dict[str, str]:
+    """Those of the flags that say which fields of a record to read."""
+    return {name: flags[name] for name in (*WAYS_TO_READ, "reply_template") if flags.get(name)}
+
+
+def validated(model: type[Model], values: dict[str, Any]) -> Model:
+    """Raises an `InputError` that names every bad value by its flag."""
+
+    def described(problem: Any) -> str:
+        message = str(problem["msg"]).removeprefix("Value error, ")
+        if not problem["loc"]:
+            return message
+        flag = flag_name(problem["loc"][0])
+        is_missing = problem["type"] in ("missing", "too_short")
+        return f"{flag} is required" if is_missing else f"{flag} {problem['input']}: {message}"
+
+    try:
+        return model.model_validate(values)
+    except ValidationError as invalid:
+        raise InputError("\n  ".join(map(described, invalid.errors()))) from None
 
 
 def flag_name(field: str) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shlex
 from dataclasses import replace
 from pathlib import Path
@@ -13,8 +14,16 @@ from minimind_ds import __version__
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError, first_line
-from minimind_ds.files import atomic_file, atomic_folder, file_digest, json_digest, locked
-from minimind_ds.inference.loaded_model import may_chat
+from minimind_ds.files import (
+    atomic_file,
+    atomic_folder,
+    cache_entry,
+    evict_older_versions,
+    file_digest,
+    json_digest,
+    locked,
+)
+from minimind_ds.generation.loaded_model import may_chat
 from minimind_ds.model.folder import LINEAGE, SavedModel, write_checksums, write_model_folder
 from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
 from minimind_ds.model.presets import PRESETS
@@ -23,6 +32,7 @@ from minimind_ds.model.shape import ModelShape, RopeScaling
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # The first of each is the default.
 FORMAT_DTYPES = {"hf": ("f32", "f16", "bf16"), "pth": ("f16", "f32", "bf16"), "gguf": ("f16", "q8_0", "f32")}
+SIGNATURE = "# minimind-ds replaces this file unless it is edited: "
 UPSTREAM_GENERATION = {
     **dict.fromkeys(("26m", "104m", "145m-moe"), "MiniMind2"),
     **dict.fromkeys(("64m", "198m-moe"), "minimind-3"),
@@ -50,18 +60,41 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
     weights = model.weights()
     try:
         if not out.exists() or (kind == "hf" and out.is_dir() and not any(out.iterdir())):
-            return _write(model, weights, tokenizer, kind, dtype, out)
+            return _write(model, weights, tokenizer, kind, dtype, out) + _for_ollama(model, tokenizer, kind, out)
         # An export always has the same bytes, so a second one shows whether the work is done already.
         with TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
             again = Path(scratch, out.resolve().name)
             _write(model, weights, tokenizer, kind, dtype, again)
             if not _has_files_of(out, again):
                 raise InputError(f"{out} exists, and is not this export. Remove it, or choose another --out.")
-        return [f"{out} holds this export already"]
+        return [f"{out} holds this export already", *_for_ollama(model, tokenizer, kind, out)]
     except (OSError, RuntimeError) as error:
         # numpy and torch report a full disk only as counts of bytes.
         cause = getattr(error, "strerror", None) or f"the disk may be full ({first_line(error)})"
         raise InputError(f"cannot write {out}: {cause}. Make room, or choose another --out.") from None
+
+
+def _for_ollama(model: SavedModel, tokenizer: Tokenizer, kind: str, out: Path) -> list[str]:
+    """Write a GGUF's Modelfile. Its last line is a checksum, so that one which was edited can be told, and kept."""
+    if kind != "gguf":
+        return []
+    from minimind_ds.export.gguf_file import modelfile
+
+    def signed(text: str) -> bytes:
+        return f"{text}{SIGNATURE}{json_digest(text)[:16]}\n".encode()
+
+    def may_replace(path: Path) -> bool:
+        there = path.read_bytes() if path.exists() else signed(text)
+        return there in (text.encode(), signed(there.decode(errors="replace").rpartition(SIGNATURE)[0]))
+
+    text, usual = modelfile(out.name, model, tokenizer), out.with_suffix(".Modelfile")
+    others = (out.with_suffix(f".{number}.Modelfile") for number in itertools.count(2))
+    path = next(filter(may_replace, itertools.chain([usual], others)))
+    if not path.exists() or path.read_bytes() != signed(text):
+        with atomic_file(path) as partial:
+            partial.write_bytes(signed(text))
+    kept = [f"{usual} was edited, or is of another export. It is kept, but may not suit this model"] * (path != usual)
+    return [*kept, f"for ollama: ollama create NAME -f {shlex.quote(str(path))}"]
 
 
 def _has_files_of(out: Path, export: Path) -> bool:
@@ -78,24 +111,30 @@ def cached_gguf(model: SavedModel, tokenizer: Tokenizer, cache_dir: Path) -> Pat
         tokenizer.fingerprint,
         tokenizer.chat_template,
     ]
-    path = (
-        cache_dir / "served" / f"{json_digest([__version__, tokenizer.bos_id, tokenizer.adds_bos, *content])[:24]}.gguf"
+    # All checkpoints of a run are versions of one model.
+    folder = model.path.resolve()
+    origin = (
+        folder.parents[1]
+        if folder.parent.name == "checkpoints"
+        else folder.parent
+        if folder.name == "model"
+        else folder
     )
+    version = [__version__, tokenizer.bos_id, tokenizer.adds_bos, *content]
+    path = cache_entry(cache_dir / "served", str(origin), version, "f16", ".gguf")
     with locked(path):
         if not path.is_file():
-            export(model, tokenizer, "gguf", "f16", path)
+            _write(model, model.weights(), tokenizer, "gguf", "f16", path)
+            evict_older_versions(path)
     return path
 
 
 def _write(model: SavedModel, weights: Weights, tokenizer: Tokenizer, kind: str, dtype: str, out: Path) -> list[str]:
     if kind == "gguf":
-        from minimind_ds.export.gguf_file import modelfile, write_gguf
+        from minimind_ds.export.gguf_file import write_gguf
 
-        recipe, text = out.with_suffix(".Modelfile"), modelfile(out.name, model, tokenizer)
         write_gguf(out, model, weights, tokenizer, dtype)
-        if not recipe.exists():  # else the user may have edited it
-            recipe.write_text(text, encoding="utf-8")
-        return [f"wrote {out} for llama.cpp", f"for ollama: ollama create NAME -f {shlex.quote(str(recipe))}"]
+        return [f"wrote {out} for llama.cpp"]
     weights = {name: tensor.to(DTYPES[dtype]) for name, tensor in weights.items()}
     if kind == "pth":
         return _write_upstream(out, model.shape, weights, tokenizer)

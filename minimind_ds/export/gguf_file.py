@@ -16,7 +16,7 @@ from minimind_ds.data.tokenize.chat import ChatFormat, stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import BYTE_TOKEN, Tokenizer
 from minimind_ds.errors import InputError, missing_extra
 from minimind_ds.files import atomic_file
-from minimind_ds.inference.loaded_model import may_chat
+from minimind_ds.generation.loaded_model import may_chat
 from minimind_ds.model.folder import SavedModel
 from minimind_ds.model.hf_config import usual_attention_factor
 from minimind_ds.model.layers import Weights

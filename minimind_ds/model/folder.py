@@ -13,9 +13,9 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from minimind_ds import hub
-from minimind_ds.config.base_model import Base
 from minimind_ds.config.kinds import KINDS, DataKind
 from minimind_ds.config.lora import Lora
+from minimind_ds.config.settings import templates_among
 from minimind_ds.errors import InputError
 from minimind_ds.files import file_digest, json_digest, read_json, require_format, write_json
 from minimind_ds.model.adapter_folder import (
@@ -27,12 +27,11 @@ from minimind_ds.model.adapter_folder import (
     with_adapters_of,
 )
 from minimind_ds.model.adapters import only_adapters
-from minimind_ds.model.expert_names import from_disk, to_disk
-from minimind_ds.model.hf_config import read_shape, to_config
+from minimind_ds.model.hf_config import from_disk, read_shape, to_config, to_disk
 from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import tensor_shapes
-from minimind_ds.model.upstream_file import infer_shape, read_pth
+from minimind_ds.model.upstream_file import assumptions, infer_shape, read_pth
 
 FORMAT_VERSION = 1
 WEIGHTS, CHECKSUMS = "model.safetensors", "checksums.json"
@@ -42,6 +41,7 @@ START = "checkpoints/start"  # a copy of the run's first model, while that is it
 UPSTREAM_CONTEXT = 2048  # what upstream takes its models to be trained on
 ADAPTER_NOTES = "minimind_ds.json"  # what config.json has under OUR_KEY; PEFT warns of keys that it does not know
 OUR_KEY = "minimind_ds"
+TEMPLATES = "templates"  # under it: the flags by which the model's data was made from records
 LINEAGE = ("copy_of", "copied_from", "merged", "base_digest")  # under it: true of these very files, and of no export
 
 
@@ -54,7 +54,7 @@ class SavedModel:
     # For our own models: their context, and the row length and the kind of data that they were last trained on.
     trained: dict[str, Any]
     base: SavedModel | None = None  # if `path` is a PEFT folder
-    caveat: str | None = None  # what its user should know: that its run has not finished, or made it worse
+    caveat: str | None = None  # what its user should know: that its run has not finished, or what is assumed
     checked_digests: dict[str, str] = field(default_factory=dict)  # by file name, so that none is hashed twice
 
     @property
@@ -77,11 +77,6 @@ class SavedModel:
     def trained_on(self) -> DataKind | None:
         """None for other people's models."""
         return KINDS.get(self.trained.get("kind", ""))
-
-    @property
-    def as_base(self) -> Base:
-        """What the defaults of a run that starts from it go by."""
-        return Base.from_notes(self.shape.hidden_size, self.trained)
 
     def may_chat(self, has_template: bool) -> bool:
         """Of another's model we know only whether its tokenizer has a chat template. A .pth does not even tell that."""
@@ -156,7 +151,8 @@ def open_model(name: str | Path, as_base: bool = False) -> SavedModel:
     """A run folder stands for its final model or, while it is unfinished, for its newest checkpoint."""
     path = hub.locate(resolve_best(name), hub.MODEL_FILES)
     if path.is_file() and path.suffix in (".pth", ".pt"):
-        return SavedModel(path, infer_shape(read_pth(path), path), {})
+        shape = infer_shape(read_pth(path), path)
+        return SavedModel(path, shape, {}, caveat=assumptions(shape, path))
     if (path / "run.json").is_file() or numbered_checkpoints(path):
         return _open_run(path, as_base)
     if (path / ADAPTER_CONFIG).is_file() and not (path / WEIGHTS).is_file() and not as_base:
@@ -179,13 +175,19 @@ def _open_run(run: Path, as_base: bool) -> SavedModel:
     candidates = [*final, *numbered_checkpoints(run)] if finished else [*numbered_checkpoints(run), *final]
     if not candidates:
         raise InputError(f"the run in {run} has saved no model or checkpoint yet")
+    if info.get("status") == "failed":
+        raise InputError(
+            f"the run in {run} has failed, so its weights may be untrained or ruined. Resume it, or name the weights "
+            f"that you want, such as {candidates[0]}."
+        )
     caveat = None
     if not finished:
-        status = "failed" if info.get("status") == "failed" else "not finished"
-        caveat = f"the run in {run} has {status}, so this takes {candidates[0]}"
+        caveat = f"the run in {run} has not finished, so this takes {candidates[0]}"
     elif info.get("worse"):
         caveat = f"the run in {run} made its model worse. Its best is {run / BEST}"
-    return replace(open_model(candidates[0], as_base), caveat=caveat)
+    model = open_model(candidates[0], as_base)
+    templates = templates_among(info.get("settings", {}))
+    return replace(model, caveat=caveat, trained=model.trained | ({TEMPLATES: templates} if templates else {}))
 
 
 def kept_base(path: Path) -> Path | None:

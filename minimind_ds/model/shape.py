@@ -147,16 +147,5 @@ class ModelShape:
         return replace(self, vocab_size=max(self.vocab_size, tokens))
 
     def to_dict(self) -> dict[str, Any]:
-        """As run.json and checkpoints hold it."""
-        return {name: value for name, value in asdict(self).items() if value is not None} | {"qk_norm": self.qk_norm}
-
-    @classmethod
-    def from_dict(cls, saved: dict[str, Any]) -> ModelShape:
-        """The first releases named no architecture. They had two, which `qk_norm` tells apart."""
-        values = dict(saved)
-        has_qk_norm = values.pop("qk_norm")
-        values.setdefault("architecture", "qwen3" if has_qk_norm else "llama")
-        for name, part in (("experts", Experts), ("rope_scaling", RopeScaling)):
-            if name in values:
-                values[name] = part(**values[name])
-        return cls(**values)
+        """As run.json shows it."""
+        return {name: value for name, value in asdict(self).items() if value is not None}

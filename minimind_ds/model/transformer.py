@@ -35,6 +35,7 @@ from minimind_ds.model.shape import ModelShape
 MAX_BLOCKS_PER_GRAPH = 8
 SLOW_CPU_BLOCK_PARAMETERS = 100_000
 # The compiler chooses these GPU optimisations by a batch's size. Another size would be compiled anew, and unchecked.
+MAX_COMPILED_VARIANTS = 64
 FOR_CHANGING_SHAPES = {"triton.mix_order_reduction": False, "shape_padding": False}
 Routings = list[Tensor]  # what each `MixtureOfExperts` did; empty for a dense model
 
@@ -149,6 +150,9 @@ class Transformer(nn.Module):
             # Shapes are fixed unless `forward` marks them as changing.
             return torch.compile(function, dynamic=False, options=options) if path.compiled else function
 
+        if path.compiled:
+            # Each size of micro-batch is a variant, and past torch's limit of 8 the model would run uncompiled.
+            torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, MAX_COMPILED_VARIANTS)
         if path.compiled and self.shape.experts:
             # Advice that does not apply to a router: it is meant to be fp32, and its softmax is tiny.
             warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax is disabled")

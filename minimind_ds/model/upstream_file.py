@@ -32,6 +32,14 @@ def read_pth(path: Path) -> Weights:
     return {re.sub(r"^(module\.|_orig_mod\.)+", "", str(name)): tensor for name, tensor in saved.items()}
 
 
+def assumptions(shape: ModelShape, path: Path) -> str:
+    """What `infer_shape` could not read from the file."""
+    assumed = [f"a RoPE base of {shape.rope_theta:g}", *([] if shape.qk_norm else [f"{shape.heads} attention heads"])]
+    if shape.experts:
+        assumed.append(f"{shape.experts.active} active of its {shape.experts.count} experts")
+    return f"{path} does not record its settings, so upstream's are assumed: {', '.join(assumed)}"
+
+
 def infer_shape(weights: Weights, path: Path) -> ModelShape:
     """What the tensors do not tell is taken to be as upstream has it."""
     if weights and all(".lora." in name for name in weights):

@@ -8,10 +8,9 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from minimind_ds.data.read.documents import PromptRecord
-from minimind_ds.inference.episode import Episode
+from minimind_ds.generation.episode import Episode
 from minimind_ds.rewards.built_in import is_looping, last_turn
-from minimind_ds.rewards.calling import Progress
-from minimind_ds.rewards.scoring import Rewards, Scores
+from minimind_ds.rewards.scoring import Progress, Rewards, Scores
 
 
 class Group(NamedTuple):
@@ -25,7 +24,8 @@ class Group(NamedTuple):
         cls, record: PromptRecord, episodes: list[Episode], rewards: Rewards, has_tools: bool, progress: Progress
     ) -> Group:
         replies, ids = [episode.messages for episode in episodes], [episode.tokens for episode in episodes]
-        return cls(episodes, rewards.score(record, replies, ids, progress, as_messages=has_tools))
+        is_cut = [episode.is_cut for episode in episodes]
+        return cls(episodes, rewards.score(record, replies, ids, is_cut, progress, as_messages=has_tools))
 
     @property
     def rewards(self) -> list[float]:

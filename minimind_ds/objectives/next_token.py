@@ -31,6 +31,7 @@ class NextToken(Objective):
     def begin(self, run: RunContext) -> None:
         super().begin(run)
         self._tokenizer = run.tokenizer
+        self._counted_bytes: dict[Examples, int] = {}
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         states, routings = states_at_targets(model, batch)
@@ -49,10 +50,12 @@ class NextToken(Objective):
         return super().headline(figures) + measures
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+        if examples not in self._counted_bytes:
+            self._counted_bytes[examples] = self._target_bytes(examples)
         bits = means[LOSS] * examples.targets / math.log(2)
         return means | {
             "perplexity": math.exp(min(means[LOSS], MAX_LOG_PERPLEXITY)),
-            "bits_per_byte": bits / max(1, self._target_bytes(examples)),
+            "bits_per_byte": bits / max(1, self._counted_bytes[examples]),
         }
 
     def _target_bytes(self, examples: Examples) -> int:

@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
 from minimind_ds.config.kinds import Kind
-from minimind_ds.config.legacy import Rules
 from minimind_ds.config.precision import Precision
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
@@ -20,9 +20,47 @@ from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import GENTLE_WEIGHTS
 from minimind_ds.objectives.frozen import FrozenModel
 from minimind_ds.objectives.log_probabilities import target_log_probabilities
-from minimind_ds.objectives.watch import Watch
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 from minimind_ds.runtime.cluster import Cluster
+
+
+@dataclass(frozen=True)
+class Watch:
+    """Checkpoints hold it. The defaults suit a cross-entropy, in nats a token."""
+
+    figure: str = "loss"  # its key among the objective's figures
+    words: str = "loss"
+    higher_is_better: bool = False
+    # A held-out figure that is worse than the start's by more than this is clearly worse.
+    tolerance: float = 0.05
+    # A step is far worse than the best if it differs by this share of the best, and by `least_margin`.
+    margin_share: float = 0.25
+    least_margin: float = 1.0
+    # A sampled figure, such as a reward, has no natural scale. This is the key of its standard deviation.
+    deviation: str | None = None
+
+    def harm(self, figures: Mapping[str, float]) -> float:
+        """The figure, with the sign by which higher is worse."""
+        if self.figure not in figures:
+            return math.inf  # only finite figures are saved
+        return -figures[self.figure] if self.higher_is_better else figures[self.figure]
+
+    def spread(self, figures: Mapping[str, float]) -> float:
+        """The standard deviation among single samples; 0 for a figure that is not sampled."""
+        return figures.get(self.deviation or "", 0.0)
+
+    def margin(self, harm: float, spread: float) -> float:
+        """How far above `harm` another must be to count as far worse."""
+        return max(self.least_margin, self.margin_share * abs(harm), spread / 2)
+
+    def noise(self, spread: float, examples: int) -> float:
+        """The difference that two measurements on that many examples may have for no reason."""
+        return max(self.tolerance, 2 * spread / math.sqrt(examples))
+
+    def far_from(self, harm: float) -> str:
+        """Such as "far above 3.20"."""
+        return f"far below {-harm:.2f}" if self.higher_is_better else f"far above {harm:.2f}"
+
 
 LOSS = "loss"
 # Gives the whole model as it is now, for a rank to run by itself. All ranks call it, or none: it may be a collective.
@@ -48,7 +86,6 @@ class RunContext:
     cluster: Cluster
     frozen: FrozenModel | None = None  # the teacher or the reference, if it has one
     seed: int = 0
-    rules: Rules = field(default_factory=Rules)  # of its recipe version
     precision: Precision = "fp32"
     total_steps: int = 1
     cache_bytes: int = 0  # the most that the keys and values of sampled replies may take
@@ -167,7 +204,7 @@ class Objective(ABC):
         return f"loss, {loss:.4f}"
 
     def step_warning(self, figures: Figures) -> str | None:
-        """What is amiss in one step, after "in step N"."""
+        """Why a step taught nothing, after "in step N". A run fails if that is so of all its steps."""
         return None
 
     @classmethod
@@ -191,5 +228,5 @@ def overfitting(metrics: Columns) -> Iterator[Trouble]:
         yield (
             "Overfitting",
             f"The held-out loss rose from {held_out.min():.3f} to {held_out[-1]:.3f} while the training loss fell. "
-            "Use RUN/best, fewer epochs or more data.",
+            "The run keeps earlier weights if they are clearly better. More data, or fewer epochs, would serve better.",
         )

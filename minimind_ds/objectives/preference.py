@@ -14,8 +14,7 @@ from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.log_probabilities import states_at_targets
-from minimind_ds.objectives.objective import LOSS, Figures, Objective, RunContext, Trouble, overfitting
-from minimind_ds.objectives.watch import Watch
+from minimind_ds.objectives.objective import LOSS, Figures, Objective, Trouble, Watch, overfitting
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 
 
@@ -28,7 +27,7 @@ class Preference(Objective):
 
     dpo_beta: float = 0.1
     dpo_loss: str = "sum"  # with "mean", a reply's log-probability is divided by its length
-    dpo_sft_weight: float | None = None  # None is the default of the run's recipe version
+    dpo_sft_weight: float = 1.0
 
     name = "DPO"
     data_kinds = ("pairs",)
@@ -49,11 +48,6 @@ class Preference(Objective):
 
     def model_notes(self) -> dict[str, Any]:
         return {"dpo_beta": self.dpo_beta, "dpo_loss": self.dpo_loss}  # so that `eval` gives the run's own figures
-
-    def begin(self, run: RunContext) -> None:
-        super().begin(run)
-        if self.dpo_sft_weight is None:
-            self.dpo_sft_weight = run.rules.dpo_sft_weight
 
     def total_loss(self, sums: dict[str, Tensor]) -> Tensor:
         """DPO's loss alone is content to make both replies less likely. The cross-entropy holds the chosen one up."""

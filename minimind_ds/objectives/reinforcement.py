@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -11,24 +12,80 @@ import numpy as np
 from torch import Tensor
 
 from minimind_ds.config.batch import IGNORE
-from minimind_ds.config.sampling import Sampling
+from minimind_ds.config.replies import Sampling
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import SHOWN_PROMPT_TOKENS, Examples, Segment
-from minimind_ds.data.sample.prompts import Replies
+from minimind_ds.data.sample.prompts import Prompts, Replies
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.data.tokenize.chat import ChatFormat
-from minimind_ds.inference.episode import DEFAULT_MAX_TURNS
-from minimind_ds.inference.toolbox import Toolbox
+from minimind_ds.generation.decoding import Decoder
+from minimind_ds.generation.episode import DEFAULT_MAX_TURNS, Request, seed_of
+from minimind_ds.generation.local import LocalResponder
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.groups import Group, GroupFigures
 from minimind_ds.objectives.log_probabilities import states_at_targets
-from minimind_ds.objectives.objective import LOSS, Figures, Objective, Policy, ReplyBudget, RunContext, Trouble
-from minimind_ds.objectives.rollouts import Rollouts
-from minimind_ds.objectives.watch import Watch
-from minimind_ds.rewards.scoring import Rewards
+from minimind_ds.objectives.objective import LOSS, Figures, Objective, Policy, ReplyBudget, RunContext, Trouble, Watch
+from minimind_ds.rewards.scoring import Progress, Rewards
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
+from minimind_ds.tools.toolbox import Toolbox
 from minimind_ds.worker import digest_of_files
+
+
+@dataclass
+class Rollouts:
+    """Every rank calls `for_step`, and gets all of the step's groups."""
+
+    run: RunContext
+    chat: ChatFormat
+    sampling: Sampling
+    rewards: Rewards
+    group_size: int
+    toolbox: Toolbox | None
+    max_turns: int
+    cache_bytes: int
+
+    def __post_init__(self) -> None:
+        self._warn = functools.cache(self.run.warn)  # each warning once
+
+    def for_step(self, step: Step, model: Transformer) -> list[Group]:
+        """In the order of the prompts' ids. After a stop request it raises `Paused`."""
+        prompts, cluster, size = step.examples, self.run.cluster, self.group_size
+        assert isinstance(prompts, Prompts)
+        own_ids = step.example_ids[cluster.rank :: cluster.size]
+        requests = [
+            Request(
+                prompts.record(number).conversation, self._seed(prompts, number, step, sample), prompts.tokens(number)
+            )
+            for number in own_ids
+            for sample in range(size)
+        ]
+        progress = Progress(step.steps_done, self.run.total_steps, step.start.epoch)
+        decoder = Decoder(
+            model, self.sampling, self.chat.stop_ids, self.chat.tokenizer.size, self.run.precision, self._warn
+        )
+        responder = LocalResponder(
+            decoder, self.chat, self.cache_bytes, self.toolbox, self.max_turns, self.run.should_stop
+        )
+        own: dict[int, Group] = {}
+        with cluster.failing_together():
+            episodes = dict(responder.episodes(requests))
+            for place, number in enumerate(own_ids):
+                group = [episodes[place * size + sample] for sample in range(size)]
+                own[number] = Group.scored(prompts.record(number), group, self.rewards, bool(self.toolbox), progress)
+        self.cache_bytes = responder.cache_bytes  # lower, if memory ran out
+        groups = {number: group for theirs in cluster.gather(own) for number, group in theirs.items()}
+        return [groups[number] for number in step.example_ids]
+
+    def close(self) -> None:
+        self.rewards.close()
+        if self.toolbox:
+            self.toolbox.close()
+
+    def _seed(self, prompts: Prompts, number: int, step: Step, sample: int) -> int:
+        """A prompt comes once an epoch, so that names the step too."""
+        return seed_of(self.run.seed, step.start.epoch, prompts.record(number).conversation, sample)
+
 
 MIN_DEVIATION = 1e-4
 COLLAPSED_ENTROPY = 0.01  # nats a token
@@ -201,7 +258,9 @@ class Reinforcement(Objective):
         if figures["varied_groups"]:
             return None
         cause = "If that lasts, the prompts are too hard or too easy, or --max-new-tokens is too low."
-        if figures["entropy"] < COLLAPSED_ENTROPY:
+        if figures["cut_share"] == 1:
+            cause = "Every reply was cut off, and the built-in rewards pay none that is. Raise --max-new-tokens."
+        elif figures["entropy"] < COLLAPSED_ENTROPY:
             cause = (
                 "The model writes the same reply every time. If it did so from the start, a higher --temperature lets "
                 "it explore. If its replies got worse, it has collapsed: lower --lr."

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,6 +16,8 @@ from minimind_ds.rewards.expected import ANSWER_COLUMNS, expected_answers
 WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as one
 LOOP = re.compile(r"(.{1,150}?)\1{3,}", re.DOTALL)
 MIN_LOOP_CHARACTERS, MIN_LOOP_WORDS = 16, 12
+
+Reward = Callable[..., list[float]]
 
 
 def last_turn(completion: Any) -> str:
@@ -36,6 +40,18 @@ def _ends_in_a_call(completion: Any) -> bool:
     return bool(last.get("tool_calls")) or last.get("role") == "tool"
 
 
+def _for_whole_replies(reward: Reward) -> Reward:
+    """A reply that was cut off earns nothing: its last number is no answer, and it had no time to repeat itself."""
+
+    @functools.wraps(reward)
+    def paid(*arguments: Any, is_cut: Sequence[bool] = (), **columns: Any) -> list[float]:
+        values = reward(*arguments, **columns)
+        return [0.0 if cut else value for value, cut in itertools.zip_longest(values, is_cut)]
+
+    return paid
+
+
+@_for_whole_replies
 def answer(completions: list[Any], **columns: Any) -> list[float]:
     """1 for each completion whose final answer is the right one, and else 0.
 
@@ -53,6 +69,7 @@ def answer(completions: list[Any], **columns: Any) -> list[float]:
     return rewards
 
 
+@_for_whole_replies
 def think(completions: list[Any], **columns: Any) -> list[float]:
     """1 for a thought that is closed once and followed by an answer. The template may have opened it."""
 
@@ -71,6 +88,7 @@ def is_looping(text: str) -> bool:
     return len(WORD.findall(text)) >= MIN_LOOP_WORDS and no_repetition([text])[0] < 0.5
 
 
+@_for_whole_replies
 def no_repetition(completions: list[Any], **columns: Any) -> list[float]:
     """The share of the reply's runs of three words that are new. An empty reply gets 0."""
 
@@ -82,16 +100,17 @@ def no_repetition(completions: list[Any], **columns: Any) -> list[float]:
     return [share(text) for text in _texts(completions)]
 
 
+@_for_whole_replies
 def length(shortest: int, longest: int, completions: list[Any], **columns: Any) -> list[float]:
     """1 within that range of characters. Outside it falls off, so that nearer replies are still better."""
     sizes = [len(text.strip()) for text in _texts(completions)]
     return [size / shortest if size < shortest else min(1.0, longest / max(1, size)) for size in sizes]
 
 
-BY_NAME: dict[str, Callable[..., list[float]]] = {"answer": answer, "think": think, "no-repetition": no_repetition}
+BY_NAME: dict[str, Reward] = {"answer": answer, "think": think, "no-repetition": no_repetition}
 
 
-def named(name: str) -> Callable[..., list[float]]:
+def named(name: str) -> Reward:
     """One of BY_NAME, or length:MIN-MAX."""
     if (span := re.fullmatch(r"length:(\d{1,9})-(\d{1,9})", name)) and int(span[1]) <= int(span[2]):
         return partial(length, int(span[1]), int(span[2]))

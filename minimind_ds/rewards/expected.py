@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
+from minimind_ds.data.read.corpus import Corpus
+from minimind_ds.data.read.documents import PromptRecord
+from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.rewards.checker import Expected, expected_of
 
 ANSWER_COLUMNS = (
@@ -24,11 +28,6 @@ def _given(columns: dict[str, Any]) -> Iterator[tuple[str, list[Any]]]:
             yield name, value if isinstance(value, list) else [value]
 
 
-def has_answer_field(columns: dict[str, Any]) -> bool:
-    """Even a blank one."""
-    return any(_given(columns))
-
-
 def expected_answers(columns: dict[str, Any]) -> list[Expected]:
     """What one record gives as the right answer: several, if its field is a list."""
     for name, values in _given(columns):
@@ -37,3 +36,27 @@ def expected_answers(columns: dict[str, Any]) -> list[Expected]:
         if answers := list(filter(None, (expected_of(text) for text in texts if text.strip().lower() not in none))):
             return answers
     return []
+
+
+NO_ANSWER = (
+    f"--reward answer needs the right answer in one of the fields {', '.join(ANSWER_COLUMNS)}, and a blank or a "
+    "placeholder is none. For another field, pass --reply-template '{FIELD}'"
+)
+
+
+def usable_prompts(
+    corpus: Corpus, rewards: Sequence[str], tools: Sequence[Any], activity: str | None
+) -> Iterator[PromptRecord]:
+    """One at a time. A record that has no tools of its own is shown `tools`."""
+    found = False
+    for _, record in corpus.documents(activity):
+        assert isinstance(record, PromptRecord)
+        if "answer" in rewards and not expected_answers(record.columns):
+            corpus.reject(record.place, BadRecord(NO_ANSWER))
+            continue
+        found = True
+        yield replace(
+            record, conversation=replace(record.conversation, tools=record.conversation.tools or list(tools) or None)
+        )
+    if not found:
+        raise corpus.empty_error()

@@ -2,19 +2,94 @@
 
 from __future__ import annotations
 
+import inspect
 import math
+import numbers
 import signal
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any, NamedTuple, cast
 
 from minimind_ds.data.read.documents import Message, PromptRecord
 from minimind_ds.errors import InputError, Paused, RunError
-from minimind_ds.rewards import built_in, calling
-from minimind_ds.rewards.calling import Progress, Returned
+from minimind_ds.rewards import built_in
 from minimind_ds.terminal import printable
-from minimind_ds.worker import CallFailed, Worker, WorkerDied, file_and_function
+from minimind_ds.worker import CallFailed, Worker, WorkerDied, awaited, file_and_function, user_function
+
+MAX_REWARD = 1e30
+
+
+class Progress(NamedTuple):
+    """What a function's `trainer_state` says."""
+
+    global_step: int = 0  # the steps that are done
+    max_steps: int = 1
+    epoch: float = 0.0
+
+
+class Returned(NamedTuple):
+    """What one call gave."""
+
+    values: list[float | None]  # None says that the function does not apply to that reply
+    metrics: dict[str, float]  # what it passed to `log_metric`
+
+
+def require_user_function(path: Path, name: str) -> None:
+    """In the worker: fail unless the file has that function."""
+    user_function(path, name)
+
+
+def call_user_function(path: Path, name: str, arguments: dict[str, Any], progress: Progress) -> Returned:
+    """In the worker: `call`, for a function in a user's file."""
+    return call(user_function(path, name), arguments, progress)
+
+
+def call(function: Callable[..., Any], arguments: dict[str, Any], progress: Progress) -> Returned:
+    """`function` may be async. It gets those of the `arguments` and of TRL's extras that it takes."""
+    metrics: dict[str, float] = {}
+    offered = arguments | {
+        "trainer_state": SimpleNamespace(**progress._asdict()),
+        "log_metric": lambda name, value: metrics.update({str(name): float(value)}),
+        "log_extra": lambda column, values: None,  # it fills a table of TRL's, which we do not have
+    }
+    returned = awaited(function(**_taken_by(function, offered)))
+    count, values = len(arguments["completions"]), _plain(returned)
+    if not isinstance(values, list | tuple) or len(values) != count:
+        raise CallFailed(f"returned {_shown(returned)}, not a list of {count} numbers")
+    return Returned([_number(_plain(value)) for value in values], metrics)
+
+
+def _taken_by(function: Callable[..., Any], offered: dict[str, Any]) -> dict[str, Any]:
+    signature = inspect.signature(function)
+    takes_all = any(parameter.kind is parameter.VAR_KEYWORD for parameter in signature.parameters.values())
+    taken = {name: value for name, value in offered.items() if takes_all or name in signature.parameters}
+    try:
+        signature.bind(**taken)
+    except TypeError as error:
+        raise CallFailed(f"cannot be called ({error}): its arguments may be {', '.join(offered)}") from None
+    return taken
+
+
+def _plain(value: Any) -> Any:
+    """An array or a tensor as a list or a number."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _number(value: Any) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real) or not abs(cast(float, value)) < MAX_REWARD:
+        raise CallFailed(f"returned {_shown(value)}, not a finite number under {MAX_REWARD:g}")
+    return float(value)
+
+
+def _shown(value: Any) -> str:
+    is_huge = isinstance(value, int) and abs(value) >= MAX_REWARD
+    return f"a number of {value.bit_length():,} bits" if is_huge else repr(value)[:80]
+
 
 SLOW_CALL_SECONDS = 30
 NAMED_AT_A_STOP_SECONDS = 2
@@ -50,7 +125,7 @@ class Rewards:
             if not function:
                 raise InputError(f"--reward {name} names no function. Write {name}:FUNCTION.")
             try:
-                self._in_worker(f"loading the reward {name}", calling.require_user_function, path, function)
+                self._in_worker(f"loading the reward {name}", require_user_function, path, function)
             except CallFailed as failure:
                 raise InputError(f"--reward {name}: {path} {failure}") from None
         short = [str(self._own[name][1]) if name in self._own else name for name in names]
@@ -61,6 +136,7 @@ class Rewards:
         record: PromptRecord,
         replies: list[list[Message]],
         ids: list[list[int]],
+        is_cut: list[bool],
         progress: Progress,
         as_messages: bool,
     ) -> Scores:
@@ -73,6 +149,7 @@ class Rewards:
             "prompts": [prompt] * len(replies),
             "completions": list(map(built_in.last_turn, replies)) if isinstance(prompt, str) else replies,
             "completion_ids": ids,
+            "is_cut": is_cut,
         }
         returned = [self._called(name, arguments, progress, record.place) for name in self.names]
         weighted = [
@@ -95,9 +172,9 @@ class Rewards:
     def _called(self, name: str, arguments: dict[str, Any], progress: Progress, place: str) -> Returned:
         try:
             if name in self._built_in:
-                return calling.call(self._built_in[name], arguments, progress)
+                return call(self._built_in[name], arguments, progress)
             activity = f"the reward {name}, for the prompt at {place},"
-            return self._in_worker(activity, calling.call_user_function, *self._own[name], arguments, progress)
+            return self._in_worker(activity, call_user_function, *self._own[name], arguments, progress)
         except CallFailed as failure:
             raise RewardError(
                 f"the reward {name} {failure}, for the prompt at {place}. Mend it, and run again."

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import itertools
 import os
-import pickle
 import socket
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,13 +19,14 @@ import torch.distributed as dist
 
 from minimind_ds.errors import InputError, MinimindError, RankError, RunError
 from minimind_ds.runtime import device as devices
-from minimind_ds.runtime import rendezvous
-from minimind_ds.runtime.heartbeat import Heartbeat, lost_contact
+from minimind_ds.runtime import plain_data, rendezvous
+from minimind_ds.runtime.heartbeat import Heartbeat, lost_contact, patience_seconds
 from minimind_ds.runtime.signals import StopRequest
 
 Value = TypeVar("Value")
 Report = TypeVar("Report", bound=NamedTuple)
 LINK_FAILURE_SIGNS = ("gloo", "Connection reset", "Connection closed", "NCCL")
+LINK_TRIAL_ELEMENTS = 1 << 20  # NCCL sends small messages another way than gradients
 STORE_VALUE_BYTES = 1 << 22  # the store refuses values over 8 MB
 
 
@@ -54,7 +55,7 @@ class Cluster:
         """Every rank's value. It polls the store, so it can wait for hours, where a collective would time out."""
         if self.store is None or self.size == 1:
             return [value]
-        store, prefix, data = self.store, f"gather/{next(self._rounds)}", pickle.dumps(value)
+        store, prefix, data = self.store, f"gather/{next(self._rounds)}", plain_data.encode(value)
         starts = range(0, len(data), STORE_VALUE_BYTES)
         for part, start in enumerate(starts):
             store.set(f"{prefix}/{self.rank}/{part}", data[start : start + STORE_VALUE_BYTES])  # type: ignore[arg-type]
@@ -69,7 +70,8 @@ class Cluster:
             store.delete_key(key)
         self._last_keys = [keys[self.rank], *(f"{keys[self.rank]}/{part}" for part in range(len(starts)))]
         return [
-            pickle.loads(b"".join(store.get(f"{key}/{part}") for part in range(int(store.get(key))))) for key in keys
+            plain_data.decode(b"".join(store.get(f"{key}/{part}") for part in range(int(store.get(key)))))
+            for key in keys
         ]
 
     def run_on_all(self, work: Callable[[], Value]) -> Value:
@@ -144,6 +146,29 @@ class Cluster:
             dist.all_reduce(self._barrier_token, group=self.host_group)
 
 
+@contextmanager
+def _deadline_for_the_links(rank: int) -> Iterator[None]:
+    """Over a broken peer-to-peer link NCCL waits without a word. All ranks have met by now, so none is late."""
+    seconds = patience_seconds()
+
+    def give_up() -> None:
+        print(
+            f"error: rank {rank} could not add up a few numbers with the other GPUs in {seconds:.0f} s. On one machine "
+            "that is usually a broken peer-to-peer link, as between RTX 4090s or with ACS or the IOMMU on: set "
+            "NCCL_P2P_DISABLE=1. Between machines, set NCCL_SOCKET_IFNAME.",
+            file=sys.stderr,
+            flush=True,
+        )
+        os._exit(1)  # the main thread is stuck inside NCCL
+
+    timer = threading.Timer(seconds, give_up)
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
 @functools.cache
 def _connect() -> Cluster:
     """Once a process: several runs may follow each other in it."""
@@ -162,15 +187,19 @@ def _connect() -> Cluster:
     on_gpu = cluster.device.type == "cuda"
     if on_gpu and rank == 0 and (warning := rendezvous.gpu_binding_warning(cluster.local_size)):
         print(f"warning: {warning}", file=sys.stderr, flush=True)
-    if not dist.is_initialized():
-        dist.init_process_group(
-            "nccl" if on_gpu else "gloo",
-            store=dist.PrefixStore("group", store),
-            rank=rank,
-            world_size=size,
-            timeout=rendezvous.COLLECTIVE_TIMEOUT,
-            device_id=cluster.device if on_gpu else None,
-        )
+    with _deadline_for_the_links(rank) if on_gpu and size > 1 else nullcontext():
+        if not dist.is_initialized():
+            dist.init_process_group(
+                "nccl" if on_gpu else "gloo",
+                store=dist.PrefixStore("group", store),
+                rank=rank,
+                world_size=size,
+                timeout=rendezvous.COLLECTIVE_TIMEOUT,
+                device_id=cluster.device if on_gpu else None,
+            )
+        if on_gpu and size > 1:
+            dist.all_reduce(torch.ones(LINK_TRIAL_ELEMENTS, device=cluster.device))
+            torch.cuda.synchronize(cluster.device)
     if on_gpu and size > 1:
         cluster.host_group = dist.new_group(backend="gloo", timeout=rendezvous.COLLECTIVE_TIMEOUT)
     return cluster

@@ -65,6 +65,8 @@ def pick(local_rank: int = 0) -> torch.device:
     """This rank's GPU, made the current one; or the CPU."""
     if problem := unusable_gpu():
         raise InputError(problem)
+    # NVIDIA's images turn TF32 on, which has only 10 bits of fp32's 23.
+    torch.set_float32_matmul_precision("highest")
     if torch_build.cpu_requested() or not torch.cuda.is_available():
         return torch.device("cpu")
     if local_rank >= torch.cuda.device_count():

@@ -18,12 +18,17 @@ PATIENCE_VARIABLE = "MINIMIND_DS_RANK_TIMEOUT"
 DEFAULT_PATIENCE_SECONDS = 120
 
 
+def patience_seconds() -> float:
+    """How long a rank may be silent before it counts as lost."""
+    return float(os.environ.get(PATIENCE_VARIABLE, DEFAULT_PATIENCE_SECONDS))
+
+
 class Heartbeat:
     """Each rank watches the next one, so one death ends them all in turn, if no launcher does so sooner."""
 
     def __init__(self, store: dist.Store, rank: int, size: int, stop: StopRequest) -> None:
         self._store, self._rank, self._watched, self._stop = store, rank, (rank + 1) % size, stop
-        self._patience = float(os.environ.get(PATIENCE_VARIABLE, DEFAULT_PATIENCE_SECONDS))
+        self._patience = patience_seconds()
         self._silence = 0.0
         self._ended = threading.Event()
         self.on_loss: Callable[[str], None] = lambda message: None

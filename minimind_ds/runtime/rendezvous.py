@@ -47,7 +47,7 @@ def _from_slurm() -> None:
         RANK=os.environ["SLURM_PROCID"], WORLD_SIZE=os.environ["SLURM_STEP_NUM_TASKS"], LOCAL_RANK=local_rank
     )
     if os.environ.get("SLURM_STEP_NUM_NODES") == "1":
-        os.environ.setdefault("MASTER_ADDR", LOOPBACK)
+        os.environ["MASTER_ADDR"] = LOOPBACK
 
 
 def gpu_binding_warning(local_ranks: int) -> str | None:
@@ -72,8 +72,8 @@ def _from_mpi() -> None:
     node = world.Split_type(MPI.COMM_TYPE_SHARED)
     master = None
     if world.rank == 0:
-        address = LOOPBACK if node.size == world.size else _own_address()
-        master = os.environ.get("MASTER_ADDR", address), os.environ.get("MASTER_PORT", str(free_port()))
+        address = LOOPBACK if node.size == world.size else os.environ.get("MASTER_ADDR") or _own_address()
+        master = address, os.environ.get("MASTER_PORT", str(free_port()))
     address, port = world.bcast(master)
     os.environ.update(RANK=str(world.rank), WORLD_SIZE=str(world.size), LOCAL_RANK=str(node.rank))
     os.environ.update(MASTER_ADDR=address, MASTER_PORT=port)
@@ -98,6 +98,8 @@ def _own_address() -> str:
 
 def choose_interface(on_one_host: bool) -> None:
     """Gloo binds whatever the host name resolves to, which is often wrong. Use the route to the master instead."""
+    if on_one_host and (loopback := _interfaces().get(LOOPBACK)):
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)  # else NCCL listens on the network, even for one rank
     if "GLOO_SOCKET_IFNAME" in os.environ:
         return
     own = LOOPBACK
@@ -111,6 +113,21 @@ def choose_interface(on_one_host: bool) -> None:
         os.environ["GLOO_SOCKET_IFNAME"] = name
 
 
+def _is_on_one_machine() -> bool:
+    """By the launcher's count of this node's ranks or, if it gives none, by the master's address."""
+    if local_ranks := os.environ.get("LOCAL_WORLD_SIZE") or os.environ.get("LOCAL_SIZE"):
+        return local_ranks == os.environ["WORLD_SIZE"]
+    return os.environ["MASTER_ADDR"] in (LOOPBACK, "localhost")
+
+
+def _store_on_loopback() -> dist.Store:
+    """torch would listen on every interface, whatever the master's address, unless it is handed a socket."""
+    port, is_master = int(os.environ["MASTER_PORT"]), os.environ["RANK"] == "0"
+    listening = socket.create_server((LOOPBACK, port), backlog=socket.SOMAXCONN).detach() if is_master else None
+    ranks = int(os.environ["WORLD_SIZE"])
+    return dist.TCPStore(LOOPBACK, port, ranks, is_master, COLLECTIVE_TIMEOUT, master_listen_fd=listening)
+
+
 def open_store() -> dist.Store:
     """The key-value store that all ranks share. Waits until they have all come."""
     if os.environ["WORLD_SIZE"] == "1":
@@ -121,8 +138,10 @@ def open_store() -> dist.Store:
     reminder.start()
     try:
         with ended_by_signals():
-            return next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))[0]
-    except dist.DistError as error:
+            if _is_on_one_machine() and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+                return _store_on_loopback()
+            return next(dist.rendezvous("env://", timeout=COLLECTIVE_TIMEOUT))[0]  # under torchrun, its own store
+    except (dist.DistError, OSError) as error:
         raise InputError(
             f"the ranks could not meet at {where} ({str(error).splitlines()[0]}). "
             "Check the address, or choose a free --master_port."

@@ -1,1 +1,1 @@
-"""What surrounds a run: check, doctor, plan, bench and report."""
+"""The tools that a model may call. Needs no torch."""

@@ -4,31 +4,28 @@ from __future__ import annotations
 
 import math
 import time
-from contextlib import ExitStack, closing, nullcontext, suppress
-from typing import Any
+from contextlib import ExitStack, nullcontext, suppress
 
 import torch
 
-from minimind_ds.config import engine_config
-from minimind_ds.config.cards import find_card
-from minimind_ds.config.settings_file import flags_of_run
 from minimind_ds.data.store.token_store import StoreDamaged
-from minimind_ds.errors import InputError
-from minimind_ds.job.checkpoint import Checkpoint
-from minimind_ds.job.spec import RunSpec
-from minimind_ds.job.state import RunState
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import Objective
+from minimind_ds.runs.checkpoint import Checkpoint
+from minimind_ds.runs.merge import OF_ONE_CALL, Invocation
+from minimind_ds.runs.spec import RunSpec
+from minimind_ds.runs.state import RunState
 from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cards import find_card
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.engine.engine import Engine
-from minimind_ds.train.evaluation import Evaluator
+from minimind_ds.train.evaluator import Evaluator
 from minimind_ds.train.feed import Feed
-from minimind_ds.train.guards.probe import Probe
-from minimind_ds.train.guards.rollback import Rollback
+from minimind_ds.train.guards.rollback import Probe, Rollback
+from minimind_ds.train.guards.verdict import Judge
 from minimind_ds.train.guards.warm_up import WarmUp, paths_to_try
 from minimind_ds.train.logs.console import Console, deepspeed_log
 from minimind_ds.train.logs.journal import Journal
@@ -37,6 +34,7 @@ from minimind_ds.train.logs.run_folder import RunFolder
 from minimind_ds.train.loop import Loop
 from minimind_ds.train.memory import MemoryGuard
 from minimind_ds.train.step import Stepper
+from minimind_ds.zero import engine_config
 
 
 class Assembly:
@@ -45,6 +43,7 @@ class Assembly:
     def __init__(
         self,
         spec: RunSpec,
+        call: Invocation,
         cluster: Cluster,
         stop: StopRequest,
         console: Console,
@@ -53,19 +52,22 @@ class Assembly:
         objective: Objective,
     ) -> None:
         self._spec = spec
+        self._call = call
         self._cluster = cluster
         self._stop = stop
         self._console = console
         self._folder = folder
         self._cleanup = cleanup
         self._objective = objective
-        self.memory = MemoryGuard(spec.job.size, spec.settings.gradient_checkpointing, spec.memory_limit, console.warn)
+        checkpointing = spec.config.settings.gradient_checkpointing
+        self.memory = MemoryGuard(spec.job.size, checkpointing, spec.memory_limit, console.warn)
         self.journal = Journal(folder, console, spec, self._peak_flops())
 
     def build_loop(self, resumed: Checkpoint | None) -> Loop:
         """Warm up, start DeepSpeed, load the weights, and show the first screen."""
         spec, job, cluster, journal = self._spec, self._spec.job, self._cluster, self.journal
-        state = resumed.state.resumed_with(spec.first_state) if resumed else spec.first_state
+        config = spec.config
+        state = spec.going_on_from(resumed.state) if resumed else spec.first_state
         self._open_logs(state)
         torch.manual_seed(spec.sampler.seed)
 
@@ -75,11 +77,12 @@ class Assembly:
         model = self._ready_model(warm_up)
         warm_up_seconds = round(time.monotonic() - began, 1)
 
-        recipe = job.schedule.recipe
-        config = engine_config.build(
-            spec.file, self.memory.size, job.precision, recipe.gradient_clipping, job.footprint.trainable
+        recipe, precision = config.recipe, config.precision
+        for_deepspeed = engine_config.build(
+            config.file, self.memory.size, precision, recipe.gradient_clipping, job.footprint.trainable
         )
-        engine = Engine(model, objective, config, recipe, job.precision, cluster, warm_up.muon_dtype(recipe.version))
+        engine = Engine(model, objective, for_deepspeed, recipe, precision, cluster, warm_up.muon_dtype())
+        self.memory.recompiles = model.path.compiled and model.path.fixed_shape
         self._cleanup.callback(engine.close)
         saver = self._saver(engine)
         saver.load(resumed)
@@ -98,40 +101,32 @@ class Assembly:
         self._show(overview, resumed)
         if self._folder:
             timing = {"warm_up_seconds": warm_up_seconds, "ready_at": round(time.time(), 1)}
-            record = overview.for_run_json(config)
-            if resumed:
-                record["settings"] |= self._first_model_flags()
-            self._folder.update(**record, **timing)
+            record = overview.for_run_json(for_deepspeed)
+            record["settings"] |= {name: self._call.flags.get(name) for name in sorted(OF_ONE_CALL)}
+            self._folder.update(**record, flags=self._call.flags, **timing)
         journal.continue_from(state.step)
 
-        feed = self._cleanup.enter_context(closing(Feed(spec.sampler, job.batching, cluster.rank, cluster.device)))
-        probe = Probe(spec.sampler, objective, engine.model_copy, job.precision, self.memory, cluster)
+        feed = Feed(spec.sampler, config.settings.batching, cluster.rank, cluster.device)
+        self._cleanup.callback(feed.close)
+        probe = Probe(spec.sampler, objective, engine.model_copy, precision, self.memory, cluster)
+        rollback, evaluator = Rollback(saver, journal, probe, spec), self._evaluator(engine, objective)
         return Loop(
             state=state,
-            stop_after=spec.settings.stop_after or math.inf,
+            stop_after=self._call.stop_after or math.inf,
             schedule=job.schedule,
             stepper=Stepper(engine, objective, feed, self.memory, cluster, self._stop),
-            evaluator=self._evaluator(engine, objective),
-            rollback=Rollback(saver, journal, probe, spec.first_state, spec.settings.divergence_guard),
+            evaluator=evaluator,
+            rollback=rollback,
+            judge=Judge(rollback, evaluator, saver, is_strict=config.settings.divergence_guard),
             saver=saver,
             journal=journal,
         )
 
-    def _first_model_flags(self) -> dict[str, Any]:
-        """Those that this resume has left out. Whoever repeats the run from its run.json needs them."""
-        settings = self._spec.settings
-        try:
-            earlier = flags_of_run(settings.out, type(settings).model_fields)
-        except InputError:  # run.json was lost
-            return {}
-        return {name: earlier.get(name) for name in ("init_from", "model", "tokenizer") if not getattr(settings, name)}
-
     def _peak_flops(self) -> float | None:
         device = self._cluster.device
         card = find_card(devices.name(device)) if device.type == "cuda" else None
-        if (
-            self._spec.job.method.lora or self._objective.loss_by_token
-        ):  # a token's FLOPs are known only for plain training
+        # A token's FLOPs are known only for plain training.
+        if self._spec.job.method.lora or self._objective.loss_by_token:
             return None
         return card.peak_tflops * 1e12 * self._cluster.size if card else None
 
@@ -139,32 +134,31 @@ class Assembly:
         self._cleanup.callback(self.journal.close)
         self.journal.set_step(state.step)
         self._console.pass_warnings_to(lambda message: self.journal.event("warning", message))
-        path = self._spec.settings.out / "logs" / f"rank-{self._cluster.rank}.log"
+        path = self._call.out / "logs" / f"rank-{self._cluster.rank}.log"
         self._cleanup.enter_context(deepspeed_log(path, self._console))
 
     def _ready_model(self, warm_up: WarmUp) -> Transformer:
-        job, compiled = self._spec.job, self._spec.settings.compile
-        if compiled and job.zero_stage == 3:
+        config, compiled = self._spec.config, self._spec.config.settings.compile
+        if compiled and config.zero_stage == 3:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
-        fixed_shape = job.batching == "packed" and not self._objective.reply_budget  # replies fill any number of rows
-        paths = paths_to_try(
-            self._cluster.device, job.precision, compiled, fixed_shape, self._spec.start.shape.head_dim
-        )
-        with self.memory.quietly() if job.fits_micro_batch else nullcontext():
+        # Sampled replies fill any number of rows.
+        fixed_shape = config.settings.batching == "packed" and not self._objective.reply_budget
+        paths = paths_to_try(self._cluster.device, config.precision, compiled, fixed_shape, config.shape.head_dim)
+        with self.memory.quietly() if self._spec.job.fits_micro_batch else nullcontext():
             return warm_up.ready_model(paths)
 
     def _saver(self, engine: Engine) -> Saver:
         spec = self._spec
         return Saver(
-            spec.settings.out,
-            save_every=spec.settings.save_every,
+            self._call.out,
+            save_every=spec.config.settings.save_every,
             engine=engine,
             cluster=self._cluster,
             journal=self.journal,
             sampler=spec.sampler,
             first_weights=spec.first_weights,
-            model_files=ModelFiles(spec),
+            model_files=ModelFiles(spec, self._call.out),
         )
 
     def _evaluator(self, engine: Engine, objective: Objective) -> Evaluator:
@@ -174,10 +168,8 @@ class Assembly:
             objective=objective,
             tokenizer=spec.start.tokenizer,
             model_copy=engine.model_copy,
-            precision=spec.job.precision,
+            config=spec.config,
             schedule=spec.job.schedule,
-            every=spec.settings.eval_every,
-            target_perplexity=spec.settings.target_perplexity,
             memory=self.memory,
             cluster=self._cluster,
             stop=self._stop,
@@ -193,5 +185,10 @@ class Assembly:
             self._console.warn(warning)
         if resumed:
             self.journal.announce("resume", f"resuming from step {resumed.state.step}")
-            if changes := resumed.state.describe_changes(self._spec.first_state):
+            if not self._spec.config.has_rows_of(resumed.state.config):
+                self._console.warn(
+                    "an earlier release began this run, and this one reads or orders its data otherwise. The run goes "
+                    "on from as far into the data, so in this epoch some examples may come twice, and others never."
+                )
+            if changes := resumed.state.describe_changes(self._spec.config):
                 self.journal.announce("change", f"changed since the checkpoint: {'; '.join(changes)}")

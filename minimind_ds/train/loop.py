@@ -7,12 +7,13 @@ from typing import Literal
 
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import Paused
-from minimind_ds.job.schedule import Schedule
-from minimind_ds.job.state import RunState
 from minimind_ds.rewards.scoring import RewardError
+from minimind_ds.runs.schedule import Schedule
+from minimind_ds.runs.state import RunState
 from minimind_ds.train.checkpoint.saver import Saver
-from minimind_ds.train.evaluation import Evaluation, Evaluator
+from minimind_ds.train.evaluator import Evaluation, Evaluator
 from minimind_ds.train.guards.rollback import Rollback
+from minimind_ds.train.guards.verdict import Judge, Verdict
 from minimind_ds.train.logs.journal import Journal
 from minimind_ds.train.step import Stepper, StepResult
 
@@ -29,8 +30,10 @@ class Loop:
     stepper: Stepper
     evaluator: Evaluator
     rollback: Rollback
+    judge: Judge
     saver: Saver
     journal: Journal
+    verdict: Verdict | None = None  # once it has finished
 
     def run(self) -> Ending:
         """Train until the run is over, `stop_after` is reached, or a stop is requested."""
@@ -50,7 +53,7 @@ class Loop:
         if self.evaluator.is_due(self.state):
             return "paused"
         try:
-            self.rollback.require_sound_ending(self.state, self.evaluator.outcome(self.state))
+            self.verdict = self.judge.verdict(self.state)
         except Paused:
             return "paused"
         self.saver.save_final_model(self.state)
@@ -66,7 +69,8 @@ class Loop:
         """Take one step, with all that is due after it."""
         self.journal.set_step(self.state.step + 1)
         result = self.stepper.run(self.state, self.schedule.rate(self.state), self.saver.is_due(self.state.step + 1))
-        self.state = self.state.after_step(result.step, result.means, result.skipped, result.longest_segment)
+        is_idle = self.evaluator.objective.step_warning(result.means) is not None
+        self.state = self.state.after_step(result.step, result.means, result.skipped, result.longest_segment, is_idle)
         self.journal.warn_of_bad_step(self.state, result)
         evaluation = None
         try:

@@ -20,6 +20,7 @@ class MemoryGuard:
     checkpointing: bool
     limit: int  # bytes
     warn: Callable[[str], None]
+    recompiles: bool = False  # whether the model is compiled for one size of micro-batch
     _exhausted: bool = False
 
     @contextmanager
@@ -45,15 +46,18 @@ class MemoryGuard:
     def adopt(self, rows: int, checkpointing: bool, cause: str) -> None:
         """Take whichever of these needs less memory than the present setting."""
         earlier = self.size.micro_batch_size
+        pause = " Training pauses while the model is compiled again." * self.recompiles
         if rows < earlier:
             self.size = self.size.capped(rows)
             self.warn(
                 f"{cause}: micro-batch {earlier} -> {self.size.micro_batch_size}, "
-                f"accumulation {self.size.accumulation_steps}. The update stays the same."
+                f"accumulation {self.size.accumulation_steps}. The update stays the same.{pause}"
             )
         if checkpointing and not self.checkpointing:
             self.checkpointing = True
-            self.warn(f"{cause}: one row is too much, so gradient checkpointing is on. The update stays the same.")
+            self.warn(
+                f"{cause}: one row is too much, so gradient checkpointing is on. The update stays the same.{pause}"
+            )
 
     def shrink_if_over_limit(self, peak: int) -> bool:
         """Whether it shrank. Over the limit with nothing left to shrink, the run goes on."""

@@ -15,8 +15,8 @@ from minimind_ds.data.sample.collate import MicroBatch, batch_of, collate
 from minimind_ds.data.sample.layout import FILLER_WIDTH, split
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.errors import Paused
-from minimind_ds.job.state import RunState
 from minimind_ds.objectives.objective import LOSS, Objective
+from minimind_ds.runs.state import RunState
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest

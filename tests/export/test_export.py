@@ -8,11 +8,11 @@ import torch
 from helpers import final_weights, lively, metrics, sentences, train
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from minimind_ds.config.sampling import Sampling
+from minimind_ds.config.replies import Sampling
 from minimind_ds.data.tokenize.tokenizer import load_tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.inference.loaded_model import LoadedModel
-from minimind_ds.model.folder import write_model_folder
+from minimind_ds.generation.loaded_model import LoadedModel
+from minimind_ds.model.folder import open_model, write_model_folder
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.presets import PRESETS
 
@@ -170,3 +170,35 @@ def test_the_gguf_of_anothers_base_model_follows_its_tokenizer(trained_run, tmp_
     fields = gguf.GGUFReader(tmp_path / "a.gguf").fields
     assert fields["tokenizer.ggml.add_bos_token"].contents() == adds_bos
     assert "tokenizer.chat_template" not in fields
+
+
+def test_a_modelfile_follows_its_gguf_unless_it_was_edited(stage_files, cli, tmp_path):
+    def export(model):
+        (tmp_path / "m.gguf").unlink(missing_ok=True)
+        return cli("export", stage_files / model, "--out", tmp_path / "m.gguf")
+
+    export("pretrained")
+    assert export("chat").endswith("m.Modelfile\n")
+    assert "PARAMETER stop" in (tmp_path / "m.Modelfile").read_text()
+    edited = "SYSTEM mine\n" + (tmp_path / "m.Modelfile").read_text()
+    (tmp_path / "m.Modelfile").write_text(edited)
+    said = export("pretrained")
+    assert "m.Modelfile was edited" in said and said.endswith("m.2.Modelfile\n")
+    assert (tmp_path / "m.Modelfile").read_text() == edited
+    assert "PARAMETER stop" not in (tmp_path / "m.2.Modelfile").read_text()
+
+
+def test_a_pth_says_what_is_assumed_of_it(trained_run, cli, tmp_path):
+    cli("export", trained_run, "--out", tmp_path / "a.pth")
+    assert "8 attention heads" in open_model(tmp_path / "a.pth").caveat
+
+
+def test_a_gated_model_gets_the_advice_that_helps(monkeypatch):
+    from huggingface_hub.errors import GatedRepoError
+
+    def gated(*arguments, **options):
+        raise GatedRepoError.__new__(GatedRepoError)
+
+    monkeypatch.setattr("huggingface_hub.snapshot_download", gated)
+    with pytest.raises(InputError, match=r"Accept its licence.*HF_TOKEN"):
+        open_model("owner/gated")

@@ -2,7 +2,9 @@
 
 import contextlib
 import json
+import os
 import shutil
+import sys
 import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
@@ -10,9 +12,9 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from helpers import CLI, SHORT_TOOL, VARIANTS, environment, lively, started, train, wait_for, write_jsonl
+from helpers import CLI, SHORT_TOOL, VARIANTS, environment, fake_programs, lively, started, train, wait_for, write_jsonl
 
-from minimind_ds.commands.main import dispatch
+from minimind_ds.cli.main import dispatch
 from minimind_ds.errors import InputError
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.folder import open_model, write_model_folder
@@ -149,3 +151,30 @@ def test_a_missing_server_says_how_to_get_it(cli, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(InputError, match="conda install -c conda-forge llama"):
         cli("serve", "runs/chat")
+
+
+@pytest.fixture
+def served(cli, monkeypatch, tmp_path):
+    """Runs `serve` up to where it would become the server. Returns the key that the server gets."""
+    monkeypatch.setattr(os, "environ", os.environ | fake_programs(tmp_path, **{"llama-server": "true"}))
+    monkeypatch.setattr(os, "execv", lambda *arguments: sys.exit())
+
+    def serve(model, *words):
+        with pytest.raises(SystemExit):
+            cli("serve", model, "--port", free_port(), "--cache-dir", tmp_path, *words)
+        return os.environ.pop("LLAMA_API_KEY", None)
+
+    return serve
+
+
+def test_a_server_that_others_can_reach_gets_a_key(served, trained_run, monkeypatch, capsys):
+    assert served(trained_run) is None
+    monkeypatch.setattr("minimind_ds.cli.serve._is_loopback", lambda host, port: False)
+    key = served(trained_run, "--host", "0.0.0.0")
+    assert len(key) >= 32 and key in capsys.readouterr().out
+
+
+def test_a_runs_newer_model_takes_the_place_of_its_older_one_in_the_cache(served, trained_run, stage_files, tmp_path):
+    for model in (trained_run / "checkpoints/step-40", trained_run, stage_files / "chat"):
+        served(model)
+    assert len(list(tmp_path.glob("served/*.gguf"))) == 2

@@ -26,6 +26,7 @@ from helpers import (
     write_jsonl,
 )
 
+from minimind_ds.cli.main import COMMANDS
 from minimind_ds.runtime.launch_env import free_port
 
 RUN = {"steps": 100_000, "warmup_steps": 0, "tokens_per_step": 256, "micro_batch_size": 2}
@@ -44,6 +45,8 @@ def test_the_script_under_deepspeed_and_the_end_of_that_launcher(corpus, tmp_pat
     with started([*launcher, SCRIPT, "--deepspeed", *flags(corpus, out, **RUN)]) as outer:
         wait_for_step(out, 3, outer)
         descendants = psutil.Process(outer.pid).children(recursive=True)
+        sockets = [one for process in descendants for one in process.net_connections()]
+        assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
         outer.terminate()
         wait_for(lambda: all(map(has_ended, descendants)), seconds=25)
         assert_ran_as_one_rank_would(corpus, tmp_path, outer.output())
@@ -96,11 +99,11 @@ def test_the_slurm_script_requeues_only_a_paused_run(tmp_path, trained, requeued
     env = environment(SLURM_JOB_ID=7, SLURM_JOB_NODELIST="a", **path)
     result = run([ROOT / "launch/slurm.sbatch", "--out", "my run"], env=env, check=False)
     assert (result.returncode, "scontrol requeue 7" in result.stdout) == (code, requeued)
-    assert "[train][--out][my run]" in result.stdout
+    assert "[train][--out][my run]" in result.stdout and "[--kill-on-bad-exit=0]" in result.stdout
 
 
 def test_the_3090_recipe_stops_on_a_signal_and_ends_in_a_gguf(corpus, chats, tmp_path):
-    small = "--max-seq-len 64 --micro-batch-size 2 --no-compile --report-to none"
+    small = "--max-seq-len 96 --micro-batch-size 2 --no-compile --report-to none"
     command = [ROOT / "launch/rtx3090.sh", corpus, chats, tmp_path / "my model"]
     with started(command, environment(PRETRAIN_FLAGS=f"{small} --model tiny --steps 10000")) as script:
         wait_for_step(tmp_path / "my model/pretrain", 2, script)
@@ -136,6 +139,10 @@ ENTRYPOINT = ROOT / "docker/entrypoint.sh"
         (["--data", "a b; $(c)"], {}, "[minimind_ds][train][--data][a b; $(c)]"),
         (["check", "x.json"], {}, "minimind-ds [check][x.json]"),
         (["echo", "anything"], {}, "anything"),
+        *(([name, "x"], {}, f"[{name}]") for name in COMMANDS),
+        (["serve", "run"], {}, "minimind-ds [serve][--host][0.0.0.0][run]"),
+        (["train"], {"CUDA_VISIBLE_DEVICES": "GPU-1a2b"}, "minimind-ds [train]"),
+        (["train"], {"CUDA_VISIBLE_DEVICES": "MIG-1a,MIG-2b", "NUM_GPUS": 2}, "[--nproc-per-node][2][--module]"),
         (["train"], {"NNODES": 2, "NODE_RANK": 1, "MASTER_ADDR": "a"}, "[--no_ssh][--node_rank][1][--master_addr][a]"),
         (["train"], {"NNODES": 2, "NODE_RANK": 2, "MASTER_ADDR": "a"}, "NODE_RANK must be from 0 to 1"),
         (["train"], {"NNODES": 2}, "MASTER_ADDR must name"),
@@ -143,9 +150,11 @@ ENTRYPOINT = ROOT / "docker/entrypoint.sh"
 )
 def test_the_entrypoint_routes_its_arguments(tmp_path, arguments, variables, expected):
     path = fake_programs(
-        tmp_path, **dict.fromkeys(("deepspeed", "minimind-ds"), 'echo -n "${0##*/} "; printf "[%s]" "$@"')
+        tmp_path, **dict.fromkeys(("deepspeed", "torchrun", "minimind-ds"), 'echo -n "${0##*/} "; printf "[%s]" "$@"')
     )
-    result = run([ENTRYPOINT, *arguments], env=environment(NUM_GPUS=1, **path, **variables), cwd=tmp_path, check=False)
+    result = run(
+        [ENTRYPOINT, *arguments], env=environment(**{"NUM_GPUS": 1} | path | variables), cwd=tmp_path, check=False
+    )
     assert expected in result.stdout
     assert result.returncode == (2 if "must" in expected else 0)
 

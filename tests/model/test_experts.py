@@ -5,15 +5,15 @@ from typing import get_args
 
 import pytest
 import torch
-from helpers import VARIANTS, lively, metrics, on_ranks, same_weights, settings, train
+from helpers import VARIANTS, lively, metrics, on_ranks, same_weights, train
 from hypothesis import given
 from hypothesis import strategies as st
 from stages import stage_flags
 
+from minimind_ds.checks.check_worker import first_step_errors
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import Segment
 from minimind_ds.errors import InputError
-from minimind_ds.job.checkpoint import read_checkpoint
 from minimind_ds.model import grouped_matmul
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.feed_forward import STRAIGHT_THROUGH_SHARE
@@ -24,9 +24,9 @@ from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import Transformer, initial_weights
 from minimind_ds.objectives import balance
 from minimind_ds.objectives.next_token import NextToken
-from minimind_ds.tools.diagnosis import collapsed_experts
-from minimind_ds.tools.reference import first_step_errors
-from minimind_ds.tools.report import write_report
+from minimind_ds.report.diagnosis import collapsed_experts
+from minimind_ds.report.page import write_report
+from minimind_ds.runs.checkpoint import read_checkpoint
 
 SHARED = replace(PRESETS["tiny"], **VARIANTS["top 2 and shared"])
 
@@ -143,7 +143,7 @@ def test_every_objective_has_the_same_update_on_any_split(corpus, chats, stage_f
     on_ranks(3, on_other_layouts, corpus, stage_files, tmp_path)
     for name, options in runs(corpus, stage_files, tmp_path).items():
         train(out=tmp_path / name, **options, save_every=1)
-        assert first_step_errors(settings(out=tmp_path / name, **options)).gradient < 1e-5
+        assert first_step_errors(tmp_path / name).gradient < 1e-5
         others = list(tmp_path.glob(f"{name}-?"))
         assert others
         for other in others:

@@ -5,19 +5,16 @@ import runpy
 import pytest
 import torch
 import torch.nn.functional as F
-from helpers import ds_json, metrics, settings, train
+from helpers import ds_json, metrics, resolved, train
 from stages import stage_flags, tool_flags
 
 from minimind_ds.config.batch import IGNORE
-from minimind_ds.config.lint import load_checked
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.store.cache import Cache
-from minimind_ds.job.checkpoint import read_checkpoint
-from minimind_ds.job.spec import specify_run
 from minimind_ds.model import head
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.rewards import answer
+from minimind_ds.runs.checkpoint import read_checkpoint
 from minimind_ds.runtime.cluster import Cluster
 
 trl = pytest.importorskip("trl")
@@ -42,9 +39,8 @@ class SecondStep:
         self.out, self.base = folder / "run", flags["init_from"] / "model"
         train(out=self.out, **flags, **changes)
         self.first, self.second = (read_checkpoint(self.out / f"checkpoints/step-{step}") for step in (1, 2))
-        chosen = settings(out=self.out, **flags, **changes)
-        self.spec = specify_run(chosen, load_checked(config)[0], self.first, Cluster(), Cache(chosen))
-        self.step = self.spec.sampler.step(self.first.state.position, self.first.state.rows_per_step)
+        self.spec = resolved(out=self.out, **flags, **changes)
+        self.step = self.spec.sampler.step(self.first.state.position, self.spec.config.rows_per_step)
         self.tokenizer = AutoTokenizer.from_pretrained(self.base)
         self.tokenizer.pad_token = self.tokenizer.eos_token
         self.has_lora = "lora" in stage
@@ -69,14 +65,17 @@ class SecondStep:
     def equals(self, loss, unlogged=0):
         (loss + unlogged).backward()
         assert metrics(self.out, "loss")[1] == pytest.approx(loss.item(), rel=1e-5, abs=1e-6)
-        before, after, beta = self.first.tensors(), self.second.tensors(), self.second.state.recipe.beta1
+        before, after, recipe = self.first.tensors(), self.second.tensors(), self.second.state.config.recipe
         ours, theirs = [], []
         for name, parameter in self.model.named_parameters():
             if parameter.requires_grad:
-                moment = name.removeprefix("base_model.model.").replace(".default", "") + ".exp_avg"
+                saved = name.removeprefix("base_model.model.").replace(".default", "")
+                moment, beta = f"{saved}.exp_avg", recipe.beta1
+                if moment not in after:
+                    moment, beta = f"{saved}.momentum", recipe.momentum
                 ours.append(((after[moment] - beta * before[moment]) / (1 - beta)).flatten())
                 theirs.append(parameter.grad.flatten())
-        assert len(ours) == sum(name.endswith(".exp_avg") for name in after)
+        assert len(ours) == sum(name.endswith((".exp_avg", ".momentum")) for name in after)
         assert (torch.cat(ours) - torch.cat(theirs)).norm() < 1e-5 * torch.cat(theirs).norm()
 
 

@@ -5,40 +5,39 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import CLI, flags, metrics, on_ranks, saved_steps, settings, started, train, wait_for
+from helpers import CLI, built_once, flags, metrics, on_ranks, saved_steps, started, train, wait_for
 from stages import STAGES, stage_flags
 
 from minimind_ds import TrainSettings
-from minimind_ds.job.checkpoint import read_checkpoint
+from minimind_ds.checks.check_worker import first_step_errors
 from minimind_ds.model import head
+from minimind_ds.runs.checkpoint import read_checkpoint
+from minimind_ds.runs.merge import Invocation
 from minimind_ds.runtime.cluster import join
 from minimind_ds.runtime.signals import StopRequest
-from minimind_ds.tools.reference import first_step_errors
 from minimind_ds.train.run import Run
 
-# ZeRO stage, batching and micro-batch. With the run on one rank, each stage and mode meets two rank counts.
-LAYOUTS = {
-    1: [(3, "padded", 2), (1, "bucketed", 1)],
-    2: [(1, "padded", 2), (3, "packed", 1)],
-    3: [(2, "packed", 1), (3, "bucketed", 2)],
-}
+# ZeRO stage, batching and micro-batch, by the number of ranks. Beside `straight`, which is ZeRO-2 on one rank, every
+# stage of training meets each ZeRO stage, each batching and each rank count.
+LAYOUTS = {1: [(1, "bucketed", 1)], 2: [(3, "padded", 2)], 3: [(2, "packed", 1)]}
 STEPS = 8
 
 
 @pytest.fixture(scope="module")
 def straight(stage_files, tmp_path_factory):
     """Each stage, without a stop and on one rank."""
-    folder = tmp_path_factory.mktemp("straight")
-    for stage in STAGES:
-        train(
-            out=folder / stage, **stage_flags(stage, stage_files) | {"steps": STEPS, "stop_after": 2, "save_every": 1}
-        )
-    return folder
+
+    def build(folder):
+        for stage in STAGES:
+            options = {"steps": STEPS, "stop_after": 2, "save_every": 1}
+            train(out=folder / stage, **stage_flags(stage, stage_files) | options)
+
+    return built_once(tmp_path_factory, "straight", build)
 
 
 def moments(run):
     tensors = read_checkpoint(run / "checkpoints/step-2").tensors()
-    return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name.endswith(".exp_avg")])
+    return torch.cat([tensors[name].flatten() for name in sorted(tensors) if name.endswith((".exp_avg", ".momentum"))])
 
 
 def train_on_layouts(files, folder, ranks):
@@ -68,7 +67,7 @@ def test_the_gradient_is_the_same(stage_files, straight, tmp_path, ranks):
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_the_gradient_is_that_of_one_example_at_a_time(stage_files, straight, stage):
-    errors = first_step_errors(settings(out=straight / stage, **stage_flags(stage, stage_files)))
+    errors = first_step_errors(straight / stage)
     assert max(errors.gradient, errors.norm, errors.loss) < 1e-5
 
 
@@ -77,7 +76,9 @@ def resume_all(folder):
     for run in (Path(folder) / stage for stage in STAGES):
         layout = {"deepspeed_config": "zero3.json", "batching": "padded"}
         with StopRequest(None) as stop, join(stop) as cluster:
-            Run(TrainSettings(out=run, stop_after=saved_steps(run)[-1] + 2, **layout), cluster, stop).execute()
+            Run(
+                Invocation.of(TrainSettings(out=run, stop_after=saved_steps(run)[-1] + 2, **layout)), cluster, stop
+            ).execute()
 
 
 def test_a_killed_run_resumes_on_another_layout(stage_files, tmp_path):

@@ -1,14 +1,14 @@
 """How flags and data choose the objective, and what is refused."""
 
 import pytest
-from helpers import conversations, metrics, pairs, sentences, train, write_jsonl
+from helpers import conversations, metrics, pairs, resolved, sentences, train, write_jsonl
 from stages import STAGES, stage_flags
 
 from minimind_ds.data.tokenize.tokenizer import load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.objectives.preference import Preference
+from minimind_ds.report.diagnosis import diagnose
 from minimind_ds.run_files import as_columns, read_run
-from minimind_ds.tools.diagnosis import diagnose
 
 
 @pytest.mark.parametrize(
@@ -24,7 +24,7 @@ from minimind_ds.tools.diagnosis import diagnose
         ("grpo", {"steps": None, "tokens": 1000}, "give --steps or --epochs"),
         ("grpo", {"reward": "anwser"}, "not anwser.*answer"),
         ("grpo", {"reward": "gone.py:score"}, "there is no file .*gone.py"),
-        ("grpo", {"max_new_tokens": 96}, "every prompt in .* is over the 1 tokens"),
+        ("grpo", {"max_new_tokens": 96}, "would lose 100% of the prompts. Give --max-seq-len 192"),
     ],
 )
 def test_refusals_leave_nothing(stage_files, tmp_path, stage, changes, message):
@@ -52,11 +52,11 @@ def test_a_teacher_with_another_tokenizer_is_refused_by_name(stage_files, tmp_pa
 
 
 def test_a_new_student_gets_the_teachers_tokenizer_and_keeps_its_teacher(stage_files, chats, tmp_path):
-    train(chats, tmp_path, teacher=stage_files / "chat", steps=2, max_seq_len=96)
+    train(chats, tmp_path, teacher=stage_files / "chat", steps=2, max_seq_len=None)
     assert load_tokenizer(tmp_path / "model").fingerprint == load_tokenizer(stage_files / "chat/model").fingerprint
-    for teacher, message in ((None, "objective was distillation"), (stage_files / "pretrained", "teacher was")):
-        with pytest.raises(InputError, match=message):
-            train(chats, tmp_path, teacher=teacher, steps=3, max_seq_len=96)
+    assert resolved(chats, tmp_path, max_seq_len=None).config.objective == "distillation"
+    with pytest.raises(InputError, match="teacher was"):
+        resolved(chats, tmp_path, teacher=stage_files / "pretrained", max_seq_len=None)
 
 
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])

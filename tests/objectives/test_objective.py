@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from helpers import metrics, on_ranks, settings, train
+from helpers import metrics, on_ranks, train
 
+from minimind_ds.checks import check_worker
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.objectives.objective import Objective
-from minimind_ds.tools import reference
 
 OPTIONS = {"steps": 2, "save_every": 1, "tokens_per_step": 256}
 
@@ -34,7 +34,7 @@ class QuietStates(Objective):
 
 def train_quietly(corpus, out, **changes):
     train(corpus, out, QuietStates(), **OPTIONS, **changes)
-    return reference.first_step_errors(settings(corpus, out), QuietStates())
+    return check_worker.first_step_errors(Path(out), QuietStates())
 
 
 def other_layouts(corpus, folder):

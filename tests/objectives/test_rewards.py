@@ -3,9 +3,9 @@ from helpers import metrics, on_ranks, saved_steps, train, write_jsonl
 from stages import stage_flags
 
 from minimind_ds.errors import InputError, RunError
+from minimind_ds.report.page import write_report
 from minimind_ds.rewards.built_in import named
 from minimind_ds.run_files import read_lines
-from minimind_ds.tools.report import write_report
 
 
 @pytest.mark.parametrize(
@@ -91,15 +91,17 @@ def test_a_failure_on_one_rank_stops_all(stage_files, tmp_path):
     assert saved_steps(tmp_path / "run") == [1]
 
 
-def test_equal_rewards_warn_once_and_the_report_shows_replies(stage_files, tmp_path):
-    options = {"reward": "length:0-9999", "kl_weight": None, "steps": 20, "tokens_per_step": 96, "max_new_tokens": 2}
-    train(out=tmp_path, **stage_flags("grpo", stage_files) | options)
+def test_equal_rewards_warn_once_and_fail_the_run(stage_files, tmp_path):
+    options = {"reward": "think", "kl_weight": None, "steps": 20, "tokens_per_step": 96, "max_new_tokens": 2}
+    with pytest.raises(RunError, match="no step of the run taught the model anything"):
+        train(out=tmp_path, **stage_flags("grpo", stage_files) | options, log_samples=True)
+    assert not (tmp_path / "model").exists()
     assert sum("no group's rewards differ" in event["message"] for event in read_lines(tmp_path / "events.jsonl")) == 1
     assert set(metrics(tmp_path, "grad_norm")) == {0}
     assert not (tmp_path / "base").exists()
     [run] = write_report([tmp_path], tmp_path / "report.html")
     assert [name for name, _ in run.troubles if "data" not in name] == [
-        "More to gain",
+        "Failed",
         "Reward not rising",
         "Little left to learn from",
     ]
@@ -133,5 +135,5 @@ def test_weights_and_each_rewards_own_curve(stage_files, tmp_path):
         assert step["reward"] == pytest.approx(0.5 * step["reward/odd"] - 2 * step["reward/length:3-9"])
     write_report([tmp_path], tmp_path / "report.html")
     assert "<figcaption>reward of odd" in (tmp_path / "report.html").read_text()
-    with pytest.raises(ValueError, match="--reward has 1 entries and --reward-weights 2"):
+    with pytest.raises(InputError, match="--reward has 1 entries and --reward-weights 2"):
         train(out=tmp_path / "other", **options, reward_weights=[1, 1])

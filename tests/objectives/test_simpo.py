@@ -10,9 +10,9 @@ from helpers import ROOT, environment, metrics, on_ranks, run, same_weights, set
 from stages import stage_flags
 
 from minimind_ds import run_training
+from minimind_ds.checks.check_worker import first_step_errors
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.run_files import read_run
-from minimind_ds.tools.reference import first_step_errors
 
 EXAMPLE = ROOT / "examples/simpo.py"
 SimPO = runpy.run_path(str(EXAMPLE))["SimPO"]
@@ -30,7 +30,7 @@ def on_other_layouts(files, folder):
 
 def test_the_same_update_on_any_layout(stage_files, tmp_path):
     train(out=tmp_path / "one", objective=SimPO(), **options(stage_files), stop_after=1)
-    assert first_step_errors(settings(out=tmp_path / "one", **options(stage_files)), SimPO()).gradient < 1e-5
+    assert first_step_errors(tmp_path / "one", SimPO()).gradient < 1e-5
     train(out=tmp_path / "one", objective=SimPO(), **options(stage_files))
     on_ranks(2, on_other_layouts, stage_files, tmp_path)
     for zero in "123":

@@ -31,7 +31,7 @@ def test_they_give_what_the_plain_one_gives(rewarded, tmp_path, monkeypatch):
 
 def test_a_reply_without_a_score_is_left_out_of_its_group(rewarded, tmp_path):
     assert advantages([None, 1.0, 3.0]) == pytest.approx([0, -(0.5**0.5), 0.5**0.5], abs=1e-3)
-    train(out=tmp_path, **rewarded("abstains"))
+    train(out=tmp_path, **rewarded("abstains") | {"stop_after": 1})
     first = metrics(tmp_path)[0]
     assert (first["reward"], first["grad_norm"], first["unscored_share"]) == (-1, 0, pytest.approx(1 / 3))
 

@@ -23,7 +23,7 @@ from helpers import (
 
 from minimind_ds.runtime.heartbeat import PATIENCE_VARIABLE
 from minimind_ds.runtime.signals import STOP_SIGNALS, StopRequest
-from minimind_ds.train import evaluation
+from minimind_ds.train import evaluator
 
 ENDLESS = {"steps": 100_000, "schedule": "constant", "warmup_steps": 0, "tokens_per_step": 256, "micro_batch_size": 2}
 
@@ -87,14 +87,14 @@ def test_the_time_limit_pauses(corpus, tmp_path):
 
 
 def test_a_stop_during_the_final_evaluation_leaves_it_for_the_resume(corpus, tmp_path, monkeypatch):
-    evaluate = evaluation.evaluate
+    evaluate = evaluator.evaluate
 
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGUSR1)
         return evaluate(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(evaluation, "evaluate", interrupted)
+        patch.setattr(evaluator, "evaluate", interrupted)
         assert train(corpus, tmp_path, steps=2).status == "paused"
     assert train(corpus, tmp_path, steps=2).status == "finished"
     assert ["valid_loss" in record for record in metrics(tmp_path)] == [False, True]

@@ -5,18 +5,18 @@ from dataclasses import replace
 
 import pytest
 import torch
-from helpers import ds_json, metrics, settings, train
+from helpers import ds_json, metrics, train
 from reference import CLIPPING, ERRORS, follows_plain_pytorch
 from stages import STAGES, stage_flags
 
-from minimind_ds.commands.main import dispatch
+from minimind_ds.checks.check import TOLERANCE
+from minimind_ds.checks.check_worker import first_step_errors
+from minimind_ds.cli.main import dispatch
 from minimind_ds.model import attention
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.runtime.device import DTYPES
-from minimind_ds.tools.check import TOLERANCE
-from minimind_ds.tools.reference import first_step_errors
 from minimind_ds.train.guards.path_check import PathCheck
 
 pytestmark = pytest.mark.gpu
@@ -48,7 +48,7 @@ def test_several_steps_follow_plain_pytorch(corpus, tmp_path, capsys, optimizer,
 def test_the_gradient_is_plain_pytorchs(corpus, tmp_path, precision, compiled):
     train(corpus, tmp_path, steps=1, precision=precision, compile=compiled, **REAL_SIZES)
     assert json.loads((tmp_path / "run.json").read_text())["settings"]["compile"] == compiled
-    assert first_step_errors(settings(corpus, tmp_path, **REAL_SIZES)).gradient < TOLERANCE[precision]
+    assert first_step_errors(tmp_path).gradient < TOLERANCE[precision]
 
 
 def test_a_resume_follows_the_unbroken_run(corpus, tmp_path):
@@ -74,12 +74,12 @@ def test_running_out_of_gpu_memory_shrinks_the_micro_batch(corpus, tmp_path, cap
 def test_each_stages_gradient_is_plain_pytorchs(stage_files, tmp_path, stage):
     options = stage_flags(stage, stage_files) | {"steps": 1}
     train(out=tmp_path, **options)
-    assert first_step_errors(settings(out=tmp_path, **options)).gradient < 1e-4
+    assert first_step_errors(tmp_path).gradient < 1e-4
 
 
 def test_the_experts_blocks_give_the_cpus_gradient(corpus, tmp_path):
     train(corpus, tmp_path, model="tiny-moe", steps=1)
-    assert first_step_errors(settings(corpus, tmp_path, model="tiny-moe")).gradient < 1e-4
+    assert first_step_errors(tmp_path).gradient < 1e-4
 
 
 def test_decoding_with_a_graph_gives_the_cpus_replies(stage_files, tmp_path, cli, monkeypatch, capsys):

@@ -9,6 +9,7 @@ from helpers import CLI, environment, flags, metrics, run, sentences, train, wri
 
 from minimind_ds.data.sample.sampler import Sampler
 from minimind_ds.errors import InputError
+from minimind_ds.model.folder import open_model
 from minimind_ds.train.logs import trackers
 
 
@@ -47,9 +48,9 @@ def test_fine_tuning_lowers_the_held_out_loss_and_chats(trained_run, chats, tmp_
         micro_batch_size=2,
     )
     assert sum(metrics(tmp_path, "tokens")) == 3 * before["tokens"]
-    assert metrics(tmp_path)[-1]["valid_loss"] < 0.8 * before["loss"]
+    assert cli("eval", tmp_path, "--data", chats, "--json")["loss"] < 0.8 * before["loss"]
     monkeypatch.setattr(sys, "stdin", io.StringIO("the model\n模型\n/clear\nthe model\n"))
-    replies = cli("generate", tmp_path, "--chat", "--temperature", 0, "--max-new-tokens", 20).splitlines()
+    replies = cli("generate", tmp_path, "--temperature", 0, "--max-new-tokens", 20).splitlines()
     assert len(replies) == 3
     assert replies[0] == replies[2]
 
@@ -95,10 +96,20 @@ def test_a_failure_while_prefetching_ends_the_run(corpus, tmp_path, monkeypatch)
     assert json.loads((tmp_path / "run.json").read_text())["status"] == "failed"
 
 
+def test_the_share_of_flops_counts_the_prompts_too(stage_files, tmp_path, monkeypatch):
+    monkeypatch.setattr("minimind_ds.train.assembly.Assembly._peak_flops", lambda self: 1.0)
+    options = {"init_from": stage_files / "chat", "model": None, "max_seq_len": 96, "tokens_per_step": 384}
+    train(stage_files / "chats.jsonl", tmp_path, steps=1, **options)
+    (step,) = metrics(tmp_path)
+    a_token = open_model(tmp_path).shape.flops_per_token(step["context"])
+    computed = step["flops_share"] / a_token * step["tokens"] / step["tokens_per_second"]
+    assert computed == pytest.approx(384 * step["fill"]) and computed > 1.5 * step["tokens"]
+
+
 def test_tensorboard_continues_one_curve(corpus, tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-    train(corpus, tmp_path, steps=5, stop_after=3, save_every=2, report_to=["tensorboard"])
+    train(corpus, tmp_path, steps=5, stop_after=3, save_every=2, report_to=["tensorboard"], log_samples=True)
     (tmp_path / "checkpoints/step-3/state.json").unlink()  # as if killed after step 3
     train(corpus, tmp_path, steps=5, report_to=["tensorboard"])
     board = EventAccumulator(str(tmp_path / "tensorboard")).Reload()
@@ -138,7 +149,7 @@ def test_a_trackers_failure_never_stops_training(corpus, tmp_path, monkeypatch, 
 
 def test_a_sample_that_fails_never_ends_a_run(corpus, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(torch, "searchsorted", lambda *arguments, **options: 1 / 0)
-    assert train(corpus, tmp_path, steps=1).status == "finished"
+    assert train(corpus, tmp_path, steps=1, log_samples=True).status == "finished"
     assert "no sample at step 1 (ZeroDivisionError" in capsys.readouterr().err
 
 

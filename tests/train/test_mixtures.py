@@ -3,10 +3,10 @@ import re
 from pathlib import Path
 
 import pytest
-from helpers import metrics, on_ranks, same_weights, sentences, settings, train, write_jsonl
+from helpers import metrics, on_ranks, same_weights, sentences, train, write_jsonl
 
+from minimind_ds.checks.check_worker import first_step_errors
 from minimind_ds.errors import InputError
-from minimind_ds.tools.reference import first_step_errors
 
 MIX = {"data_weights": [3, 1], "steps": 4, "tokens_per_step": 512, "max_seq_len": 64}
 
@@ -21,7 +21,7 @@ def unbroken(corpus, chats, tmp_path_factory):
 def two_steps(data, out):
     options = {"deepspeed_config": "zero3.json", "batching": "bucketed", "micro_batch_size": 1}
     train(data, Path(out), **MIX, **options, stop_after=2, save_every=1)
-    assert first_step_errors(settings(data, out, **MIX)).gradient < 1e-5
+    assert first_step_errors(Path(out)).gradient < 1e-5
 
 
 def test_text_and_conversations_give_the_same_update_on_any_layout_and_resume(corpus, chats, unbroken, tmp_path):
@@ -51,7 +51,7 @@ def test_an_epoch_is_all_the_sources_targets_and_the_run_says_how_often_each_is_
     (large_passes, large), (small_passes, few) = [(float(a), int(b.replace(",", ""))) for a, b in lines]
     assert 0 <= sum(metrics(tmp_path / "run", "tokens")) - (large + few) < 1024
     assert [large_passes * large, small_passes * few] == pytest.approx([(large + few) / 2] * 2, rel=0.01)
-    assert "small.jsonl is seen" in screen.err and "--valid is the training data" in screen.err
+    assert "small.jsonl is seen" in screen.err and "all of --valid is in the training data" in screen.err
 
 
 def test_a_source_is_cached_by_itself(corpus, chats, unbroken, tmp_path, capsys):

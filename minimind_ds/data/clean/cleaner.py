@@ -38,6 +38,18 @@ def _sizes(folder: Path) -> dict[str, int]:
     return {str(path.relative_to(folder)): path.stat().st_size for path in paths}
 
 
+def _require_unedited(out: Path, earlier: dict[str, Any]) -> None:
+    """A file that is gone may be written again. One that was edited holds somebody's work."""
+    digests = earlier.get("sha256", {})
+    for name, size in _sizes(out).items():
+        has_other_content = name in digests and files.file_digest(out / name) != digests[name]
+        if has_other_content or size != earlier.get("files", {}).get(name):
+            raise InputError(
+                f"{out / name} was changed after `clean` wrote it, and is left as it is. Choose another --out, or "
+                "delete that file to have it written again."
+            )
+
+
 def clean(
     names: list[str],
     out: Path,
@@ -49,7 +61,7 @@ def clean(
     workers: int,
     warn: Callable[[str], None],
 ) -> dict[str, Any]:
-    """Returns the summary. A folder that holds this very result is left as it is, and any other of ours is replaced."""
+    """Returns the summary. A folder that holds this very result stays, and another of ours is replaced if unedited."""
     reader = RecordReader(names, settings)
     # A test set is read as it stands, whatever the flags say of the corpus's fields.
     plainly = ReadSettings(encoding=settings.encoding, skip_bad=settings.skip_bad, text_split=settings.text_split)
@@ -65,6 +77,7 @@ def clean(
         if (out / CLEANED).is_file():
             earlier = files.read_json(out / CLEANED)
             files.require_format(earlier, FORMAT_VERSION, out / CLEANED)
+            _require_unedited(out, earlier)
             if (earlier.get("key"), earlier.get("files")) == (key, _sizes(out)):
                 return dict(earlier["summary"])
         test_sets = TestSets(tests.raw_records()) if against else None
@@ -87,8 +100,9 @@ def clean(
                 folder
             )
             shutil.rmtree(verdicts.folder)
+            sizes = _sizes(folder)
+            written = {"files": sizes, "sha256": {name: files.file_digest(folder / name) for name in sizes}}
             files.write_json(
-                folder / CLEANED,
-                {"format_version": FORMAT_VERSION, "key": key, "files": _sizes(folder), "summary": summary},
+                folder / CLEANED, {"format_version": FORMAT_VERSION, "key": key, **written, "summary": summary}
             )
     return summary

@@ -10,7 +10,7 @@ import numpy as np
 
 from minimind_ds.data.clean.words import Hashes, folded, hashed, longer_runs, runs_of, words_of
 from minimind_ds.data.read.formats import wrapped_list
-from minimind_ds.data.read.questions import CHAT_FIELDS, QUESTION_FIELDS
+from minimind_ds.data.read.messages import CHAT_FIELDS, QUESTION_FIELDS
 
 RUN_WORDS = 12
 MIN_RUN_WORDS = 6  # a question that is shorter than a run is looked for whole, down to this length

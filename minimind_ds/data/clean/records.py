@@ -41,10 +41,7 @@ class RecordReader(Corpus):
                     for place, reading in self._readings(self._place(file, line), value):
                         yield from self._bad_records(file)
                         self.tally.styles[reading.style] += 1
-                        if (
-                            isinstance(reading.document, str)
-                            and len(split_at_markers(reading.document, True) or "") > 1
-                        ):
+                        if isinstance(reading.document, str) and len(split_at_markers(reading.document) or "") > 1:
                             self.tally.count("marked", place)
                         yield Record(file, place, self._as_object(self._value), reading.document)
                     yield from self._bad_records(file)

@@ -127,6 +127,7 @@ def _examined(
         yield from ((unusable, examiner.features(documents)) for unusable, documents in lots)
         return
     under_way: deque[tuple[list[str | None], Future[Features]]] = deque()
+    os.environ["PYTHONSAFEPATH"] = "1"  # else a spawned process would import a stray module from the current folder
     # Spawned, since a fork would keep the lock on the output folder after a kill.
     with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _start_worker, (examiner,)) as pool:
         for unusable, documents in lots:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
@@ -14,14 +15,15 @@ from tqdm import tqdm
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
 from minimind_ds.data.read import formats, plain_text, records, sources, transcripts
-from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord
+from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord, texts_of
 from minimind_ds.data.read.formats import BadRecord, WrapperField
 from minimind_ds.data.read.records import Reading, WrongFields
-from minimind_ds.data.read.tally import Tally, name_some
+from minimind_ds.data.read.tally import Tally, is_garbled, name_some
 from minimind_ds.errors import InputError
+from minimind_ds.privacy import shut_out
 
-# Raise this whenever the same files would give other tokens. A run keeps the version that it began with.
-READER_VERSION = 3
+# Raise this whenever the same files would give other tokens. It is part of the cache's keys.
+READER_VERSION = 4
 EARLY_VERDICT_RECORDS = 1000
 Documents = Iterator[tuple[str, Document]]  # each with the words that say where it stands
 
@@ -29,43 +31,31 @@ Documents = Iterator[tuple[str, Document]]  # each with the words that say where
 class Corpus:
     """The files that `names` stand for. Its tally is that of the last pass through `documents`."""
 
-    # `data/legacy` sets these otherwise, for the runs of earlier releases.
-    known_columns: Sequence[str] = records.KNOWN_FIELDS
-    keeps_nulls = False
-    unwraps_json = True
-    knows_end_of_text = True
-
     def __init__(
         self,
         names: Sequence[str],
         settings: ReadSettings,
         on_progress: Callable[[], None] = lambda: None,
-        reader_version: int = READER_VERSION,
         as_prompts: bool = False,
         table_columns: Sequence[str] = (),
     ) -> None:
         self._table_columns = list(table_columns)
         self._as_prompts = as_prompts
-        self.reader_version = reader_version
-        self._listing = self.list_files(names)
+        self._listing = sources.expand(names)
         self.files = self._listing.files
         self.settings = settings.reading()
         self.on_progress = on_progress
         self.kind: Kind | None = None
         self.tally = Tally()
 
-    @staticmethod
-    def list_files(names: Sequence[str]) -> sources.Listing:
-        """What the names stand for."""
-        return sources.expand(names)
-
     def identity(self) -> object:
         """Changes whenever reading again could give other documents."""
-        return self._file_stamps(), self.settings.model_dump(), self.reader_version
+        return self.stamps(), self.settings.model_dump()
 
-    def _file_stamps(self) -> list[list[Any]]:
+    def stamps(self) -> object:
+        """Changes with the files, with who may read them, and with this reader."""
         stats = [(file.resolve(), file.stat()) for file in self.files]
-        return [[str(path), stat.st_size, stat.st_mtime_ns] for path, stat in stats]
+        return [[str(path), stat.st_size, stat.st_mtime_ns, shut_out(path)] for path, stat in stats], READER_VERSION
 
     def file_account(self) -> Tally:
         """Of the files alone. It is made anew each time, since files that are not read are no part of `identity`."""
@@ -159,7 +149,7 @@ class Corpus:
             yield place, reading
 
     def _interpret(self, value: Any) -> Reading:
-        if self.reader_version >= 3 and not self.settings.named_fields:
+        if not self.settings.named_fields:
             value = transcripts.with_turns(value)
         return (records.interpret_as_prompt if self._as_prompts else records.interpret)(value, self.settings)
 
@@ -167,6 +157,10 @@ class Corpus:
         """Count the record, and return its documents."""
         document = reading.document
         if document is not None:
+            # A file in UTF-8 can decode as GBK or cp1252 without an error.
+            if self.settings.encoding not in (None, "utf-8-sig") and is_garbled(texts_of(document)):
+                self.reject(place, BadRecord(f"the text looks garbled. {formats.ONE_ENCODING}"))
+                return []
             kind = KIND_OF[type(document)]
             if self.kind not in (None, kind):
                 earlier = next(iter(self.tally.styles))
@@ -181,7 +175,7 @@ class Corpus:
         if isinstance(document, PromptRecord):
             return [replace(document, place=place)]
         if isinstance(document, str) and self.settings.split_markers:
-            parts = plain_text.split_at_markers(document, also_end_of_text=self.knows_end_of_text)
+            parts = plain_text.split_at_markers(document)
             if parts is not None:
                 self.tally.count("marked", place)
                 return parts
@@ -191,10 +185,12 @@ class Corpus:
         head, done_before, suffix = sources.read_head(file), bar.n, sources.data_suffix(file)
         with sources.open_bytes(file) as (stream, bytes_read):
             if head.startswith((b"PAR1", b"ARROW1")) or suffix in sources.COLUMNAR_SUFFIXES:
-                values = formats.read_columnar(stream, head, file, keep_nulls=self.keeps_nulls)
+                values = formats.read_columnar(stream, head, file)
             else:
-                encoding = sources.encoding_of(file, head, self.settings.encoding)
+                encoding = self.settings.encoding or json.detect_encoding(head)
                 opening = re.sub("\r\n?", "\n", head.decode(encoding, "replace"))
+                if opening.count("\0") > len(opening) // 10:
+                    raise InputError(f"{file} is binary, or UTF-16. For the latter pass --encoding utf-16-le.")
                 values = self._parse(file, sources.as_text(stream, encoding), opening)
             for count, value in enumerate(values):
                 if count % 256 == 0:
@@ -209,10 +205,10 @@ class Corpus:
             return
         if suffix in (".csv", ".tsv"):
             named = [name.strip().lower() for name in settings.named_fields] or self._table_columns
-            yield from formats.read_table(text, head, named or self.known_columns, file, records.advice_for)
+            yield from formats.read_table(text, head, named or records.KNOWN_FIELDS, file, records.advice_for)
         elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head):
-            yield from formats.read_json(text, head, file, may_unwrap=self.unwraps_json)
-        elif settings.split_markers and self.knows_end_of_text and plain_text.has_marker_lines(head):
+            yield from formats.read_json(text, head, file)
+        elif settings.split_markers and plain_text.has_marker_lines(head):
             # The file says itself where its documents end, so lines do not.
             split = "paragraph" if settings.text_split == "paragraph" else "file"
             yield from formats.read_text(text, split, last_line=plain_text.END_OF_TEXT)

@@ -18,7 +18,11 @@ MAX_TITLE_LINES = 20
 READ_CHARACTERS = 1 << 18
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters; split it"
 TOO_DEEP = f"the record is nested over the limit of {MAX_NESTING} levels"
-NOT_UNICODE = "the text is not valid Unicode. If the file is in GBK or another encoding, pass --encoding gbk"
+ONE_ENCODING = "--encoding applies to every file, so convert files that differ to UTF-8"
+NOT_UNICODE = (
+    "the text is not valid Unicode. For a file from Excel, pass --encoding gbk if it is Chinese, and --encoding cp1252 "
+    f"if it is Western. {ONE_ENCODING}"
+)
 NO_SEPARATOR = "\x1f"
 
 Values = Generator[tuple[int, Any], None, None]
@@ -114,10 +118,10 @@ def _invalid_json(error: ValueError) -> BadRecord:
     return BadRecord(f"not valid JSON ({getattr(error, 'msg', error)}); the record may be cut off")
 
 
-def read_json(stream: TextIO, head: str, path: Path, may_unwrap: bool) -> Values:
+def read_json(stream: TextIO, head: str, path: Path) -> Values:
     """JSON Lines, one array, or pretty-printed objects one after another."""
     # A wrapper that ends within the head is read as one value, and unwrapped only if it proves to be no record.
-    if may_unwrap and (opening := _WRAPPER_OPENING.match(head)) and not _first_value_ends_in(head):
+    if (opening := _WRAPPER_OPENING.match(head)) and not _first_value_ends_in(head):
         return _JsonStream(stream, True, path).unwrapped(opening)
     lines = [line.strip() for line in head.split("\n") if line.strip()]
     is_array = bool(lines) and lines[0].startswith("[")
@@ -285,7 +289,7 @@ def _find_header(
     )
 
 
-def read_columnar(stream: IO[bytes], head: bytes, path: Path, keep_nulls: bool) -> Values:
+def read_columnar(stream: IO[bytes], head: bytes, path: Path) -> Values:
     """Parquet or Arrow, one record a row."""
     try:
         import pyarrow
@@ -303,7 +307,7 @@ def read_columnar(stream: IO[bytes], head: bytes, path: Path, keep_nulls: bool) 
         else:
             batches = pyarrow.ipc.open_stream(stream)  # what Hugging Face `datasets` saves
         for number, row in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield number, row if keep_nulls else {name: _without_nulls(value) for name, value in row.items()}
+            yield number, {name: _without_nulls(value) for name, value in row.items()}
     except (pyarrow.ArrowException, OSError) as error:
         kind = "Parquet" if is_parquet else "Arrow"
         raise InputError(f"{path} is not a whole {kind} file ({error}). Download or copy it again.") from None

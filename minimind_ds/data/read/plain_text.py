@@ -12,7 +12,7 @@ SENTENCE_END = re.compile(r"[.!?:;。！？：；…][\"'”’)）」』]*$")
 MAX_WRAP_WIDTH = 120
 
 
-def split_at_markers(text: str, also_end_of_text: bool) -> list[str] | None:
+def split_at_markers(text: str) -> list[str] | None:
     """The documents of a marked row, or None when markers do not frame the text and so are part of it."""
     row = text.strip()
     for opener, closer in MARKERS:
@@ -20,7 +20,7 @@ def split_at_markers(text: str, also_end_of_text: bool) -> list[str] | None:
         if row.endswith(closer) and (row.startswith(opener) or closer == "<|im_end|>"):
             parts = (part.strip().removeprefix(opener).strip() for part in row.split(closer))
             return [part for part in parts if part]
-    if also_end_of_text and END_OF_TEXT in row and (row.endswith(END_OF_TEXT) or has_marker_lines(row)):
+    if END_OF_TEXT in row and (row.endswith(END_OF_TEXT) or has_marker_lines(row)):
         return [part.strip() for part in row.split(END_OF_TEXT) if part.strip()]
     return None
 

@@ -11,8 +11,7 @@ from dataclasses import replace
 from minimind_ds.data.read.documents import Conversation, Pair
 from minimind_ds.data.read.fields import Fields, as_words
 from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.read.messages import ConversationBuilder, holds_turns
-from minimind_ds.data.read.questions import add_context
+from minimind_ds.data.read.messages import ConversationBuilder, add_context, holds_turns
 
 SIDE_FIELDS = (
     ("chosen", "rejected"),

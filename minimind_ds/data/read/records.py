@@ -14,9 +14,17 @@ from minimind_ds.config.settings import ReadSettings
 from minimind_ds.data.read.documents import Conversation, Document, PromptRecord
 from minimind_ds.data.read.fields import Fields, as_lines, as_text, as_words
 from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.read.messages import REASONING_FIELDS, ConversationBuilder, holds_turns
+from minimind_ds.data.read.messages import (
+    CHAT_FIELDS,
+    QUESTION_FIELDS,
+    REASONING_FIELDS,
+    ConversationBuilder,
+    add_context,
+    add_history,
+    holds_turns,
+    question_of,
+)
 from minimind_ds.data.read.preferences import doubts_about, read_pair, side_fields
-from minimind_ds.data.read.questions import CHAT_FIELDS, QUESTION_FIELDS, add_context, add_history, question_of
 
 TEXT_FIELDS = ("text", "content")
 ANSWER_FIELDS = ("output", "response", "completion", "solution", "answer", "target", "targets", "assistant")
@@ -199,7 +207,8 @@ def interpret(value: Any, settings: ReadSettings) -> Reading:
             raise WrongFields(f"this is no style of record that we know; {_listing(record)}. {template_advice(record)}")
         reading = style.read(record)
         if record.has("prompt_index") and "source" in record.names:
-            reading.doubts += ["cut_off"] * bool(record.take("cut"))
+            if record.take("cut"):  # trained on, it would teach the model to stop in mid-sentence
+                reading = Reading(reading.style, None, dropped_as="cut_off")
             for name in GENERATED_FIELDS:
                 record.take(name)
     reading.unread = list(record.unread())

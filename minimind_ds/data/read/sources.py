@@ -26,13 +26,6 @@ COMPANIONS = re.compile(r"(readme|license|licence)(\..*)?|dataset_infos?\.json",
 ARROW_COMPANIONS = re.compile(r"state\.json|dataset_dict\.json|cache-.*\.arrow")
 KEPT, REMOVED, CLEANED = "kept", "removed.jsonl", "clean.json"  # in a folder that `clean` wrote
 UNKNOWN_ENDING = "have no known ending, and were passed over"
-BOMS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 NOT_DATA = (
     (rb"version https://git-lfs", "is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file."),
     (rb"(?i)\s*<(!doctype html|html)", "is a web page, probably a failed download. Download the raw file again."),
@@ -59,7 +52,7 @@ class Listing:
         self.passed_over.setdefault(why, []).append(file)
 
 
-def expand(names: Sequence[str], unknown_suffixes: Sequence[str] = ()) -> Listing:
+def expand(names: Sequence[str]) -> Listing:
     """The files that files, folders and globs stand for, each once."""
     listing = Listing()
     seen: set[Path] = set()
@@ -71,7 +64,7 @@ def expand(names: Sequence[str], unknown_suffixes: Sequence[str] = ()) -> Listin
         for match in matches:
             if not match.is_dir() and not match.is_file():
                 raise InputError(f"{match} is a pipe or a device. Data is read more than once, so save it to a file.")
-            for file in _data_files(match, listing, unknown_suffixes) if match.is_dir() else [match]:
+            for file in _data_files(match, listing) if match.is_dir() else [match]:
                 if file.resolve() in seen:
                     listing.pass_over(file, "were named twice, and are read once")
                 else:
@@ -80,11 +73,11 @@ def expand(names: Sequence[str], unknown_suffixes: Sequence[str] = ()) -> Listin
     return listing
 
 
-def _data_files(folder: Path, listing: Listing, unknown_suffixes: Sequence[str]) -> list[Path]:
+def _data_files(folder: Path, listing: Listing) -> list[Path]:
     found = [file for file in sorted(folder.rglob("*")) if file.is_file()]
     # A run or a store may lie inside the data folder, and its JSON files are no data.
     ours = {file.parent for file in found if file.name in ("run.json", "store.json") and file.parent != folder}
-    has_arrow = ".arrow" not in unknown_suffixes and any(file.suffix == ".arrow" for file in found)
+    has_arrow = any(file.suffix == ".arrow" for file in found)
     files = []
     for file in found:
         is_hidden = any(part.startswith(".") for part in file.relative_to(folder).parts)
@@ -94,7 +87,7 @@ def _data_files(folder: Path, listing: Listing, unknown_suffixes: Sequence[str])
             listing.pass_over(file, "say what `clean` removed, and were passed over")
         elif COMPANIONS.fullmatch(file.name) or (has_arrow and ARROW_COMPANIONS.fullmatch(file.name)):
             listing.pass_over(file, "describe the data, and were passed over")
-        elif data_suffix(file) not in DATA_SUFFIXES or file.suffix.lower() in unknown_suffixes:
+        elif data_suffix(file) not in DATA_SUFFIXES:
             listing.pass_over(file, UNKNOWN_ENDING)
         else:
             files.append(file)
@@ -134,20 +127,6 @@ def read_head(path: Path) -> bytes:
         if re.match(pattern, head.removeprefix(codecs.BOM_UTF8)):
             raise InputError(f"{path} {problem}")
     return head
-
-
-def encoding_of(path: Path, head: bytes, other_encoding: str | None) -> str:
-    """By the BOM; else UTF-8, or `other_encoding` if that is given and the file is not UTF-8."""
-    for mark, encoding in BOMS:
-        if head.startswith(mark):
-            return encoding
-    if other_encoding is None:
-        if head.count(0) > len(head) // 10:
-            raise InputError(f"{path} is binary, or UTF-16 with no BOM. For the latter pass --encoding utf-16-le.")
-        return "utf-8"
-    # One folder may mix UTF-8 with the named encoding, which would read UTF-8 as nonsense without an error.
-    is_utf8 = not head.isascii() and "\ufffd" not in head.decode("utf-8", "replace")[:-1]
-    return "utf-8" if is_utf8 else other_encoding
 
 
 def as_text(stream: IO[bytes], encoding: str) -> TextIO:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from minimind_ds.data.read.documents import Conversation, Document, texts_of
@@ -31,11 +32,7 @@ RECORD_COUNTERS = {
         "held document markers, taken as boundaries (--no-split-markers keeps them as text)", dropped=False
     ),
     "garbled": Meaning("look garbled by a wrong encoding, and were kept", dropped=False),
-    "cut_off": Meaning(
-        "are replies that `generate` cut off, and were kept; its --keep best leaves them out",
-        warns=False,
-        dropped=False,
-    ),
+    "cut_off": Meaning("are replies that `generate` cut off, and were dropped", warns=False),
     "other_prompts": Meaning("are pairs whose sides answer different prompts, and were kept", dropped=False),
     "scored_backwards": Meaning("are pairs whose rejected side has the higher score, and were kept", dropped=False),
     "formatted": Meaning(
@@ -55,7 +52,9 @@ TURN_COUNTERS = {
     "lost tools": Meaning("offer tools that the chat template does not write"),
 }
 # Lost bytes, and UTF-8 that was once read as GBK or as Latin-1.
-GARBLED = re.compile("\ufffd{2}|锟斤拷|烫烫烫|鐨勬|锛屾|â€[™œ“”]|(?:[ä-é][\x80-\xbf€-™Œ-ž]{2}){2}|Ã[©¨¤¶¼]|\0")
+GARBLED = re.compile(
+    "\ufffd{2}|锟斤拷|烫烫烫|鐨[勬勫勭勪]|锛[屾屼屽岃]|銆[傘傛傚]|浣犲|鎴戜|â€[™œ“”]|(?:[ä-é][\x80-\xbf€-™Œ-ž]{2}){2}|Ã[©¨¤¶¼]|\0"
+)
 FORMATTED = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(\[INST\]|<start_of_turn>|<\|(im_start|start_header_id|system|user)\|>)"
 )
@@ -68,6 +67,11 @@ UNFILLED = re.compile(r"\{\{\s*\w+\s*\}\}")
 MUCH_TEXT_SHARE = 0.2  # of what is trained on
 UNFILLED_SHARE = 0.1  # of the records
 MAX_FIELDS, MAX_REMEMBERED_REPLIES, MAX_NAMED = 200, 10_000, 10
+
+
+def is_garbled(texts: Sequence[str]) -> bool:
+    """Whether any was once decoded with the wrong encoding."""
+    return any("\0" in text if text.isascii() else GARBLED.search(text) for text in texts)
 
 
 def _characters(value: Any) -> int:
@@ -132,7 +136,7 @@ class Tally:
     def _inspect(self, document: Document, place: str) -> None:
         texts = texts_of(document)
         self._trained_characters += sum(map(len, texts))
-        if any("\0" in text if text.isascii() else GARBLED.search(text) for text in texts):
+        if is_garbled(texts):
             self.count("garbled", place)
         if not isinstance(document, str) and any(map(FORMATTED.match, texts)):
             self.count("formatted", place)
@@ -162,10 +166,10 @@ class Tally:
         lines = [*self._counted(warns=True), *self.warnings]
         lines += filter(None, map(self._field_warning, self._field_records))
         records = sum(self.styles.values())
-        for reply, count in self._last_replies.most_common(1):
+        for _, count in self._last_replies.most_common(1):
             if count > max(1, records / 2):
                 lines.append(
-                    f"{count:,} of {records:,} conversations end in the same reply, {reply[:40]!r}. If that is a "
+                    f"{count:,} of {records:,} conversations end in the same reply. If that is a "
                     "placeholder, as in prompts for reinforcement learning, do not fine-tune on them."
                 )
         for mark, count in self._unfilled.most_common(1):

@@ -9,12 +9,47 @@ from numpy.typing import NDArray
 
 from minimind_ds.config.batch import IGNORE, ceil_div
 from minimind_ds.config.kinds import Kind
-from minimind_ds.data.sample.conversation_cuts import cut_conversations
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Piece, Pieces, cut, numbers_within
 from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError
+
+
+class Cuts(NamedTuple):
+    """Each is [conversations]."""
+
+    kept_tokens: NDArray[np.int64]
+    kept_targets: NDArray[np.int64]
+    lost_targets: NDArray[np.int64]
+
+
+def cut_conversations(mask: NDArray[np.bool_], offsets: NDArray[np.int64], max_seq_len: int) -> Cuts:
+    """Keep each up to its last whole reply that fits a row; else as much of its first reply as fits; else nothing.
+
+    Conversation i is `mask[offsets[i] : offsets[i + 1]]`, which is true on replies and false on its first token.
+    """
+    # A reply is a run of true. One more, empty and past the end, spares the searches a special case.
+    edges = np.flatnonzero(mask[1:] != mask[:-1]) + 1
+    reply_starts = np.append(edges[0::2], len(mask) + 1)
+    reply_ends = np.append(edges[1::2], [len(mask), len(mask) + 1] if mask[-1] else [len(mask) + 1])
+    targets_before = np.append(0, np.cumsum(reply_ends - reply_starts))  # [replies + 1]
+
+    starts, ends = offsets[:-1], offsets[1:]
+    limits = np.minimum(ends, starts + max_seq_len + 1)
+    first_reply = np.searchsorted(reply_ends, starts, side="right")
+    end_of_fitting = np.searchsorted(reply_ends, limits, side="right")
+    end_of_all = np.searchsorted(reply_ends, ends, side="right")
+
+    has_whole_reply = end_of_fitting > first_reply
+    part_of_first = np.maximum(0, limits - reply_starts[first_reply])
+    kept_end = np.where(has_whole_reply, reply_ends[end_of_fitting - 1], np.where(part_of_first > 0, limits, starts))
+    whole_targets = targets_before[end_of_fitting] - targets_before[first_reply]
+    kept_targets = np.where(has_whole_reply, whole_targets, part_of_first)
+    return Cuts(
+        kept_end - starts, kept_targets, targets_before[end_of_all] - targets_before[first_reply] - kept_targets
+    )
+
 
 SAMPLE_PROMPT_TOKENS = 8
 SHOWN_PROMPT_TOKENS = 64
@@ -95,7 +130,12 @@ class _StoredExamples:
         self._without = np.zeros(0, np.int64) if without is None else without
         self.count = store.examples - len(self._without) if only is None else len(only)
         self.dropped = 0  # examples of which nothing fits a row
-        self.lost_targets = 0
+        self.targets = self.lost_targets = 0
+
+    @property
+    def lost_share(self) -> float:
+        """Of the targets, because they do not fit a row."""
+        return self.lost_targets / max(1, self.lost_targets + self.targets)
 
     def ids(self, places: Ids) -> Ids:
         if self._only is not None:
@@ -129,10 +169,13 @@ class Texts(_StoredExamples):
             self.targets = int(self.lengths(only).sum())
         # A slot is a stretch of the store's tokens, with the pieces that begin in it. So no index of pieces is needed.
         self._slot_tokens = min(max_seq_len, len(store.tokens) // len(store))
-        self.slots = ceil_div(len(store.tokens), self._slot_tokens)
+        # A few chosen documents are their own slots, or finding them would mean going through the whole store.
+        self.slots = ceil_div(len(store.tokens), self._slot_tokens) if only is None else len(only)
 
     def pieces_in(self, slots: Ids) -> Pieces:
         """The pieces whose first token lies in one of `slots`. A document's pieces begin every `max_seq_len` tokens."""
+        if self._only is not None:
+            return cut(self._only[slots], self.lengths(self._only[slots]), self.max_seq_len)
         starts = np.sort(slots) * self._slot_tokens
         ends = np.minimum(starts + self._slot_tokens, len(self.store.tokens))
         first_documents = self.store.offsets.last_at_or_below(starts)
@@ -179,7 +222,6 @@ class Conversations(_StoredExamples):
     def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None = None, without: Ids | None = None):
         super().__init__(store, max_seq_len, only, without)
         self.slots = self.count
-        self.targets = 0
         self._lengths = np.zeros(store.examples, np.int32)
         self._targets = np.zeros(store.examples, np.int32)
         for first in range(0, store.examples, CUT_AT_ONCE):
@@ -223,8 +265,7 @@ class Conversations(_StoredExamples):
     def notes(self) -> list[str]:
         if not self.lost_targets:
             return super().notes()
-        share = self.lost_targets / (self.lost_targets + self.targets)
-        note = f"--max-seq-len {self.max_seq_len} cuts off {share:.1%} of the assistant's tokens"
+        note = f"--max-seq-len {self.max_seq_len} cuts off {self.lost_share:.1%} of the assistant's tokens"
         if self.dropped:
             note += f", and all of {self.dropped:,} conversations"
         return [*super().notes(), note]

@@ -15,9 +15,8 @@ from typing import cast
 import numpy as np
 
 from minimind_ds.data.sample.examples import Examples, Ids, Readable, Segment
-from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Piece, Pieces, Rows, pack
-from minimind_ds.data.sample.sampler import LATEST_ORDER, RowOrder
-from minimind_ds.data.sample.shuffle import permuted
+from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Piece, Pieces, Rows, pack, permuted
+from minimind_ds.data.sample.sampler import RowOrder
 
 # A window has about as many targets as this many full rows. Then chance moves a share by under 0.5 points.
 WINDOW_ROWS = 8192
@@ -51,13 +50,10 @@ class MixtureSampler(RowOrder):
 
     has_epochs = False
 
-    def __init__(
-        self, sources: Sequence[Examples], shares: Sequence[float], seed: int, order: int = LATEST_ORDER
-    ) -> None:
-        targets = sum(source.targets for source in sources)
-        super().__init__(Mixture(sources), targets, seed, order=order, windows=sys.maxsize)
+    def __init__(self, sources: Sequence[Examples], shares: Sequence[float], seed: int) -> None:
+        targets, window_targets = sum(source.targets for source in sources), WINDOW_ROWS * sources[0].max_seq_len
+        super().__init__(Mixture(sources), targets, seed, sys.maxsize, window_targets)
         self._sources = sources
-        window_targets = WINDOW_ROWS * self.examples.max_seq_len
         # Exact fractions, so that every machine cuts the windows at the same slots.
         self._slots_per_window = [
             Fraction(share) * window_targets * source.slots / source.targets
@@ -84,7 +80,7 @@ class MixtureSampler(RowOrder):
         """
         source = self._sources[number]
         passes, parts, at_once = self._passes(number, window), [], 1
-        if self.order >= LATEST_ORDER and source.slots < MIN_PACKED_ROWS * source.max_seq_len:
+        if source.slots < MIN_PACKED_ROWS * source.max_seq_len:
             whole = source.pieces_in(np.arange(source.slots))
             at_once = max(1, MIN_PACKED_ROWS * source.max_seq_len // int(whole[:, LENGTH].sum()))
         while bundle := list(itertools.islice(passes, at_once)):

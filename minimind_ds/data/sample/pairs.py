@@ -22,15 +22,7 @@ class Pairs(Conversations):
 
     kind: Kind = "pairs"
 
-    def __init__(
-        self,
-        store: TokenStore,
-        max_seq_len: int,
-        only: Ids | None = None,
-        without: Ids | None = None,
-        drops_alike: bool = True,
-    ):
-        self._drops_alike = drops_alike
+    def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None = None, without: Ids | None = None):
         self.alike = 0  # pairs whose sides differ only after the cut
         self._sides = np.zeros((store.examples, 2), np.int32)  # the positions that each side keeps
         self.cut = 0
@@ -47,7 +39,7 @@ class Pairs(Conversations):
         targets = np.searchsorted(target_places, starts + kept, side="right") - first_target
         usable = (targets > 0).all(axis=1, keepdims=True)
         alike = np.zeros_like(usable)
-        for place in np.flatnonzero(((kept < wanted) & usable).any(axis=1) & self._drops_alike):
+        for place in np.flatnonzero(((kept < wanted) & usable).any(axis=1)):
             chosen, rejected = (self.store.tokens[start : start + kept[place].min() + 1] for start in starts[place])
             alike[place] = np.array_equal(chosen, rejected)
         usable &= ~alike
@@ -75,10 +67,9 @@ class Pairs(Conversations):
     def notes(self) -> list[str]:
         if not self.lost_targets:
             return list(self.store.notes)
-        share = self.lost_targets / (self.lost_targets + self.targets)
         note = f"both sides of a pair share a row, so --max-seq-len {self.max_seq_len} cuts {self.cut:,} pairs short"
         if self.dropped > self.alike:
             note += f" and drops {self.dropped - self.alike:,} that would be left without a reply"
         if self.alike:
             note += f" and drops {self.alike:,} whose sides differ only after the cut"
-        return [*self.store.notes, f"{note}: {share:.1%} of the replies' tokens"]
+        return [*self.store.notes, f"{note}: {self.lost_share:.1%} of the replies' tokens"]

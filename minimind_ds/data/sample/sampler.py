@@ -15,16 +15,11 @@ import numpy as np
 
 from minimind_ds.config.batch import ceil_div
 from minimind_ds.data.sample.examples import Examples, Plannable, Readable
-from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, cut, pack
-from minimind_ds.data.sample.shuffle import permuted
+from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, pack, permuted
 
 WINDOW_SIZE = 16384
-# What is shuffled. A run keeps the order that it began with, so none may ever change.
-BY_EXAMPLE = 1  # a long document's pieces all land in one window
-BY_PIECE = 2  # they are spread over the epoch
-# As BY_PIECE. Besides, a mixture packs a tiny source's passes together and shares out pairs by their number, and pairs
-# whose sides are the same after the cut are dropped.
-LATEST_ORDER = 3
+# Raise this whenever the same data and seed would give other rows. A resumed run then finds its place anew.
+ORDER_VERSION = 3
 
 
 class Position(NamedTuple):
@@ -88,11 +83,13 @@ class RowOrder(ABC):
 
     has_epochs = True  # whether a position's epoch ever moves on
 
-    def __init__(self, examples: Plannable, targets_per_epoch: int, seed: int, order: int, windows: int) -> None:
+    def __init__(
+        self, examples: Plannable, targets_per_epoch: int, seed: int, windows: int, window_targets: float
+    ) -> None:
         self.examples = examples
         self.targets_per_epoch = targets_per_epoch
         self.seed = seed
-        self.order = order
+        self._window_targets = window_targets  # on average
         self.windows = windows  # in an epoch
         self._latest: tuple[tuple[int, int], Rows] | None = None
 
@@ -119,6 +116,12 @@ class RowOrder(ABC):
     def digest(self, position: Position) -> str:
         """A hash of the window that `position` lies in."""
         return self.window(position.epoch, position.window).digest()
+
+    def position_after(self, targets: int) -> Position:
+        """About where a run stands once it has trained on that many targets."""
+        windows, share = divmod(targets / self._window_targets, 1)
+        epoch, window = divmod(int(windows), self.windows)
+        return Position(epoch, window, int(share * len(self.window(epoch, window))))
 
     def step(self, start: Position, rows_per_step: int, limit: Position | None = None) -> Step:
         """The rows from `start` on. A step may be short: it ends with its epoch, or at `limit`."""
@@ -163,17 +166,12 @@ class Sampler(RowOrder):
 
     examples: Examples
 
-    def __init__(self, examples: Examples, seed: int, window_size: int = WINDOW_SIZE, order: int = BY_EXAMPLE) -> None:
-        self._shuffled = examples.count if order == BY_EXAMPLE else examples.slots
-        super().__init__(examples, examples.targets, seed, order, windows=ceil_div(self._shuffled, window_size))
+    def __init__(self, examples: Examples, seed: int, window_size: int = WINDOW_SIZE) -> None:
+        windows = ceil_div(examples.slots, window_size)
+        super().__init__(examples, examples.targets, seed, windows, examples.targets / windows)
 
     def _plan_window(self, epoch: int, window: int) -> Rows:
-        count, width = self._shuffled, self.examples.max_seq_len
+        count, width = self.examples.slots, self.examples.max_seq_len
         places = np.arange(count * window // self.windows, count * (window + 1) // self.windows)
-        drawn = permuted(places, count, self.seed, epoch)
-        if self.order == BY_EXAMPLE:
-            ids = self.examples.ids(drawn)
-            pieces = cut(ids, self.examples.lengths(ids), width)
-        else:
-            pieces = self.examples.pieces_in(drawn)
+        pieces = self.examples.pieces_in(permuted(places, count, self.seed, epoch))
         return pack(pieces, pieces[:, LENGTH], width, self.seed, epoch, window)

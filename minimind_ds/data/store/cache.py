@@ -5,14 +5,12 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from minimind_ds.config.kinds import KINDS
-from minimind_ds.config.legacy import rules_of
 from minimind_ds.config.settings import CacheSettings
-from minimind_ds.data.legacy import reader as legacy
-from minimind_ds.data.read.corpus import READER_VERSION, Corpus
+from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.store.token_store import (
     FORMAT_VERSION,
     MANIFEST,
@@ -25,7 +23,7 @@ from minimind_ds.data.store.writer import write_store
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, from_sentencepiece
 from minimind_ds.data.tokenize.tokenizer_training import MIN_VOCABULARY, train_tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.files import atomic_file, default_cache_dir, json_digest, locked
+from minimind_ds.files import atomic_file, cache_entry, default_cache_dir, evict_older_versions, json_digest, locked
 
 
 def prepared_store_path(names: Sequence[str]) -> Path | None:
@@ -47,15 +45,10 @@ class Cache:
     say: Callable[[str], None] = lambda message: None
     # Called often during long work; it may raise to stop that work.
     on_progress: Callable[[], None] = lambda: None
-    reader_version: int = READER_VERSION
 
     @property
     def folder(self) -> Path:
         return self.settings.cache_dir or default_cache_dir()
-
-    @property
-    def _for_tools(self) -> bool:
-        return rules_of(getattr(self.settings, "recipe_version", None)).reserves_tool_words
 
     def tokenizer_for(self, names: Sequence[str], vocabulary_size: int) -> Tokenizer:
         """A prepared store's own tokenizer, or one trained on the files."""
@@ -68,12 +61,18 @@ class Cache:
         if vocabulary_size < MIN_VOCABULARY:
             raise InputError(f"a vocabulary of {vocabulary_size} is too small to train; the least is {MIN_VOCABULARY}")
         corpora = [self.corpus(names) for names in sources]
-        key = json_digest([*(corpus.identity() for corpus in corpora), vocabulary_size, self._for_tools])[:24]
-        path = self.folder / "tokenizers" / f"{key}.model"
+        path = cache_entry(
+            self.folder / "tokenizers",
+            origin=list(map(_resolved, sources)),
+            version=[corpus.stamps() for corpus in corpora],
+            variant=[corpora[0].settings.model_dump(), vocabulary_size],
+            suffix=".model",
+        )
         model = _read_with_digest(path)
         if model is None:
             with self._building(path, "--cache-dir"):
                 model = _read_with_digest(path) or self._train_tokenizer(corpora, vocabulary_size, path)
+                evict_older_versions(path)
         return from_sentencepiece(model, str(path))
 
     def store_for(self, names: Sequence[str], tokenizer: Tokenizer, out: Path | None = None) -> TokenStore:
@@ -81,12 +80,21 @@ class Cache:
         if prepared := prepared_store_path(names):
             return _suiting(TokenStore(prepared), tokenizer)
         corpus = self.corpus(names)
-        key = _store_key(corpus, tokenizer)
-        path = out or self.folder / "stores" / key
+        inputs = [
+            FORMAT_VERSION,
+            corpus.identity(),
+            tokenizer.fingerprint,
+            tokenizer.chat_template,
+            tokenizer.separator,
+        ]
+        key = json_digest(inputs)[:24]
+        path = out or cache_entry(self.folder / "stores", _resolved(names), corpus.stamps(), key)
         store = self._current_store(path, key)  # with no lock, so that a read-only cache serves too
         if store is None:
             with self._building(path, "--out" if out else "--cache-dir"):
                 store = self._current_store(path, key) or self._build_store(path, key, corpus, tokenizer, names)
+                if out is None:
+                    evict_older_versions(path)
         files = corpus.file_account()
         store.notes += files.warnings
         store.remarks += files.remarks()
@@ -95,12 +103,12 @@ class Cache:
 
     def corpus(self, names: Sequence[str]) -> Corpus:
         """The files, as this cache reads them."""
-        return legacy.corpus_class(self.reader_version)(names, self.settings, self.on_progress, self.reader_version)
+        return Corpus(names, self.settings, self.on_progress)
 
     def _train_tokenizer(self, corpora: list[Corpus], vocabulary_size: int, path: Path) -> bytes:
         self.say(f"training a tokenizer of {vocabulary_size:,} tokens")
         documents = (document for corpus in corpora for _, document in corpus.documents("sampling"))
-        model = train_tokenizer(documents, vocabulary_size, self._for_tools).sentencepiece or b""
+        model = train_tokenizer(documents, vocabulary_size).sentencepiece or b""
         for file, content in ((path, model), (path.with_suffix(".sha256"), hashlib.sha256(model).digest())):
             with atomic_file(file) as partial:
                 partial.write_bytes(content)
@@ -125,8 +133,8 @@ class Cache:
     ) -> TokenStore:
         if foreign := [entry.name for entry in path.glob("*") if entry.name not in STORE_FILES]:
             raise InputError(f"{path} holds {foreign[0]}, which is no part of a token store. Choose another --out.")
-        sources = [str(Path(name).expanduser().resolve()) for name in names]
-        self._require_same_source(path, names, sources)
+        sources = _resolved(names)
+        self._require_same_source(path, sources)
         self.say(f"tokenising {', '.join(names)}")
         write_store(path, corpus, tokenizer, key, sources)
         store = self._current_store(path, key)
@@ -134,17 +142,15 @@ class Cache:
             raise StoreDamaged(f"{path} is damaged though it was just written. Check the disk.")
         return store
 
-    def _require_same_source(self, path: Path, names: Sequence[str], sources: list[str]) -> None:
+    def _require_same_source(self, path: Path, sources: list[str]) -> None:
         """A store may be all that is left of its data, so only the same files may replace it."""
         try:
             there = TokenStore(path)
-            tokenizer = there.tokenizer
+            there.tokenizer  # noqa: B018  (loading it checks it)
         except InputError:
             return  # there is none, or it is damaged
-        # Earlier releases did not record the names, but their key covers them.
-        as_it_was_read = replace(self, reader_version=there.manifest.reader_version).corpus(names)
-        if there.manifest.sources != sources and there.manifest.source_key != _store_key(as_it_was_read, tokenizer):
-            origin = ", ".join(there.manifest.sources) or "other data"
+        if there.manifest.sources != sources:
+            origin = ", ".join(there.manifest.sources) or "files that it does not name"
             raise InputError(f"{path} is a store of {origin}. Choose another --out, or delete that store first.")
         self.say(f"replacing {path}: its files, or the way that they are read or tokenised, have changed")
 
@@ -158,9 +164,8 @@ class Cache:
             raise InputError(f"cannot write {path}: {error.strerror}. Make room, or choose another {flag}.") from None
 
 
-def _store_key(corpus: Corpus, tokenizer: Tokenizer) -> str:
-    inputs = [FORMAT_VERSION, corpus.identity(), tokenizer.fingerprint, tokenizer.chat_template]
-    return json_digest([*inputs, tokenizer.separator] if tokenizer.separator else inputs)[:24]
+def _resolved(names: Sequence[str]) -> list[str]:
+    return [str(Path(name).expanduser().resolve()) for name in names]
 
 
 def _read_with_digest(path: Path) -> bytes | None:
@@ -179,9 +184,6 @@ def _suiting(store: TokenStore, tokenizer: Tokenizer) -> TokenStore:
             f"{store.path} was prepared with tokenizer {store.manifest.tokenizer_fingerprint}, but the "
             f"tokenizer here is {tokenizer.fingerprint}. Prepare it again with this one, or pass the raw files."
         )
-    if KINDS[store.kind].uses_chat_template:
-        if store.tokenizer.chat_template != tokenizer.chat_template:
-            raise InputError(f"{store.path} was prepared with another chat template. Prepare it again with this one.")
-        if store.manifest.reader_version == 1:
-            store.notes.append(legacy.STORE_WARNING.format(path=store.path))
+    if KINDS[store.kind].uses_chat_template and store.tokenizer.chat_template != tokenizer.chat_template:
+        raise InputError(f"{store.path} was prepared with another chat template. Prepare it again with this one.")
     return store

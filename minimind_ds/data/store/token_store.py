@@ -117,6 +117,14 @@ class TokenStore:
             self._damaged("tokenizer.json", "is not the tokenizer that the store was made with")
         return tokenizer
 
+    def require_sound_reader(self) -> None:
+        """Before a new run. The store's files are whole, but what they teach may not be."""
+        if self.manifest.reader_version == 1 and KINDS[self.kind].uses_chat_template:
+            raise InputError(
+                f"{self.path} was prepared by the first release, which kept replies that were marked as bad and left "
+                "out some fields. Prepare it again from its files."
+            )
+
     def check_all(self) -> None:
         """Read all of it, and raise if any part is damaged."""
         if self._is_whole:

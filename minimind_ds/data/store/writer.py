@@ -11,13 +11,13 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from minimind_ds.data.legacy.reader import audit_for
-from minimind_ds.data.read.corpus import Corpus
+from minimind_ds.data.read.corpus import READER_VERSION, Corpus
 from minimind_ds.data.read.documents import conversations_of
 from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.data.store.checksums import file_checksums
 from minimind_ds.data.store.token_store import ARRAYS, CHECKSUMS, MANIFEST, Manifest, fingerprint_of
-from minimind_ds.data.tokenize.chat import Rendered
+from minimind_ds.data.tokenize.chat import ChatFormat, Rendered
+from minimind_ds.data.tokenize.chat_audit import ChatAudit
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.files import atomic_folder, write_json
 
@@ -33,7 +33,7 @@ def _text_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
 
 
 def _chat_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
-    audit = audit_for(corpus.reader_version, tokenizer)
+    audit = ChatAudit(ChatFormat(tokenizer))
 
     def rendered(batch: Batch) -> Iterator[Rendered]:
         for place, document in batch:
@@ -85,7 +85,7 @@ def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: st
             records=corpus.tally.styles,
             counts=corpus.tally.counts,
             notes=notes,
-            reader_version=corpus.reader_version,
+            reader_version=READER_VERSION,
             has_checksums=True,
             remarks=corpus.tally.remarks(),
             not_trained=corpus.tally.not_trained(),

@@ -44,16 +44,13 @@ def _ids_and_ends(encoding: Any) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
 class ChatFormat:
     """A tokenizer's chat template, and what it writes around a reply."""
 
-    has_date = True  # whether a template may call `strftime_now`
-    encodes_in_parts = True  # a very long conversation, to save memory
-
     def __init__(self, tokenizer: Tokenizer, thinking: bool | None = None) -> None:
         """`thinking` sets the template's switch for thoughts. None leaves it as the template has it."""
         self.tokenizer = tokenizer
         self._switches: dict[str, bool] = {}
         self._specials = re.compile("|".join(map(re.escape, tokenizer.specials)) or "$^")
         try:
-            self._template = ChatTemplate(tokenizer.chat_template, tokenizer.bos, tokenizer.eos, self.has_date)
+            self._template = ChatTemplate(tokenizer.chat_template, tokenizer.bos, tokenizer.eos)
             self._reply_prompt, self._reply_header, self._reply_end = self._learn_reply_frame()
         except (jinja2.TemplateError, BadRecord) as error:
             raise InputError(f"the tokenizer's chat template cannot be used: {error}") from None
@@ -114,7 +111,7 @@ class ChatFormat:
 
     def encode(self, rendered: Sequence[Rendered]) -> list[tuple[NDArray[np.int32], NDArray[np.bool_]]]:
         """The ids of each conversation, and a mask that is true on the assistant's."""
-        is_long = [self.encodes_in_parts and len(one.text) > PART_CHARACTERS for one in rendered]
+        is_long = [len(one.text) > PART_CHARACTERS for one in rendered]  # those go in parts, to save memory
         short_texts = [one.text for one, long in zip(rendered, is_long, strict=True) if not long]
         encodings = iter(self.tokenizer.with_specials.encode_batch(short_texts, add_special_tokens=False))
         encoded = []

@@ -53,13 +53,12 @@ class _BoundedSandbox(ImmutableSandboxedEnvironment):
 class ChatTemplate:
     """A compiled template. Every failure of it is a `jinja2.TemplateError`."""
 
-    def __init__(self, source: str, bos: str, eos: str, has_date: bool = True) -> None:
+    def __init__(self, source: str, bos: str, eos: str) -> None:
         sandbox = _BoundedSandbox(trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"])
         sandbox.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
         sandbox.filters["counted"] = sandbox.counted
         sandbox.globals |= {"raise_exception": _refuse, "bos_token": bos, "eos_token": eos}
-        if has_date:
-            sandbox.globals["strftime_now"] = TODAY.strftime
+        sandbox.globals["strftime_now"] = TODAY.strftime
         # transformers' {% generation %} only marks the replies, which we find by ourselves.
         tree = sandbox.parse(re.sub(r"(\{%-?\s*)(end)?generation\b", r"\1\2with", source))
         for loop in list(tree.find_all(nodes.For)):

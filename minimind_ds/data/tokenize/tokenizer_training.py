@@ -40,18 +40,18 @@ def _tool_texts(document: Document) -> list[str]:
     return [json.dumps(value, ensure_ascii=False) for value in tools + calls]
 
 
-def _passages(documents: Iterable[Document], with_tools: bool) -> Iterator[str]:
+def _passages(documents: Iterable[Document]) -> Iterator[str]:
     for document in documents:
-        for text in texts_of(document) + (_tool_texts(document) if with_tools else []):
+        for text in texts_of(document) + _tool_texts(document):
             for start in range(0, len(text), PASSAGE_CHARACTERS):
                 yield text[start : start + PASSAGE_CHARACTERS]
 
 
-def sample(documents: Iterable[Document], limit: int = SAMPLE_CHARACTERS, with_tools: bool = True) -> list[str]:
+def sample(documents: Iterable[Document], limit: int = SAMPLE_CHARACTERS) -> list[str]:
     """The passages with the highest hashes: spread over the whole corpus, and the same every time."""
     kept: list[tuple[int, str]] = []
     size = 0
-    for number, passage in enumerate(_passages(documents, with_tools)):
+    for number, passage in enumerate(_passages(documents)):
         heapq.heappush(kept, (zlib.crc32(passage.encode(), number), passage))
         size += len(passage)
         while size > limit:
@@ -59,10 +59,10 @@ def sample(documents: Iterable[Document], limit: int = SAMPLE_CHARACTERS, with_t
     return [passage for _, passage in sorted(kept)]
 
 
-def train_tokenizer(documents: Iterable[Document], vocabulary_size: int, for_tools: bool = True) -> Tokenizer:
+def train_tokenizer(documents: Iterable[Document], vocabulary_size: int) -> Tokenizer:
     """With at most `vocabulary_size` tokens."""
-    passages = sample(documents, with_tools=for_tools)
-    tool_words = TOOL_WORDS if for_tools and vocabulary_size >= MIN_VOCABULARY_FOR_TOOL_WORDS else []
+    passages = sample(documents)
+    tool_words = TOOL_WORDS if vocabulary_size >= MIN_VOCABULARY_FOR_TOOL_WORDS else []
     if tool_words:
         passages += [TEMPLATE_WORDS] * (2 + len(passages) // 20)
     counts: Counter[str] = Counter()

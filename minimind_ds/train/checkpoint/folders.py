@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -9,8 +10,6 @@ from pathlib import Path
 
 from minimind_ds import files
 from minimind_ds.errors import RunError
-from minimind_ds.job.checkpoint import FORMAT_VERSION, Checkpoint, Damaged, read_checkpoint
-from minimind_ds.job.state import RunState
 from minimind_ds.model.folder import (
     BEST,
     CHECKPOINT_STATE,
@@ -21,6 +20,8 @@ from minimind_ds.model.folder import (
     save_tensors,
 )
 from minimind_ds.model.layers import Weights
+from minimind_ds.runs.checkpoint import FORMAT_VERSION, Checkpoint, Damaged, read_checkpoint
+from minimind_ds.runs.state import RunState
 
 RANDOM_STATE = "random_state"
 KEPT = 3
@@ -48,9 +49,8 @@ def _is_healthy(path: Path) -> bool:
 
 def set_aside(path: Path, why: str) -> Path:
     """Keep a checkpoint under a name that no resume takes, and return that."""
-    aside = path.with_name(f"{path.name}.{why}")
-    shutil.rmtree(aside, ignore_errors=True)
-    return path.rename(aside)
+    names = (path.with_name(f"{path.name}.{why}{f'-{count}' * (count > 1)}") for count in itertools.count(1))
+    return path.rename(next(name for name in names if not name.exists()))
 
 
 class Checkpoints:
@@ -133,9 +133,10 @@ class Checkpoints:
         if best_step:
             shutil.rmtree(self.run / START, ignore_errors=True)
 
-    def remove_after(self, step: int) -> None:
-        """Delete those of later steps."""
-        self._remove([path for path in numbered_checkpoints(self.run) if int(path.name.split("-")[1]) > step])
+    def set_aside_after(self, step: int) -> list[Path]:
+        """Those of later steps, which a guard has given up. It may be wrong, so they are kept. The newest is first."""
+        later = [path for path in numbered_checkpoints(self.run) if int(path.name.split("-")[1]) > step]
+        return [set_aside(path, "ruined") for path in later]
 
     def _remove(self, paths: list[Path]) -> None:
         for path in paths:

@@ -12,17 +12,16 @@ from typing import Any
 
 import torch
 
-from minimind_ds.config.base_model import HELD_RATE_NOTE, NOTE, Pretraining
 from minimind_ds.config.kinds import KINDS
+from minimind_ds.config.settings import templates_among
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
 from minimind_ds.files import atomic_folder
-from minimind_ds.job.inputs import lasting_name
-from minimind_ds.job.spec import RunSpec
 from minimind_ds.model.adapters import merged
 from minimind_ds.model.folder import (
     BASE,
     START,
+    TEMPLATES,
     SavedModel,
     kept_base,
     open_model,
@@ -31,6 +30,10 @@ from minimind_ds.model.folder import (
     write_model_folder,
 )
 from minimind_ds.model.layers import Weights
+from minimind_ds.recipe.recipe import Pretraining
+from minimind_ds.recipe.stages import HELD_RATE_NOTE, NOTE
+from minimind_ds.runs.inputs import lasting_name
+from minimind_ds.runs.spec import RunSpec
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class ModelFiles:
     """Only rank 0 calls these."""
 
     spec: RunSpec
+    out: Path
 
     def write_trained(self, folder: Path, weights: Weights, context: int) -> None:
         """What training changes: the whole model or, under LoRA, a PEFT folder."""
@@ -60,7 +64,7 @@ class ModelFiles:
 
     def keep_base(self) -> None:
         """Copy the model of --init-from into the run folder once, so that the run outlives it."""
-        start, path = self.spec.start, self.spec.settings.out / BASE
+        start, path = self.spec.start, self.out / BASE
         if not self.spec.job.method.keeps_base or start.base is None:
             # A run that failed here before its first checkpoint may have left one, which `eval` would take for ours.
             if kept_base(path) and not (start.base and start.base.path.resolve() == path.resolve()):
@@ -71,7 +75,7 @@ class ModelFiles:
     def keep_start(self) -> None:
         """For RUN/best, while no step has done better than the model of --init-from. A `base` serves as well."""
         if self.spec.start.base and not self.spec.job.method.keeps_base:
-            self._copy(self.spec.start.base, self.spec.settings.out / START)
+            self._copy(self.spec.start.base, self.out / START)
 
     def _copy(self, base: SavedModel, path: Path) -> None:
         start = self.spec.start
@@ -81,7 +85,7 @@ class ModelFiles:
         weights = base.weights()
         if all(torch.equal(tensor, tensor.bfloat16().float()) for tensor in weights.values()):
             weights = {name: tensor.bfloat16() for name, tensor in weights.items()}  # as most published models are
-        origin = {"copy_of": start.base_digest, "copied_from": lasting_name(str(self.spec.settings.init_from))}
+        origin = {"copy_of": start.base_digest, "copied_from": lasting_name(str(self.spec.config.settings.init_from))}
         if base.base:
             origin["merged"] = base.path.name
         with atomic_folder(path) as folder:
@@ -90,15 +94,15 @@ class ModelFiles:
 
     def _base_name(self) -> str:
         """For PEFT. A hub name means the same on any machine; a local model may move or be trained on."""
-        base, name = self.spec.start.base, self.spec.settings.init_from
+        base, name = self.spec.start.base, self.spec.config.settings.init_from
         if base and not base.base and not base.trained.get("merged"):  # else the name is that of another adapter
             origin = base.trained.get("copied_from") or lasting_name(str(name))
             if not Path(origin).is_absolute():
                 return str(origin)
-        return str((self.spec.settings.out / BASE).absolute())
+        return str((self.out / BASE).absolute())
 
     def _trained(self, context: int) -> dict[str, Any]:
-        row_length = self.spec.job.max_seq_len
+        row_length, base = self.spec.config.max_seq_len, self.spec.start.base
         trained: dict[str, Any] = {"row_length": row_length, "kind": self.spec.data.model_kind}
         # Another's model states only the most positions that it takes, which is no length for later stages' rows.
         if context <= row_length or context < self.spec.start.shape.max_positions:
@@ -109,6 +113,8 @@ class ModelFiles:
             trained[NOTE] = pretraining._asdict()
         if schedule.recipe.schedule == "constant" and not self.spec.job.method.lora:
             trained[HELD_RATE_NOTE] = own.lr
+        if templates := templates_among(dict(self.spec.config.settings)) or (base and base.trained.get(TEMPLATES)):
+            trained[TEMPLATES] = templates
         return trained | self.spec.job.method.objective.model_notes()
 
     def _write_model(self, folder: Path, weights: Weights, trained: dict[str, Any]) -> None:

@@ -15,13 +15,13 @@ from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.errors import MinimindError, RunError
 from minimind_ds.files import atomic_folder
-from minimind_ds.job.checkpoint import Checkpoint
-from minimind_ds.job.state import RunState
 from minimind_ds.model.folder import BASE, write_checksums
 from minimind_ds.model.layers import Weights
+from minimind_ds.runs.checkpoint import Checkpoint
+from minimind_ds.runs.state import RunState
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoints, set_aside
+from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoints
 from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.logs.journal import Journal
@@ -78,13 +78,16 @@ class Saver:
         """Whether there is a checkpoint of `step`."""
         return self._cluster.run_on_leader(self._checkpoints.path(step).is_dir)
 
-    def set_aside(self, step: int) -> Path:
-        """Keep the checkpoint of a ruined model where no resume takes it."""
-        return self._cluster.run_on_leader(lambda: set_aside(self._checkpoints.path(step), "ruined"))
+    def set_aside_after(self, step: int) -> list[Path]:
+        """Keep the checkpoints of later steps where no resume takes them."""
+        return self._cluster.run_on_leader(lambda: self._checkpoints.set_aside_after(step))
 
-    def remove_after(self, step: int) -> None:
-        """Delete the checkpoints of later steps."""
-        self._write(lambda: self._checkpoints.remove_after(step))
+    def load_step(self, step: int) -> None:
+        """Put that step's checkpoint into the engine. Step 0 is the run's first weights."""
+        checkpoint = self.newest(lambda saved: saved.step == step) if step else None
+        if step and checkpoint is None:
+            raise RunError(f"{self._checkpoints.path(step)} is lost or damaged. Run the same command again.")
+        self.load(checkpoint)
 
     def load(self, checkpoint: Checkpoint | None) -> None:
         """Put a checkpoint into the engine or, with none, the run's first weights."""

@@ -12,11 +12,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from minimind_ds.config.precision import Precision, has_fp32_weights
-from minimind_ds.config.recipe import Recipe
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.model.layers import Weights, saved_tensors
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import Objective
+from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.engine import zero_internals
 from minimind_ds.train.engine.optimizer import ShardOptimizer

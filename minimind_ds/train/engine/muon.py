@@ -5,22 +5,17 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from minimind_ds.config.legacy import rules_of
-from minimind_ds.config.recipe import VERSION
-
 # Each round applies x -> ax + bx^3 + cx^5 to the singular values. As in Polar Express (Amsel et al., 2025), each has
 # the polynomial that is nearest to 1 on what the round before leaves. Together they take 0.004 to 1 into 0.8 to 1.2.
 # Each is fitted only down to a tenth of its range: steeper ones would magnify the rounding of 16 bits.
 ROUNDS = ((7.4473, -17.7348, 11.9505), (3.6298, -2.2268, 0.3866), (3.2908, -2.1894, 0.4122), (2.466, -1.7599, 0.404))
-# Jordan's five equal rounds, which the runs of recipes 1 and 2 keep.
-JORDANS_ROUNDS = ((3.4445, -4.7750, 2.0315),) * 5
 # On random matrices, bf16 differs from fp32 by 0.02 and fp16 by 0.003.
 MAX_RELATIVE_ERROR = 0.1
 STRIP_ROWS = 128
 Round = tuple[float, float, float]
 
 
-def orthogonalise(matrices: Tensor, dtype: torch.dtype, recipe_version: int = VERSION) -> Tensor:
+def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Push the singular values of each matrix in [count, rows, columns] towards 1, with matmuls in `dtype`."""
     tall = matrices.shape[-2] > matrices.shape[-1]
     # Normalised first, in fp32: a raw gradient may be too small for fp16.
@@ -28,10 +23,6 @@ def orthogonalise(matrices: Tensor, dtype: torch.dtype, recipe_version: int = VE
     x = torch.div(matrices, norms, out=torch.empty_like(matrices, dtype=dtype))
     if tall:
         x = x.mT  # so that the Gram matrix is the smaller one
-    if not rules_of(recipe_version).has_polar_rounds:
-        for coefficients in JORDANS_ROUNDS:
-            x = _one_round(x, x @ x.mT, coefficients)
-        return x.mT if tall else x
 
     gram = _symmetric_product(x, x.mT)  # [count, short side, short side]
     # The Gram matrix's norm bounds the largest singular value more tightly, which lifts the small ones for free.
@@ -83,8 +74,8 @@ def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
     return product
 
 
-def relative_error(device: torch.device, dtype: torch.dtype, recipe_version: int = VERSION) -> float:
+def relative_error(device: torch.device, dtype: torch.dtype) -> float:
     """How far `orthogonalise` on this device is from the CPU's in fp32."""
     matrices = torch.randn(2, 192, 64, generator=torch.Generator().manual_seed(0))
-    wanted = orthogonalise(matrices, torch.float32, recipe_version).to(device)
-    return float((orthogonalise(matrices.to(device), dtype, recipe_version) - wanted).norm() / wanted.norm())
+    wanted = orthogonalise(matrices, torch.float32).to(device)
+    return float((orthogonalise(matrices.to(device), dtype) - wanted).norm() / wanted.norm())

@@ -15,10 +15,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from minimind_ds.config.recipe import Recipe
 from minimind_ds.model import adapters
 from minimind_ds.model.layers import Role, saved_tensors
 from minimind_ds.model.transformer import Transformer
+from minimind_ds.recipe.optimizers import ADAM_MOMENTS, OPTIMIZERS
+from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.train.engine.muon import orthogonalise
 from minimind_ds.train.engine.zero_internals import ShardSlice
 
@@ -61,8 +62,7 @@ class ShardOptimizer(torch.optim.Optimizer):
 
     def moment_names(self, role: Role) -> tuple[str, ...]:
         """The state that is kept for each weight of a role."""
-        uses_muon = self.recipe.optimizer == "muon" and role == "matrices"
-        return ("momentum",) if uses_muon else ("exp_avg", "exp_avg_sq")
+        return OPTIMIZERS[self.recipe.optimizer].matrix_moments if role == "matrices" else ADAM_MOMENTS
 
     def attach(self, slices: list[ShardSlice], divided: set[str]) -> None:
         """Learn how ZeRO has cut the weights. `divided` names the tensors that no single rank holds whole."""
@@ -125,7 +125,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         places = [part.in_shard(update) for part in stack]
         flat = torch.stack([assembled.get(part.name, place) for part, place in zip(stack, places, strict=True)])
         matrices = flat.view(len(stack), rows, columns)
-        matrices.copy_(orthogonalise(matrices, self.muon_dtype, self.recipe.version))
+        matrices.copy_(orthogonalise(matrices, self.muon_dtype))
         tallness = math.sqrt(max(1, rows / columns))  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
         factors = [tallness * self._rate_factor(part) for part in stack]
         if set(factors) != {1.0}:

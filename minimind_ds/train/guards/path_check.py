@@ -8,10 +8,10 @@ from torch import Tensor
 
 from minimind_ds.config.lora import Lora
 from minimind_ds.config.precision import Precision, number_format
-from minimind_ds.config.sampling import Sampling
+from minimind_ds.config.replies import Sampling
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import Segment
-from minimind_ds.inference.decoding import Batch, Decoder, Draft
+from minimind_ds.generation.decoding import Batch, Decoder, Draft
 from minimind_ds.model import adapters, attention
 from minimind_ds.model.layers import EMBEDDING, INIT_STD, Weights, saved_tensors
 from minimind_ds.model.shape import ModelShape

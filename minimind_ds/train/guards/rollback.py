@@ -2,29 +2,80 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from minimind_ds.config.precision import Precision
+from minimind_ds.data.sample.examples import Readable
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Position, RowOrder, Step
 from minimind_ds.errors import Paused, RunError
-from minimind_ds.job.checkpoint import Checkpoint
-from minimind_ds.job.divergence import MAX_HIGH_LOSS_STEPS
-from minimind_ds.job.outcome import Outcome
-from minimind_ds.job.state import RunState
+from minimind_ds.evaluation.validation import mean_sums
+from minimind_ds.objectives.objective import Objective, Policy
 from minimind_ds.rewards.scoring import RewardError
+from minimind_ds.runs.checkpoint import Checkpoint
+from minimind_ds.runs.divergence import MAX_HIGH_LOSS_STEPS, StepRange
+from minimind_ds.runs.spec import RunSpec
+from minimind_ds.runs.state import RunState
+from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.saver import Saver
-from minimind_ds.train.guards.probe import MAX_ROWS, Probe
 from minimind_ds.train.logs.journal import Journal
+from minimind_ds.train.memory import MemoryGuard
+
+MAX_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Tries the model on earlier steps' rows. If it still does well there, new data is harder; else it is damaged."""
+
+    sampler: RowOrder
+    objective: Objective
+    model_copy: Policy
+    precision: Precision
+    memory: MemoryGuard
+    cluster: Cluster
+
+    def rises(self, state: RunState, steps: Sequence[StepRange]) -> list[float]:
+        """For each of those earlier steps: how much worse the watched figure is on its rows now than it was then."""
+        model, guard, rises = self.model_copy(), state.guard, []
+        micro_batch_size = self.memory.size.micro_batch_size
+        try:
+            for earlier in steps:
+                step = self._checked_step(earlier.start, earlier.end)
+                step = replace(step, steps_done=earlier.step - 1)  # a reward may change with the run's progress
+                means = mean_sums(model, self.objective, [step], self.cluster, micro_batch_size, self.precision)
+                rises.append(guard.watch.harm(means) - guard.earlier_harm(earlier))
+            return rises
+        finally:
+            del model
+            devices.release_memory(self.cluster.device)
+
+    def _checked_step(self, start: Position, end: Position) -> Step:
+        """Reading checks the store. If one rank finds damage, all must raise together."""
+        with self.cluster.failing_together():
+            step = self.sampler.step(start, MAX_ROWS, end)
+            if isinstance(step.examples, Readable):
+                for piece in each_piece(step.pieces):
+                    step.examples.read(piece)
+        return step
+
 
 MAX_ROLLBACKS = 3
 ADVICE = "Try a lower --lr. If the run is in fp16, --precision bf16 may also help."
 
 
 class Rollback:
-    """Every rank calls it, with the same state. Unless it is `enabled`, it finds nothing wrong."""
+    """Every rank calls it, with the same state. Under --no-divergence-guard it finds nothing wrong."""
 
-    def __init__(self, saver: Saver, journal: Journal, probe: Probe, first_state: RunState, enabled: bool) -> None:
+    def __init__(self, saver: Saver, journal: Journal, probe: Probe, spec: RunSpec) -> None:
         self._saver = saver
         self._journal = journal
         self._probe = probe
-        self._first_state = first_state
-        self._enabled = enabled
+        self._spec = spec
+        self._enabled = spec.config.settings.divergence_guard
 
     def is_only_harder_data(self, state: RunState) -> bool:
         """Whether the latest step's high loss, if it had one, came from its data and not from the model."""
@@ -36,9 +87,9 @@ class Rollback:
         # Probe on the first high loss, before the new data makes the model forget the old; and before a rollback.
         if len(guard.high_loss) not in (1, MAX_HIGH_LOSS_STEPS):
             return False
-        # Half the margin, or a loss that creeps up would pass each time, and move the baseline up with it.
-        bound = guard.lowest_average_loss + guard.margin(guard.lowest_average_loss) / 2
-        if not self._probe.is_under(state, guard.steps_to_probe(state.step), bound):
+        # Half the margin on all probes, or a loss that creeps up would pass each time and move the baseline with it.
+        rises = self._probe.rises(state, guard.steps_to_probe(state.step))
+        if not rises or not all(rise <= guard.margin(guard.lowest_average_loss) / 2 for rise in rises):
             return False
         self._journal.event(
             "harder data", f"the {guard.watch.words} is poor, but not on earlier data, so the run goes on"
@@ -55,64 +106,63 @@ class Rollback:
         After MAX_ROLLBACKS it still goes back, so that a resume starts from sound weights, and then raises.
         """
         if failed.guard.rollbacks >= MAX_ROLLBACKS:
-            state = self._go_back(failed, self._load_sound_checkpoint(failed), blames_data=False)
-            raise RunError(
-                f"the run diverges: {failed.guard.trouble}, after {MAX_ROLLBACKS} rollbacks. It resumes from the "
-                f"healthy checkpoint of step {state.step}, with the data that was passed over. {ADVICE}"
-            )
-        state = self._go_back(failed, self._load_sound_checkpoint(failed), blames_data=True)
+            trouble = f"{failed.guard.trouble}, after {MAX_ROLLBACKS} rollbacks"
+            raise RunError(f"the run diverges: {trouble}. {self.give_up(failed)}")
+        state, _ = self._go_back(failed, self._load_sound_checkpoint(failed), blames_data=True)
+        self._journal.continue_from(state.step)
         self._journal.warn(
             f"{failed.guard.trouble}: rolling back from step {failed.step} to {state.step}, and passing over "
             f"their data (rollback {state.guard.rollbacks} of {MAX_ROLLBACKS})"
         )
         return state
 
-    def require_sound_ending(self, final: RunState, outcome: Outcome | None) -> None:
-        """Go back and raise if the run has ruined its model, bit by bit or in its last steps."""
-        if not self._enabled:
-            return
-        guard = final.guard
-        if guard.lowest_average_loss is not None and not self._model_is_sound(final):
-            state = self._go_back(final, self._load_sound_checkpoint(final), blames_data=False)
-            raise RunError(
-                f"the run blew up in its last steps, and the model got worse: on data that it has trained on, the "
-                f"{guard.watch.words} is now {guard.watch.far_from(guard.lowest_average_loss)}. No model was written "
-                f"or replaced. It resumes from the healthy checkpoint of step {state.step}. {ADVICE}"
-            )
-        if self._is_ruined(final, outcome):
-            best = self._saver.newest(lambda saved: saved.step == final.best_step != final.step)
-            self._saver.load(best)
-            kept = self._saver.set_aside(final.step)
-            state = self._go_back(final, best, blames_data=False, keeps_curves=True)
-            raise RunError(
-                f"the run has ruined its model: {f'{outcome.describe()}, and ' if outcome else ''}it got worse even on "
-                f"the data of its first step. No model was written or replaced; the last weights are in {kept}. "
-                f"It resumes from step {state.step}. {ADVICE}"
-            )
+    def give_up(self, failed: RunState, to_best: bool = False) -> str:
+        """Make a sound checkpoint the newest, so that a resume starts there. Returns what the user should know.
 
-    def _is_ruined(self, final: RunState, outcome: Outcome | None) -> bool:
-        """A model that overfits, or forgets other text, is worse on held-out data alone. A ruined one is on all."""
-        guard, first = final.guard, final.guard.first
-        if first is None or first.harm is None or (outcome and not outcome.is_worse):
+        The curves stay as they are, for the report to show what happened.
+        """
+        if to_best:
+            target = self._saver.newest(lambda saved: saved.step == failed.best_step != failed.step)
+            self._saver.load(target)
+        else:
+            target = self._load_sound_checkpoint(failed)
+        state, set_aside = self._go_back(failed, target, blames_data=False)
+        kept = f"; the latest weights that were saved are in {set_aside[0]}" if set_aside else ""
+        return (
+            f"No model was written or replaced{kept}. It resumes from the healthy checkpoint of step {state.step}, "
+            f"with any data that was passed over. {ADVICE}"
+        )
+
+    def is_worse_than_at_first(self, state: RunState, allows_for_noise: bool) -> bool:
+        """Whether the model is now far worse on the rows of the run's first step."""
+        guard, first = state.guard, state.guard.first
+        if first is None or first.harm is None:
             return False
-        noise = 0.0 if outcome else guard.watch.noise(guard.spread, min(final.rows_per_step, MAX_ROWS))
-        return not self._probe.is_under(final, [first], first.harm + max(noise, guard.margin(first.harm) / 2))
+        (rise,) = self._probe.rises(state, [first])
+        return not rise <= max(self._noise(state) if allows_for_noise else 0.0, guard.margin(first.harm) / 2)
 
-    def _go_back(
-        self, failed: RunState, target: Checkpoint | None, blames_data: bool, keeps_curves: bool = False
-    ) -> RunState:
-        """`target` has been loaded."""
-        earlier = target.state.resumed_with(self._first_state) if target else self._first_state
+    def model_is_sound(self, state: RunState) -> bool:
+        """Whether the engine's model still does about as well as it did on the rows of any good step."""
+        guard, lowest = state.guard, state.guard.lowest_average_loss
+        if lowest is None:
+            return True
+        steps = guard.steps_to_probe(state.step) or list(filter(None, [guard.last_good, guard.at_lowest]))
+        return any(rise <= max(self._noise(state), guard.margin(lowest)) for rise in self._probe.rises(state, steps))
+
+    def _noise(self, state: RunState) -> float:
+        return state.guard.watch.noise(state.guard.spread, min(state.config.rows_per_step, MAX_ROWS))
+
+    def _go_back(self, failed: RunState, target: Checkpoint | None, blames_data: bool) -> tuple[RunState, list[Path]]:
+        """`target` has been loaded. Returns the state to go on from, and where the later checkpoints are now."""
+        earlier = self._spec.going_on_from(target.state) if target else self._spec.first_state
         state = earlier.after_rollback_from(failed)
         if not blames_data:
             state = state.with_data_restored()
         if state.best_step and not self._saver.has_step(state.best_step):
             state = state.without_best()  # its checkpoint was pruned when one of the abandoned steps did better
+        set_aside = self._saver.set_aside_after(state.step)
         self._saver.save(state, must=False)
-        self._saver.remove_after(state.step)
-        if not keeps_curves:  # else the report can show what happened, until a resume cuts them back
-            self._journal.continue_from(state.step)
-        return state
+        return state, set_aside
 
     def _load_sound_checkpoint(self, failed: RunState) -> Checkpoint | None:
         """Returns the checkpoint that was loaded, or None for the first weights."""
@@ -124,17 +174,9 @@ class Rollback:
         if doubtful := self._saver.newest(lambda saved: saved.guard.healthy):
             self._saver.load(doubtful)
             try:
-                if self._model_is_sound(failed):
+                if self.model_is_sound(failed):
                     return doubtful
             except (Paused, RewardError):  # with no verdict, keep the work: the guard will judge it again
                 return doubtful
         self._saver.load(None)
         return None
-
-    def _model_is_sound(self, state: RunState) -> bool:
-        guard, lowest = state.guard, state.guard.lowest_average_loss
-        if lowest is None:
-            return True
-        steps = guard.steps_to_probe(state.step) or list(filter(None, [guard.last_good, guard.at_lowest]))
-        noise = guard.watch.noise(guard.spread, min(state.rows_per_step, MAX_ROWS))
-        return self._probe.is_under(state, steps, lowest + max(noise, guard.margin(lowest)))

@@ -12,10 +12,12 @@ import torch
 
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.errors import RunError, first_line
-from minimind_ds.job.footprint import Footprint
 from minimind_ds.model import attention
 from minimind_ds.model.transformer import ComputePath, Transformer
+from minimind_ds.objectives.frozen import SeparateModel
 from minimind_ds.objectives.objective import Objective
+from minimind_ds.recipe.optimizers import OPTIMIZERS
+from minimind_ds.runs.footprint import Footprint
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
@@ -59,6 +61,8 @@ class WarmUp:
         model = Transformer(shape, trial_weights(shape, self.footprint.lora), lora=self.footprint.lora)
         check = PathCheck(model, self.objective, self.footprint.max_seq_len, precision)
         model.to(self.cluster.device, torch.float32 if has_fp32_weights(precision) else devices.DTYPES[precision])
+        if isinstance(frozen := self.objective.frozen, SeparateModel):
+            frozen.model.to(self.cluster.device)  # now, so that the memory in use before the first trial includes it
         if paths[0].compiled:
             self.console.say("compiling the model (--no-compile skips this)")
         self.cluster.run_on_all(lambda: self._choose_path(model, check, paths))
@@ -69,13 +73,13 @@ class WarmUp:
         self.memory.adopt(rows, checkpointing, "another rank has less memory")
         return model
 
-    def muon_dtype(self, recipe_version: int) -> torch.dtype:
+    def muon_dtype(self) -> torch.dtype:
         """The type for Muon's matmuls: the run's own, if it passes the check."""
         precision, device = self.footprint.precision, self.cluster.device
         is_slow = precision == "fp16" and device.type == "cpu"
-        if self.footprint.optimizer != "muon" or precision == "fp32" or is_slow:
+        if not OPTIMIZERS[self.footprint.optimizer].orthogonalises or precision == "fp32" or is_slow:
             return torch.float32
-        error = muon.relative_error(device, devices.DTYPES[precision], recipe_version)
+        error = muon.relative_error(device, devices.DTYPES[precision])
         if error < muon.MAX_RELATIVE_ERROR:
             return devices.DTYPES[precision]
         self.console.warn(f"Muon's update in {precision} failed its check (relative error {error:.2g}); using fp32")

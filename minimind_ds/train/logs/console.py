@@ -13,7 +13,7 @@ from typing import Any
 
 from tqdm import tqdm
 
-from minimind_ds.terminal import printable
+from minimind_ds.terminal import masked, printable
 
 PLAIN_LINE_SECONDS = 10
 # True of every run, by design.
@@ -41,6 +41,7 @@ class Console:
 
     def warn(self, message: str) -> None:
         """Print a warning, and pass it on."""
+        message = masked(message)
         self.say(f"warning: {message}", to_errors=True)
         self._on_warning(message)
 

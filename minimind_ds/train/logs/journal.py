@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections import deque
 from contextlib import suppress
@@ -9,10 +10,12 @@ from statistics import median_low
 from typing import Any
 
 from minimind_ds.config.units import show_seconds
-from minimind_ds.job.spec import RunSpec
-from minimind_ds.job.state import RunState
+from minimind_ds.data.sample.packing import LENGTH
 from minimind_ds.objectives.balance import EXPERT_LOAD, load_table, without_loads
-from minimind_ds.train.evaluation import Evaluation
+from minimind_ds.run_files import ABANDONED
+from minimind_ds.runs.spec import RunSpec
+from minimind_ds.runs.state import RunState
+from minimind_ds.train.evaluator import Evaluation
 from minimind_ds.train.logs.console import Console
 from minimind_ds.train.logs.run_folder import RunFolder
 from minimind_ds.train.logs.trackers import Trackers
@@ -58,7 +61,7 @@ class Journal:
         """`peak_flops` is that of all the run's cards together, where it is known."""
         self._folder = folder
         self._console = console
-        self._settings = spec.settings
+        self._settings = spec.config.settings
         self._schedule = spec.job.schedule
         self._shape = spec.start.shape
         self._objective = spec.job.method.objective
@@ -90,10 +93,10 @@ class Journal:
         self._console.warn(message)
 
     def continue_from(self, step: int) -> None:
-        """Begin to record after `step`, and forget any later steps."""
+        """Begin to record after `step`, and put any later steps aside."""
         self._step = step
         if self._folder:
-            last = self._folder.metrics.rewind(step)
+            last = self._folder.metrics.rewind(step, keep_in=self._folder.path / ABANDONED)
             self._started = time.monotonic() - (last["seconds"] if last else 0)
             self.close()
             names = self._settings.report_to
@@ -113,7 +116,9 @@ class Journal:
                 f"step {state.step} is not finite and changes no weight ({state.guard.non_finite_steps} so far). "
                 f"Its documents, all listed in events.jsonl: {', '.join(documents[:SHOWN_DOCUMENTS])}"
             )
-        elif result.grad_norm > self._settings.grad_norm_warning and state.step >= self._next_norm_warning:
+        elif (
+            result.grad_norm > (self._settings.grad_norm_warning or math.inf) and state.step >= self._next_norm_warning
+        ):
             self._next_norm_warning = state.step + STEPS_BETWEEN_WARNINGS
             self.warn(
                 f"step {state.step} has a gradient norm of {result.grad_norm:.3g}. "
@@ -129,7 +134,8 @@ class Journal:
             record |= _evaluation_figures(evaluation)
         record["seconds"] = round(time.monotonic() - self._started, 3)
         if self._peak_flops:
-            flops = record["tokens_per_second"] * self._shape.flops_per_token(record["context"])
+            positions = int(result.step.pieces[:, LENGTH].sum())  # a prompt is computed too, though it is no target
+            flops = positions / result.seconds * self._shape.flops_per_token(record["context"])
             record["flops_share"] = flops / self._peak_flops
         self._folder.metrics.append(record)
         self._trackers.log(record, evaluation.sample if evaluation else None)

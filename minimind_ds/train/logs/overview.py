@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 from minimind_ds import __version__
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
-from minimind_ds.config.precision import low_precision_sum_warning
 from minimind_ds.data.sample.examples import Readable
-from minimind_ds.job.data import Source
-from minimind_ds.job.spec import RunSpec
 from minimind_ds.model.transformer import ComputePath
+from minimind_ds.runs.data import Source
+from minimind_ds.runs.spec import RunSpec
+from minimind_ds.zero.precision import low_precision_sum_warning
 
 MANY_PASSES = 10
 
@@ -32,29 +31,29 @@ class Overview:
 
     def summary(self) -> dict[str, str]:
         """The first screen, by topic."""
-        shape, job = self.spec.start.shape, self.spec.job
+        job, config, shape = self.spec.job, self.spec.config, self.spec.config.shape
         schedule, recipe = job.schedule, job.schedule.recipe
         model = f"{shape.parameters:,} parameters, {shape.layers} layers, vocabulary {shape.vocab_size:,}"
         if self.spec.start.tokenizer.size < shape.vocab_size:
             model += f" (the tokenizer uses {self.spec.start.tokenizer.size:,})"
         if shape.experts:
             model += f", {shape.experts.active} of {shape.experts.count} experts ({shape.active_parameters:,} active)"
-        if self.spec.settings.init_from:
-            model += f", from {self.spec.settings.init_from}"
+        if config.settings.init_from:
+            model += f", from {config.settings.init_from}"
         if lora := job.method.lora:
             model += f"\nonly adapters are trained: {job.footprint.trainable:,} parameters, {lora}"
         about = "" if recipe.length_unit == "steps" else "about "
         warm_up = "1 warm-up step" if recipe.warmup_steps == 1 else f"{recipe.warmup_steps} warm-up steps"
-        engine = f"ZeRO-{job.zero_stage} on {self.device_name}, {job.precision}, {self.path.describe()}"
+        engine = f"ZeRO-{config.zero_stage} on {self.device_name}, {config.precision}, {self.path.describe()}"
         if self.checkpointing:
             engine += ", gradient checkpointing"
-        if self.spec.file.offloads_optimizer:
+        if job.footprint.offload:
             engine += ", offload"
-        layout = job.batching + (
+        layout = config.settings.batching + (
             "" if job.method.objective.reply_budget else f", {schedule.tokens_per_step:,} positions"
         )
         lines = {
-            "run": job.stage.name + job.method.objective.describe(),
+            "run": config.stage + job.method.objective.describe(),
             "model": model,
             "data": self._data_lines(),
             "batch": f"{self.size.describe()}; {layout}",
@@ -86,13 +85,13 @@ class Overview:
 
     def warnings(self) -> list[str]:
         """Of the data and the settings."""
-        job = self.spec.job
+        job, config = self.spec.job, self.spec.config
         repeats = [
-            f"{source.name} is seen {self._passes(source):.0f} times, so the model may learn it by heart"
+            f"{source.name} is seen {passes:.0f} times, with its copies, so the model may learn it by heart"
             for source in self.spec.data.mixed_sources
-            if self._passes(source) > MANY_PASSES
+            if (passes := self._passes(source) / source.distinct_share) > MANY_PASSES
         ]
-        low_precision = low_precision_sum_warning(self.spec.file, job.precision, self.size.accumulation_steps)
+        low_precision = low_precision_sum_warning(config.file, config.precision, self.size.accumulation_steps)
         no_balance = None
         if self.spec.start.shape.experts and not job.method.is_built_in:
             no_balance = f"{job.method.objective.name} gets no balance loss, so watch that no expert falls idle"
@@ -100,12 +99,12 @@ class Overview:
             low_precision,
             no_balance,
             self._no_base_warning(),
-            *self.spec.start.warnings(self.spec.data.longest_segment),
+            *self.spec.start.warnings(),
         ]
         return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, others)]
 
     def _no_base_warning(self) -> str | None:
-        settings = self.spec.settings
+        settings = self.spec.config.settings
         if (
             self.spec.data.main_kind != "chat"
             or self.spec.start.base_digest
@@ -121,17 +120,12 @@ class Overview:
 
     def for_run_json(self, engine_config: dict[str, Any]) -> dict[str, Any]:
         """With the config that DeepSpeed was given."""
-        spec, job = self.spec, self.spec.job
-        settled = {
-            **asdict(job.schedule.recipe),
-            **job.method.flags(),
-            "recipe_version": job.schedule.recipe.version,
-            "seed": spec.sampler.seed,
-            "max_seq_len": job.max_seq_len,
-            "tokens_per_step": job.schedule.tokens_per_step,
+        spec, job, config = self.spec, self.spec.job, self.spec.config
+        on_this_machine = {
+            "tokens_per_step": config.tokens_per_step,
             "micro_batch_size": self.size.micro_batch_size,
             "accumulation_steps": self.size.accumulation_steps,
-            "precision": job.precision,
+            "precision": config.precision,
             "compile": self.path.compiled,
             "gradient_checkpointing": self.checkpointing,
         }
@@ -141,9 +135,9 @@ class Overview:
             "objective_options": job.method.objective.options(),
             "charts": job.method.objective.charts,
             "held_out_examples": sum(one.count for one in spec.data.held_out_sets),
-            "settings": spec.settings.model_dump(mode="json") | settled,
-            "flags": spec.settings.model_dump(mode="json", exclude_unset=True),
-            "directory": str(Path.cwd()),
+            "config": config.model_dump(mode="json"),
+            "settings": config.flat() | on_this_machine,
+            "directory": config.directory,
             "deepspeed_config": engine_config,
             "model": spec.start.shape.to_dict(),
             "trainable_parameters": job.footprint.trainable,

@@ -39,8 +39,8 @@ class JsonLines:
             if durably:
                 os.fsync(file.fileno())
 
-    def rewind(self, step: int) -> dict[str, Any] | None:
-        """Forget the steps after `step`, and return the last record that stays. Only the file's end is read."""
+    def rewind(self, step: int, keep_in: Path | None = None) -> dict[str, Any] | None:
+        """Take out the steps after `step`, and return the last record that stays. Only the file's end is read."""
         self.flush()
         self._unwritten = b""
         if not self.path.is_file() or not self.path.stat().st_size:
@@ -48,6 +48,10 @@ class JsonLines:
         with self.path.open("r+b") as file:
             with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as content:
                 last, end = _last_record_up_to(step, content)
+                taken_out = content[end : content.rfind(b"\n") + 1]
+            if keep_in and taken_out:
+                with suppress(OSError), keep_in.open("ab") as kept:
+                    kept.write(taken_out)
             file.truncate(end)
         return last
 

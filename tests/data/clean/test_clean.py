@@ -48,7 +48,7 @@ def verdicts(cli, tmp_path):
 
     def run(records, *flags):
         data = write_jsonl(tmp_path / "in.jsonl", records)
-        summary = cli("clean", data, "--out", tmp_path / "out", *flags, "--json")
+        summary = cli("clean", data, "--out", tmp_path / "out", *flags, "--json", status=None)
         removed = {int(line["place"].split()[-1]): line["reason"] for line in lines_of(tmp_path / "out/removed.jsonl")}
         reasons = [removed.get(number + 1) for number in range(len(records))]
         if "--strip-boilerplate" not in flags:
@@ -195,13 +195,13 @@ def test_recurring_lines_are_reported_and_taken_out_on_request(verdicts, cli, tm
 def test_any_format_gives_the_tokens_that_train_would_read(cli, tmp_path, trained_run):
     (source := tmp_path / "raw").mkdir()
     (source / "a.txt").write_text(f"{text(0)}\r\n{text(0)}\r\n{POEM[:12]}\r\n", "utf-16")
-    (source / "b.csv").write_bytes(f'id;Text\n1;"{text(1)}\n{PROSE}"\n'.encode("gbk"))
+    (source / "b.csv").write_bytes(f'id;Text\n1;"{text(1)}\n{PROSE}"\n'.encode("utf-8-sig"))
     (source / "c.json.gz").write_bytes(
         gzip.compress(json.dumps({"data": [{"text": text(2)}, {"text": text(0)}]}).encode())
     )
     (source / "d.jsonl").write_text('{"text": "cut off\n')
     before = {path: path.read_bytes() for path in source.iterdir()}
-    summary = cli("clean", source, "--out", tmp_path / "out", "--encoding", "gbk", "--skip-bad", "--json")
+    summary = cli("clean", source, "--out", tmp_path / "out", "--skip-bad", "--json")
     assert summary["removed"] == {"exact copy": 2, "bad record": 1}
     wanted = write_jsonl(tmp_path / "wanted.jsonl", [text(0), POEM[:12], f"{text(1)}\n{PROSE}", text(2)])
     stores = [
@@ -258,3 +258,19 @@ def test_datatroves_output_is_read_as_it_is(cli, tmp_path):
     )
     facts = cli("prepare", tmp_path, "--json")
     assert (facts["documents"], facts["notes"]) == (9, [])
+
+
+def test_keeping_nothing_is_a_failure(cli, tmp_path):
+    assert cli("clean", write_jsonl(tmp_path / "a.jsonl", ["- - -"]), "--out", tmp_path / "out", "--json", status=1)
+
+
+@pytest.mark.parametrize("flags", [[], ["--no-rules"]])
+def test_an_edit_of_the_result_is_never_undone(cli, tmp_path, flags):
+    words = ["clean", write_jsonl(tmp_path / "a.jsonl", [POEM, CODE]), "--out", tmp_path / "out"]
+    cli(*words)
+    (kept,) = tmp_path.glob("out/kept/*")
+    for edited in (kept.read_bytes().replace(b"text", b"TEXT"), kept.read_bytes() + b'{"text": "mine"}\n'):
+        kept.write_bytes(edited)
+        with pytest.raises(InputError, match="was changed after `clean` wrote it"):
+            cli(*words, *flags)
+        assert kept.read_bytes() == edited

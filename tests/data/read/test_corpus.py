@@ -75,11 +75,17 @@ def test_plain_text(tmp_path, split, documents):
     assert read(tmp_path, "a.txt", "\r\na\r\n  b\r\n\r\nc", text_split=split)[0] == documents
 
 
-def test_gbk_is_named_with_its_flag_which_leaves_utf8_files_alone(tmp_path):
+def test_gbk_is_named_with_its_flag(tmp_path):
     with pytest.raises(InputError, match=r"line 2: .*--encoding gbk"):
         read(tmp_path, "a.jsonl", JSONL.encode("gbk"))
-    for encoding in ("gbk", "utf-8"):
-        assert read(tmp_path, "a.jsonl", JSONL.encode(encoding), encoding="gbk")[0] == TEXTS
+    for saved, named in (("gbk", "gbk"), ("utf-8-sig", "utf-8"), ("utf-16-le", None)):
+        assert read(tmp_path, "a.jsonl", JSONL.encode(saved), encoding=named)[0] == TEXTS
+
+
+@pytest.mark.parametrize(("line", "encoding"), [("你好世界", "gbk"), ("你好啊", "gbk"), ("café", "cp1252")])
+def test_utf8_under_another_encoding_is_refused_however_late_it_shows(tmp_path, line, encoding):
+    with pytest.raises(InputError, match=r"line 20001: .*convert files that differ"):
+        read(tmp_path, "a.txt", "plain\n" * 20_000 + f"{line}\n", encoding=encoding)
 
 
 @pytest.mark.parametrize("template", [None, "{留言}"])
@@ -109,7 +115,7 @@ def test_garbled_text_is_reported(tmp_path, text):
         ("a.jsonl", '{"body": "x"}', r"the record has 'body'.*--text-field"),
         ("a.jsonl", '[{"role": "user", "content": "x"}]', "a lone message"),
         ("a.jsonl", '{"text": 5}', "must be a string"),
-        ("a.jsonl", JSONL.encode("utf-16-le"), "utf-16-le"),
+        ("a.txt", "你好, and more".encode("utf-16-le"), "utf-16-le"),
         ("a.json", json.dumps(RECORDS, indent=1)[:-1], "no closing bracket"),
         ("a.jsonl", '{"text": "x", "y": ' + "[" * 100 + "]" * 100 + "}", "nested"),
         ("a.json", "[" * 100_000, "nested"),

@@ -138,7 +138,7 @@ def test_one_unfinished_conversation_among_others_is_only_counted(read):
         ({"messages": [user("?"), reply("a", weight=0.5)]}, "'messages.weight'.*which replies are good"),
         ({"messages": [user("<image>What?"), reply("A cat.")], "images": ["a.jpg"]}, "'images'.*cannot see"),
         ({"instruction": "hi", "output": "I am {{name}}."}, "hold {{name}}"),
-        ({"messages": [user("?"), reply("TODO")]}, "end in the same reply, 'TODO'"),
+        ({"messages": [user("?"), reply("TODO")]}, "end in the same reply. If"),
     ],
 )
 def test_what_looks_wrong_is_a_warning(read, record, warning):

@@ -11,14 +11,13 @@ from hypothesis import strategies as st
 
 from minimind_ds.config.batch import IGNORE, BatchSize
 from minimind_ds.data.sample.collate import collate
-from minimind_ds.data.sample.conversation_cuts import cut_conversations
-from minimind_ds.data.sample.examples import Texts
-from minimind_ds.data.sample.held_out import evenly_spaced, held_out_documents, scattered
+from minimind_ds.data.sample.examples import Texts, cut_conversations
 from minimind_ds.data.sample.layout import fill, lay_out, split
-from minimind_ds.data.sample.prefetch import Prefetcher
-from minimind_ds.data.sample.sampler import BY_EXAMPLE, BY_PIECE, WINDOW_SIZE, Position, Sampler
-from minimind_ds.data.sample.shuffle import permuted
+from minimind_ds.data.sample.packing import permuted
+from minimind_ds.data.sample.sampler import WINDOW_SIZE, Position, Sampler
+from minimind_ds.data.sample.validation import evenly_spaced, held_out_documents, scattered
 from minimind_ds.data.store.checksums import CheckedArray
+from minimind_ds.train.feed import Prefetcher
 
 
 class NumberedStore(SimpleNamespace):
@@ -55,13 +54,12 @@ def targets_of(layouts, documents):
     ranks=st.integers(1, 5),
     window=st.integers(1, 50),
     seed=st.integers(0, 2**63 - 1),
-    order=st.sampled_from([BY_EXAMPLE, BY_PIECE]),
 )
-def test_every_target_once_an_epoch_within_budget_on_any_layout(sizes, width, rows, micro, ranks, window, seed, order):
+def test_every_target_once_an_epoch_within_budget_on_any_layout(sizes, width, rows, micro, ranks, window, seed):
     store = NumberedStore(sizes)
     documents = Texts(store, width)
     seen = Counter()
-    for step in Sampler(documents, seed, window, order).epoch_steps(rows):
+    for step in Sampler(documents, seed, window).epoch_steps(rows):
         alone = targets_of(lay_out(step.rows, BatchSize(rows, rows, 1), "packed", width)[0], documents)
         assert step.targets == sum(alone.values())
         for batching in ("packed", "bucketed", "padded"):
@@ -94,12 +92,11 @@ def test_the_shuffle_is_a_permutation(count, key):
 def test_the_plan_never_changes_between_releases():
     assert permuted(np.arange(8), 100, 0, 0).tolist() == [5, 70, 2, 56, 78, 88, 23, 72]
     sizes = [2 + hashlib.sha256(bytes([i])).digest()[0] for i in range(200)]
-    assert Sampler(Texts(NumberedStore(sizes), 128), 0).digest(Position(1, 0, 0)) == "e4c9682352c29f10"
-    assert Sampler(Texts(NumberedStore(sizes), 128), 0, 100, BY_PIECE).digest(Position(1, 1, 0)) == "9face0ee656a053f"
+    assert Sampler(Texts(NumberedStore(sizes), 128), 0, 100).digest(Position(1, 1, 0)) == "9face0ee656a053f"
 
 
 def test_a_long_documents_pieces_are_spread_over_the_epoch():
-    sampler = Sampler(Texts(NumberedStore([12] * 17_000 + [100_000]), 64), 0, order=BY_PIECE)
+    sampler = Sampler(Texts(NumberedStore([12] * 17_000 + [100_000]), 64), 0)
     of_the_book = [int((step.pieces[:, 0] == 17_000).sum()) for step in sampler.epoch_steps(16)]
     tenths = [part.sum() for part in np.array_split(of_the_book, 10)]
     assert max(tenths) < 1.5 * min(tenths)
@@ -108,7 +105,7 @@ def test_a_long_documents_pieces_are_spread_over_the_epoch():
 def test_a_window_of_books_is_no_larger_than_one_of_short_texts():
     books = NumberedStore([2])
     books.offsets, books.tokens = CheckedArray(np.arange(20_001) * 200_000, None, None), range(4 * 10**9)
-    assert len(Sampler(Texts(books, 512), 0, order=BY_PIECE).window(0, 7).pieces) < 1.01 * WINDOW_SIZE
+    assert len(Sampler(Texts(books, 512), 0).window(0, 7).pieces) < 1.01 * WINDOW_SIZE
 
 
 @given(sizes=st.lists(st.integers(2, 70), min_size=1, max_size=300))
@@ -139,13 +136,12 @@ def test_fill_by_batching_mode():
 
 def test_a_step_deep_in_100_million_documents_reads_one_window():
     class Vast:
-        count, targets, max_seq_len, asked = 100_000_000, 35_000_000_000, 512, 0
-        ids = staticmethod(lambda places: places)
+        slots, targets, max_seq_len, asked = 100_000_000, 25_000_000_000, 512, 0
         targets_of = staticmethod(lambda pieces: pieces[:, 2])
 
-        def lengths(self, documents):
-            self.asked += len(documents)
-            return documents % 700 + 1
+        def pieces_in(self, slots):
+            self.asked += len(slots)
+            return np.stack([slots, 0 * slots, slots % 500 + 1], axis=1)
 
     documents = Vast()
     assert len(Sampler(documents, 0).step(Position(3, 5000, 100), 64).rows) == 64

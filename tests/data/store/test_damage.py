@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, metrics, on_ranks, saved_steps, sentences, train, write_jsonl
+from helpers import ROOT, metrics, on_ranks, resolved, saved_steps, sentences, train, write_jsonl
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.sample.sampler import BY_PIECE, Sampler
+from minimind_ds.data.sample.sampler import Sampler
 from minimind_ds.data.sample.stored import stored_examples
 from minimind_ds.data.store import token_store
 from minimind_ds.data.store.cache import Cache
@@ -30,7 +30,7 @@ def flip(file, place):
 
 def read_all(path):
     examples = stored_examples(TokenStore(path), 64)
-    for step in Sampler(examples, 0, order=BY_PIECE).epoch_steps(64):
+    for step in Sampler(examples, 0).epoch_steps(64):
         for piece in each_piece(step.pieces):
             examples.read(piece)
 
@@ -116,13 +116,14 @@ def test_damage_that_one_rank_meets_in_mid_run_saves_stops_and_is_mended(tmp_pat
     assert metrics(tmp_path / "run", "loss") == pytest.approx(metrics(tmp_path / "whole", "loss"), abs=1e-4)
 
 
-def test_a_new_run_reads_anew_what_an_old_run_keeps_reading_in_the_old_way(tmp_path):
-    data = str(ROOT / "tests/fixtures/format-1/chat/data.jsonl")
-    settings = CacheSettings(cache_dir=tmp_path)
-    tokenizer = Cache(settings).tokenizer_for([data], 400)
-    old, new = (cache.store_for([data], tokenizer) for cache in (Cache(settings, reader_version=1), Cache(settings)))
-    assert new.masks[:].sum() < old.masks[:].sum()
-    assert "prepare it again" in Cache(settings).store_for([str(old.path)], tokenizer).notes[-1]
+def test_a_new_run_refuses_the_first_releases_conversations(chats, tmp_path, cli):
+    cli("prepare", chats, "--out", tmp_path / "store")
+    manifest = json.loads((tmp_path / "store/store.json").read_text())
+    del manifest["reader_version"]
+    (tmp_path / "store/store.json").write_text(json.dumps(manifest))
+    with pytest.raises(InputError, match="replies that were marked as bad"):
+        resolved(tmp_path / "store", tmp_path / "run", max_seq_len=None)
+    assert cli("prepare", tmp_path / "store", "--json")["documents"] == 120
 
 
 def test_a_cache_that_has_the_store_needs_no_lock_and_no_locking_is_named(corpus, chats, cli, tmp_path, monkeypatch):

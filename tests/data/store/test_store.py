@@ -68,4 +68,16 @@ def test_prepare_shows_masks_and_what_short_rows_lose(chats, cli, tmp_path):
     assert facts["samples"][0].count("<|im_start|>assistant\n⟦") == facts["samples"][0].count("<|im_end|>⟧") == 1
     assert "of the assistant's tokens" in facts["notes"][0]
     with pytest.raises(InputError, match="Raise --max-seq-len"):
-        train(chats, tmp_path, max_seq_len=8)
+        train(chats, tmp_path, max_seq_len=8, skip_bad=True)
+
+
+def test_the_cache_keeps_only_what_the_files_give_now(corpus, trained_run, cli, tmp_path):
+    def prepare(data, *words):
+        cli("prepare", data, "--cache-dir", tmp_path / "cache", "--vocab-size", 400, *words)
+        return [len(list(tmp_path.glob(pattern))) for pattern in ("cache/stores/[!.]*", "cache/tokenizers/*.model")]
+
+    data = write_jsonl(tmp_path / "a.jsonl", sentences(30))
+    prepare(corpus), prepare(data)
+    assert prepare(data, "--tokenizer", trained_run) == [3, 2]
+    for count in (31, 32):
+        assert prepare(write_jsonl(data, sentences(count))) == [2, 2]

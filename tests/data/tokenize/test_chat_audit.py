@@ -8,7 +8,7 @@ from helpers import train, write_jsonl
 
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.data.read.documents import Conversation
-from minimind_ds.data.sample.summary import with_mask
+from minimind_ds.data.sample.stored import with_mask
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.tokenize import chat as chat_module
 from minimind_ds.data.tokenize import tokenizer as tokenizer_module

@@ -3,7 +3,19 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
-from helpers import ds_json, metrics, on_ranks, same_weights, saved_steps, sentences, status, train, write_jsonl
+from helpers import (
+    SEED,
+    ds_json,
+    metrics,
+    on_ranks,
+    resolved,
+    same_weights,
+    saved_steps,
+    sentences,
+    status,
+    train,
+    write_jsonl,
+)
 
 from minimind_ds.data.sample import packing
 from minimind_ds.errors import InputError, RunError
@@ -92,13 +104,13 @@ def test_what_would_change_the_run_is_refused_by_name(corpus, stopped, tmp_path,
         },
         "tokenizer was": {"tokenizer": tmp_path},
         "model hidden_size was 32 and is now 128": {"model": "demo"},
-        "seed was 0 and is now 1": {"seed": 1},
+        f"seed was {SEED} and is now {SEED + 1}": {"seed": SEED + 1},
         "max_seq_len was 32 and is now 64": {"max_seq_len": 64},
         "optimizer was": {"optimizer": "adamw"},
     }
     for message, change in changes.items():
         with pytest.raises(InputError, match=message):
-            train(**{"data": corpus, "out": stopped, **SIX_STEPS, **change})
+            resolved(**{"data": corpus, "out": stopped, **SIX_STEPS, **change})
     monkeypatch.setattr(packing, "permuted", lambda places, *key: places)
     with pytest.raises(InputError, match="plan"):
         train(corpus, stopped, **SIX_STEPS)
@@ -128,6 +140,10 @@ def test_a_finished_run_says_so_and_can_be_made_longer(corpus, stopped, capsys):
     train(corpus, stopped, **SIX_STEPS)
     assert train(corpus, stopped, **SIX_STEPS).status == "finished"
     assert "already finished" in capsys.readouterr().out
+    other = write_jsonl(stopped.parent / "valid.jsonl", ["the the"])
+    for change in ({"lr": 1e-3}, {"tokens_per_step": 64}, {"steps": 4}, {"valid": other}):
+        with pytest.raises(InputError, match="already finished, so this change would have no effect"):
+            train(corpus, stopped, **SIX_STEPS | change)
     assert train(corpus, stopped, steps=8).step == 8
 
 
@@ -179,7 +195,7 @@ def test_the_last_three_and_the_best_are_kept(corpus, tmp_path):
 def test_a_later_format_is_refused_not_set_aside(corpus, tmp_path, monkeypatch):
     with monkeypatch.context() as later:
         later.setattr(checkpoint, "FORMAT_VERSION", 99)
-        later.setattr("minimind_ds.job.checkpoint.FORMAT_VERSION", 99)
+        later.setattr("minimind_ds.runs.checkpoint.FORMAT_VERSION", 99)
         train(corpus, tmp_path, steps=2, stop_after=1)
     with pytest.raises(InputError, match="Upgrade"):
         train(corpus, tmp_path, steps=2)

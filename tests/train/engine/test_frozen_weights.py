@@ -2,12 +2,12 @@ import numpy as np
 import torch
 from helpers import on_ranks
 
-from minimind_ds.config.recipe import Recipe
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import Segment
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import Transformer, initial_weights
 from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.runtime.cluster import join
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine.engine import Engine

@@ -7,13 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import ds_json, metrics, on_ranks, settings, train
+from helpers import ds_json, metrics, on_ranks, train
 from reference import ERRORS, follows_plain_pytorch, orthogonalised
 from stages import stage_flags
 
-from minimind_ds.job.checkpoint import read_checkpoint
+from minimind_ds.checks.check_worker import first_step_errors
+from minimind_ds.runs.checkpoint import read_checkpoint
 from minimind_ds.runtime.device import EMULATE_PRECISION
-from minimind_ds.tools.reference import first_step_errors
 from minimind_ds.train.engine.muon import orthogonalise
 
 BATCHINGS = ("packed", "bucketed", "padded")
@@ -22,7 +22,7 @@ EIGHT_ROWS = 8 * 32
 
 def errors(data, out, **changes):
     train(data, out, steps=1, **changes)
-    return first_step_errors(settings(data, out, **changes))
+    return first_step_errors(out)
 
 
 def assert_exact(found, case=None):
@@ -71,16 +71,15 @@ def test_several_ranks(corpus, chats, tmp_path, ranks):
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
-@pytest.mark.parametrize("version", [None, 1, 2])
-def test_the_update_is_plain_pytorchs(corpus, tmp_path, optimizer, version):
+def test_the_update_is_plain_pytorchs(corpus, tmp_path, optimizer):
     file = ds_json(tmp_path / "ds.json", gradient_clipping=0.1)
-    follows_plain_pytorch(corpus, tmp_path / "run", optimizer, steps=5, recipe_version=version, deepspeed_config=file)
+    follows_plain_pytorch(corpus, tmp_path / "run", optimizer, steps=5, deepspeed_config=file)
 
 
 @pytest.mark.parametrize("shape", [(300, 260), (260, 700)])
 def test_muons_strips_give_the_textbooks_update(shape):
     matrix = torch.randn(shape, generator=torch.Generator().manual_seed(0))
-    wanted = orthogonalised(matrix, None)
+    wanted = orthogonalised(matrix)
     assert (orthogonalise(matrix[None], torch.float32)[0] - wanted).norm() < 1e-4 * wanted.norm()
 
 
@@ -94,7 +93,8 @@ def test_compiled_later_stages(stage_files, tmp_path, capsys, stage):
         read_checkpoint(tmp_path / name / "checkpoints/step-2").tensors() for name in ("compiled", "plain")
     )
     got, wanted = (
-        torch.cat([one[key].flatten() for key in plain if key.endswith("exp_avg")]) for one in (compiled, plain)
+        torch.cat([one[key].flatten() for key in plain if key.endswith(("exp_avg", "momentum"))])
+        for one in (compiled, plain)
     )
     assert (got - wanted).norm() < 1e-4 * wanted.norm()
     assert metrics(tmp_path / "compiled", "loss") == pytest.approx(metrics(tmp_path / "plain", "loss"), 1e-4, 1e-6)
@@ -133,7 +133,7 @@ def test_bf16_with_64_accumulation_steps_is_as_near_to_fp32_as_with_one(corpus, 
         "deepspeed_config": ds_json(tmp_path / "ds.json", **section),
         "precision": None,
         "tokens_per_step": 64 * 32,
-        "recipe_version": 1,  # the bounds are for its first weights
+        "optimizer": "adamw",  # its small first embedding keeps the error of bf16 itself well below that of a bad sum
     }
     one, many = (errors(corpus, tmp_path / str(rows), micro_batch_size=rows, **options).gradient for rows in (64, 1))
     assert 1e-4 < one < 2e-2

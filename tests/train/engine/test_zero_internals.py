@@ -7,11 +7,11 @@ import pytest
 import torch
 from helpers import ds_json, metrics, on_ranks, train
 
-from minimind_ds.config.recipe import Recipe
 from minimind_ds.model.layers import saved_tensors
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import Transformer, initial_weights
 from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.runtime.cluster import join
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine import zero_internals

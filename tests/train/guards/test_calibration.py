@@ -4,7 +4,7 @@ import contextlib
 import runpy
 
 import pytest
-from helpers import ROOT, metrics, status, train, write_jsonl
+from helpers import ROOT, built_once, metrics, status, train, write_jsonl
 
 from minimind_ds.data.read.demo_text import write_demo_text
 from minimind_ds.errors import RunError
@@ -15,7 +15,11 @@ from minimind_ds.run_files import read_lines, read_run
 @pytest.fixture(scope="module")
 def files(tmp_path_factory):
     """Real text and sums; `pre` is trained on both, and `chat` is that model fine-tuned."""
-    folder = tmp_path_factory.mktemp("calibration")
+    return built_once(tmp_path_factory, "calibration", write_files)
+
+
+def write_files(folder):
+    write_jsonl(folder / "few.jsonl", [{"question": f"What is {a} + 40?"} for a in range(16)])
     runpy.run_path(str(ROOT / "examples/sums.py"))["write_sums"](folder)
     lines = write_demo_text(folder).read_text().splitlines(keepends=True)
     (folder / "text.jsonl").write_text("".join(lines[:1500]))
@@ -32,12 +36,11 @@ def files(tmp_path_factory):
     sizes = {"max_seq_len": 64, "tokens_per_step": 1024}
     train(data, folder / "pre", data_weights=[3, 1], steps=200, **sizes)
     train(data[1], folder / "chat", init_from=folder / "pre", steps=60, **sizes)
-    return folder
 
 
 def options_for(stage, files):
     grpo = {"data": files / "prompts.jsonl", "max_new_tokens": 12, "group_size": 4, "tokens_per_step": 256, "steps": 25}
-    grpo["valid"] = write_jsonl(files / "few.jsonl", [{"question": f"What is {a} + 40?"} for a in range(16)])
+    grpo["valid"] = files / "few.jsonl"
     return {"init_from": files / "chat", "max_seq_len": 64, "steps": 40} | {
         "pretraining": {"data": files / "more.jsonl", "init_from": None, "tokens_per_step": 256},
         "text": {"data": files / "more.jsonl", "init_from": files / "pre", "tokens_per_step": 512, "steps": 60},
@@ -62,7 +65,7 @@ def events(out):
 def test_a_healthy_run_raises_no_alarm(files, tmp_path, stage, seed):
     train(out=tmp_path, **options_for(stage, files), seed=seed)
     run = read_run(tmp_path)
-    assert (run["status"], run["worse"]) == ("finished", False)
+    assert (run["status"], run["worse"], run["model_step"]) == ("finished", False, run["step"])
     assert not [message for message in events(tmp_path) if "rolling back" in message]
     assert ("start" in run) == (stage != "pretraining")
     if stage in ("dpo", "grpo"):  # the defaults must learn, too
@@ -105,10 +108,13 @@ def test_a_run_that_gained_nothing_says_so(files, tmp_path, capsys, cli):
     assert "More to gain" in cli("report", tmp_path)
 
 
-def test_a_run_that_is_only_worse_says_so_and_its_best_is_the_start(files, tmp_path, capsys, cli):
+def test_a_run_that_is_only_worse_fails_unless_that_is_accepted_and_its_best_is_the_start(files, tmp_path, capsys, cli):
     """Text alone makes the chat model forget its sums."""
     options = options_for("text", files) | {"init_from": files / "chat", "valid": files / "valid-chats.jsonl"}
-    train(out=tmp_path, **options, lr=3e-3)
+    with pytest.raises(RunError, match=r"the model got worse.*--no-divergence-guard"):
+        train(out=tmp_path, **options, lr=3e-3)
+    assert not (tmp_path / "model").exists()
+    train(out=tmp_path, **options, divergence_guard=False)
     assert "the model got worse: the held-out loss went from" in capsys.readouterr().err
     run = read_run(tmp_path)
     assert (run["status"], run["worse"], run["best_step"]) == ("finished", True, 0)
@@ -118,14 +124,12 @@ def test_a_run_that_is_only_worse_says_so_and_its_best_is_the_start(files, tmp_p
     assert "made its model worse" in open_model(tmp_path).caveat
 
 
-def test_a_run_that_is_harmed_short_of_ruin_never_passes_as_good(files, tmp_path):
-    train(out=tmp_path, **options_for("plain dpo", files), lr=2e-3)
-    assert (read_run(tmp_path)["worse"], read_run(tmp_path)["best_step"]) == (True, 0)
-
-
-@pytest.mark.parametrize(("stage", "rate"), [("text", 0.3), ("plain dpo", 0.01)])
-def test_a_run_on_the_edge_of_ruin_fails_or_is_called_worse(files, tmp_path, stage, rate):
+@pytest.mark.parametrize(("stage", "rate"), [("text", 0.3), ("plain dpo", 0.01), ("plain dpo", 2e-3)])
+def test_a_run_on_the_edge_of_ruin_fails_or_ships_earlier_weights_that_are_no_worse(files, tmp_path, stage, rate):
     """Which of the two it is depends on the seed."""
     with contextlib.suppress(RunError):
         train(out=tmp_path, **options_for(stage, files), lr=rate)
-    assert status(tmp_path) == "failed" or read_run(tmp_path)["worse"]
+    run = read_run(tmp_path)
+    if run["status"] != "failed":
+        figure = "chosen_loss" if "dpo" in stage else "loss"
+        assert run["model_step"] < run["step"] and run["end"][figure] < run["start"][figure] + 0.1

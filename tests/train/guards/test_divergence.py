@@ -1,6 +1,8 @@
 """Rolling back: when a run does, when it must not, and what becomes of the data."""
 
 import json
+import random
+import shutil
 
 import pytest
 from helpers import metrics, saved_steps, sentences, status, train, write_jsonl
@@ -9,9 +11,11 @@ from hypothesis import strategies as st
 
 from minimind_ds.data.sample.sampler import Position, skip_past
 from minimind_ds.errors import InputError, RunError
-from minimind_ds.job.checkpoint import read_checkpoint
-from minimind_ds.job.divergence import DivergenceGuard, StepRange
-from minimind_ds.objectives.watch import Watch
+from minimind_ds.model.folder import open_model
+from minimind_ds.objectives.objective import Watch
+from minimind_ds.run_files import read_lines, read_run
+from minimind_ds.runs.checkpoint import read_checkpoint
+from minimind_ds.runs.divergence import DivergenceGuard, StepRange
 from minimind_ds.train.guards.rollback import MAX_ROLLBACKS
 from minimind_ds.train.step import Stepper
 
@@ -48,6 +52,8 @@ def test_a_rollback_passes_over_the_bad_data(corpus, tmp_path, monkeypatch, faul
     assert max(metrics(tmp_path, "loss")) < 7
     guard = guard_at(tmp_path, 20)
     assert (guard.rollbacks, len(guard.passed_over)) == (1, bad_steps)
+    assert f"passed over the data of {bad_steps} steps" in read_run(tmp_path)["message"]
+    assert len(read_lines(tmp_path / "abandoned.jsonl")) >= bad_steps
 
 
 def test_rollbacks_are_bounded_across_restarts(corpus, tmp_path, monkeypatch):
@@ -90,18 +96,30 @@ def test_restoring_data_leaves_exactly_the_untrained_rows(dropped, reached):
     assert rows == sorted(dropped | set(range(reached, 20)))
 
 
-def test_harder_data_is_not_divergence(tmp_path):
-    """In the first release's order, the long text fills a stretch of steps by itself."""
-    easy = [f"What is {a} plus 1? It is so." for a in range(10)] * 1700
-    hard = " ".join(f"{number * 7919 % 10007:x}" for number in range(9000))
-    data = write_jsonl(tmp_path / "a.jsonl", [*easy[:9], hard, *easy[9:]])
-    for seed in range(9):
-        options = {"recipe_version": 1, "seed": seed, "max_seq_len": 64, "tokens_per_step": 4096, "lr": 2e-2}
-        train(data, tmp_path / str(seed), valid=write_jsonl(tmp_path / "v.jsonl", easy[:3]), **options)
-        assert guard_at(tmp_path / str(seed), saved_steps(tmp_path / str(seed))[-1]).rollbacks == 0
-        if "harder data" in (tmp_path / str(seed) / "events.jsonl").read_text():
-            return
-    pytest.fail("no seed put the long text into the second window")
+def test_a_step_of_harder_data_is_not_divergence(corpus, tmp_path, monkeypatch):
+    spoil(monkeypatch, lambda start: start.row == 40, loss_factor=3.0)
+    train(corpus, tmp_path, steps=20, **SMALL)
+    assert guard_at(tmp_path, 20).rollbacks == 0
+    assert "harder data" in (tmp_path / "events.jsonl").read_text()
+
+
+def test_rows_are_held_against_their_own_earlier_loss():
+    """Easy steps lower the average. A hard step that is as hard as it ever was is no sign of damage."""
+    guard = DivergenceGuard()
+    for step, loss in enumerate([1.0] * 30 + [1.9], 1):
+        guard = guard.after_step(StepRange(step, Position(row=step), Position(row=step + 1)), {"loss": loss})
+    assert (guard.lowest_average_loss, guard.earlier_harm(guard.last_good)) == (1.0, 1.9)
+
+
+@pytest.mark.parametrize("steps", [90, 91, 92])
+def test_a_mixture_of_easy_and_hard_rows_ends_well_at_any_step(tmp_path, steps):
+    chance = random.Random(0)
+    forms = [f"Order {number} was packed, weighed and sent. Thank you, and come again. " * 2 for number in range(200)]
+    noise = ["".join(chance.choices("abcdefghijklmnopqrstuvwxyz ", k=150)) for _ in range(200)]
+    data = [write_jsonl(tmp_path / "forms.jsonl", forms), write_jsonl(tmp_path / "noise.jsonl", noise)]
+    options = {"data_weights": [3, 1], "max_seq_len": 64, "tokens_per_step": 64, "lr": 1e-2}
+    assert train(data, tmp_path / "run", steps=steps, **options).status == "finished"
+    assert guard_at(tmp_path / "run", steps).rollbacks == 0
 
 
 def test_a_long_stretch_of_harder_data_rolls_nothing_back(corpus, tmp_path, monkeypatch):
@@ -124,7 +142,10 @@ def test_a_blow_up_in_the_last_steps_keeps_the_good_model(corpus, tmp_path, caps
         train(corpus, tmp_path, steps=6 + more_steps, lr=3, **SMALL)  # far more would overflow on some CPUs
     assert (tmp_path / "model/model.safetensors").read_bytes() == good
     assert ("gradient norm of" in capsys.readouterr().err) == (more_steps > 1)
-    assert (status(tmp_path), saved_steps(tmp_path), len(metrics(tmp_path))) == ("failed", [6], 6)
+    assert (status(tmp_path), saved_steps(tmp_path), len(metrics(tmp_path))) == ("failed", [6], min(6 + more_steps, 17))
+    assert (message == "diverges") or open_model(tmp_path / f"checkpoints/step-{6 + more_steps}.ruined").weights()
+    with pytest.raises(InputError, match="has failed, so its weights may be untrained or ruined"):
+        open_model(tmp_path)
     assert train(corpus, tmp_path, steps=6 + more_steps, lr=1e-3, **SMALL).status == "finished"
 
 
@@ -174,6 +195,7 @@ def test_a_rollback_never_takes_random_weights_for_a_base_that_is_gone(corpus, t
     options = {"init_from": base, "model": None, "steps": 2, **SMALL}
     train(corpus, tmp_path / "run", stop_after=1, lr=100, **options)
     base.unlink()
+    shutil.rmtree(tmp_path / "run/checkpoints/start")
     monkeypatch.setattr("minimind_ds.train.checkpoint.saver.Saver.newest", lambda *arguments: None)
     with pytest.raises(RunError, match="--init-from, which is gone"):
         train(corpus, tmp_path / "run", **options)

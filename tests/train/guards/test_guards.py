@@ -11,7 +11,7 @@ import torch
 from helpers import ds_json, metrics, on_ranks, saved_steps, train
 
 from minimind_ds.errors import RankError
-from minimind_ds.job.checkpoint import read_checkpoint
+from minimind_ds.runs.checkpoint import read_checkpoint
 from minimind_ds.runtime import device
 from minimind_ds.train.step import Stepper
 

@@ -6,7 +6,7 @@ from helpers import metrics, train
 from stages import stage_flags
 
 from minimind_ds.errors import RunError
-from minimind_ds.inference import cache
+from minimind_ds.generation import cache
 from minimind_ds.model import attention, head, transformer
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.train.engine import muon

@@ -1,0 +1,46 @@
+"""The results as one picture."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+from matplotlib.figure import Figure
+from matplotlib.ticker import EngFormatter
+
+from minimind_ds.bench.contenders import OURS, OURS_MUON
+from minimind_ds.report.charts import colour
+
+
+def plot(suites: dict[str, Any], title: str, path: Path) -> None:
+    """A panel for each suite, as a PNG."""
+    tables = {name: suite["table"] for name, suite in suites.items() if "table" in suite}
+    curves = suites.get("convergence", {}).get("curves")
+    count = max(1, len(tables) + 2 * bool(curves))
+    figure = Figure(figsize=(5.2 * count, 3.8), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    panels = iter(figure.subplots(1, count, squeeze=False)[0])
+    for name, table in tables.items():
+        rows = {label: row for label, row in table.items() if "error" not in row}
+        axes, rates = next(panels), [row["tokens_per_second"] for row in rows.values()]
+        colours = [colour(0 if name != "speed" or label.startswith("minimind-ds") else 6) for label in rows]
+        axes.bar_label(axes.barh(list(rows), rates, color=colours), [f"{rate:,.0f}" for rate in rates], padding=3)
+        axes.invert_yaxis()
+        axes.margins(x=0.15)
+        axes.set(title=name, xlabel="real tokens a second")
+    for key in ("tokens", "seconds") if curves else ():
+        axes = next(panels)
+        for label, points in curves.items():
+            perplexities = [math.exp(point["valid_loss"]) for point in points]
+            axes.plot(
+                [point[key] for point in points],
+                perplexities,
+                ".-",
+                label=label,
+                color=colour({OURS: 1, OURS_MUON: 0}.get(label, 6)),
+            )
+        axes.set(xlabel=key, ylabel="held-out perplexity", yscale="log", xlim=0)
+        axes.xaxis.set_major_formatter(EngFormatter(sep=""))
+        axes.legend()
+    figure.savefig(path, dpi=90)

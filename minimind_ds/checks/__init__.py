@@ -1,0 +1,1 @@
+"""Try a DeepSpeed config, a machine or a plan before a run."""

@@ -1,0 +1,48 @@
+"""`minimind-ds export`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Literal
+
+from pydantic import PositiveInt
+from tyro.conf import Positional
+
+from minimind_ds.cli.output import warn
+from minimind_ds.config.settings import Settings
+from minimind_ds.errors import InputError
+
+
+class Flags(Settings):
+    """Write a model for transformers, for upstream MiniMind, or for llama.cpp and ollama."""
+
+    model: Positional[str]
+    """A run folder, checkpoint, model folder, hub name or upstream .pth."""
+    out: Path
+    """The folder or file to write. One that exists is never overwritten."""
+    format: Literal["hf", "pth", "gguf"] | None = None
+    """Default: by the ending of --out."""
+    dtype: Literal["f32", "f16", "bf16", "q8_0"] | None = None
+    """Default: f32 for hf, f16 for the others. q8_0 is for gguf."""
+    yarn_context: PositiveInt | None = None
+    """Extend the context to this many positions by YaRN, such as 32768."""
+    tokenizer: str | None = None
+    """For a .pth, which comes with none."""
+
+
+def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
+    from minimind_ds.export.formats import export, with_longer_context
+    from minimind_ds.generation.loaded_model import open_with_tokenizer
+
+    ending = flags.out.suffix.lower()[1:]
+    if not flags.format and ending.isalpha() and ending not in ("gguf", "pth"):
+        raise InputError(
+            f"--out {flags.out} ends in neither .gguf nor .pth. For a folder of that name, pass --format hf."
+        )
+    model, tokenizer = open_with_tokenizer(flags.model, flags.tokenizer, warn)
+    kind = flags.format or (ending if ending.isalpha() else "hf")
+    if flags.yarn_context:
+        model = with_longer_context(model, flags.yarn_context)
+    print("\n".join(export(model, tokenizer, kind, flags.dtype, flags.out)))
+    return 0

@@ -1,0 +1,90 @@
+"""`minimind-ds plan`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from pydantic import Field, PositiveInt, model_validator
+
+from minimind_ds.cli.output import JsonFlag, note, print_json, print_table
+from minimind_ds.config.settings import JobSettings
+from minimind_ds.config.units import Size, show_bytes, show_count, show_seconds
+
+
+class Flags(JobSettings):
+    """Batch arithmetic, memory, time and cost of a run, without training. --data adds steps and fill."""
+
+    ranks: PositiveInt | None = None
+    """How many GPUs. Default: what the JSON implies, else 1."""
+    card: str | None = None
+    """A card to estimate for, such as 3090, 4090, t4, a100 or h100."""
+    hours: float | None = Field(default=None, gt=0, le=10_000)
+    """Recommend a model, a length and the command for this time on --card. Then --tokens is how many the data has."""
+    data_size: Size | None = None
+    """For --hours: the size of the data once unpacked, such as 1.5GB."""
+    as_json: JsonFlag = False
+
+    @model_validator(mode="after")
+    def _hours_are_plannable(self) -> Flags:
+        if self.hours and not self.card:
+            raise ValueError("--hours needs --card")
+        if self.hours and (self.steps or self.epochs):
+            raise ValueError("--hours chooses the run's length; leave out --steps and --epochs")
+        if self.data_size and (self.tokens or not self.hours):
+            raise ValueError("--data-size goes with --hours, in place of --tokens")
+        return self
+
+
+def _print_recommendation(best: dict[str, Any]) -> None:
+    ratio = f"{best['tokens_per_parameter']:,.1f}" if best["tokens_per_parameter"] >= 0.1 else "under 0.1"
+    length = f"{show_count(best['tokens'])} tokens, {ratio} a parameter"
+    rows = [("recommended", f"{best['model']} for {length}")]
+    if best["data_tokens"] is not None:
+        rows.append(("data", f"about {show_count(best['data_tokens'])} tokens, seen {best['epochs']:.2g} times"))
+        rows.append(("tokenising", f"about {show_seconds(best['tokenising_seconds'])}, before training"))
+    print_table([*rows, ("command", best["command"])])
+    print()
+
+
+def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
+    from minimind_ds.checks.plan import make_plan, plan_for_hours
+    from minimind_ds.runs.merge import of_call
+
+    if flags.hours and flags.card:
+        plan = plan_for_hours(of_call(flags), note, flags.ranks, flags.card, flags.hours, flags.data_size)
+    else:
+        plan = make_plan(of_call(flags), note, flags.ranks, flags.card)
+    if flags.as_json:
+        print_json(plan)
+        return 0
+    if flags.hours:
+        _print_recommendation(plan["recommendation"])
+    unknown_fill = "depends on the replies" if flags.reward else "give --data"
+    rows = [
+        ("model", f"{plan['parameters']:,} parameters, {plan['precision']}, ZeRO-{plan['stage']}"),
+        ("batch", f"{plan['batch']}; {plan['tokens_per_step']:,} tokens"),
+        ("learning rate", f"{plan['lr']:.3g}, {plan['optimizer']}"),
+        ("steps", f"{plan['steps']:,}" if plan["steps"] else "give --data, --tokens or --steps"),
+        ("reductions", f"{plan['reductions_per_step']} a step"),
+        ("fill", ", ".join(f"{mode} {share:.1%}" for mode, share in plan["fill"].items()) or unknown_fill),
+        ("memory a rank", ", ".join(f"{part} {show_bytes(size)}" for part, size in plan["memory_bytes"].items())),
+    ]
+    if timing := plan["step_time"]:
+        on_card, on_host, update = (timing[f"{part}_seconds"] * 1000 for part in ("device", "host", "update"))
+        passes = f"the longer of about {on_card:,.0f} ms on the card and {on_host:,.0f} ms on the host"
+        rows.append(("a step", f"{passes}, then {update:,.0f} ms for the update"))
+    if seconds := plan["estimated_seconds"]:
+        rows.append(("time", f"about {show_seconds(seconds)}"))
+    if cost := plan["estimated_cost"]:
+        rows.append(("cost", f"about {cost:,.2f}"))
+    rows += [("why", reason) for reason in plan["reasons"]]
+    print_table(rows + [("note", message) for message in plan["notes"]])
+    print("\nthe same step, divided in other ways:")
+    fits = {None: "", True: "fits", False: "too large"}
+    ways = [
+        (way["micro_batch_size"], way["accumulation_steps"], show_bytes(way["memory_bytes"]), fits[way["fits"]])
+        for way in plan["splits"]
+    ]
+    print_table([("micro-batch", "accumulation", "memory", flags.card or ""), *ways])
+    return 0

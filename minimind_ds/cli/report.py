@@ -1,0 +1,53 @@
+"""`minimind-ds report`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from tyro.conf import Positional
+
+from minimind_ds.cli.output import JsonFlag, note, print_json, print_table
+from minimind_ds.config.settings import Settings
+from minimind_ds.errors import InputError
+from minimind_ds.terminal import printable
+
+
+class Flags(Settings):
+    """Write one HTML page on one or several runs, finished or not, and say what looks wrong."""
+
+    runs: Positional[list[Path]]
+    """Run folders."""
+    out: Path | None = None
+    """Default: report.html in the run folder or, for several runs, in the current one."""
+    as_json: JsonFlag = False
+
+
+def run(flags: Flags) -> int:
+    """Do the command, and return its exit status."""
+    from minimind_ds.report.page import comparison_warnings, write_report
+
+    if not flags.runs:
+        raise InputError("name at least one run folder")
+    out = flags.out or (flags.runs[0] if len(flags.runs) == 1 else Path()) / "report.html"
+    if out.suffix not in (".html", ".htm"):
+        raise InputError(f"--out {out} must end in .html")
+    if flags.out and out.is_file() and b"minimind-ds" not in out.read_bytes():
+        raise InputError(f"{out} exists, and is no report of minimind-ds. Choose another --out.")
+    runs = write_report(flags.runs, out)
+    if flags.as_json:
+        troubles = {str(run.folder): dict(run.troubles) for run in runs}
+        figures = {str(run.folder): run.figures() for run in runs}
+        print_json({"report": out, "runs": figures, "troubles": troubles, "warnings": comparison_warnings(runs)})
+        return 0
+    for warning in comparison_warnings(runs):
+        note(f"warning: {warning}")
+    headlines = [run.headline() for run in runs]
+    rows = [[name, *(headline[name] for headline in headlines)] for name in headlines[0]]
+    print_table([["", *(run.folder for run in runs)], *(row for row in rows if set(row[1:]) != {"-"})])
+    for run in runs:
+        if best := run.best_step():
+            print(f"{run.folder}: step {best[0]} had the best held-out loss, {best[1]:.4f}")
+        for trouble, advice in run.troubles:
+            print(printable(f"{run.folder}: {trouble}. {advice}"))
+    print(f"wrote {out}")
+    return 0

@@ -1,1 +1,0 @@
-"""One file per subcommand: parse, call, print. Heavy imports wait until a command runs."""

@@ -1,0 +1,255 @@
+"""Answer every prompt of some files and score the replies, in the input's order and in flat memory."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import itertools
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+
+from tqdm import tqdm
+
+from minimind_ds.config.replies import ReplySettings, Sampling, is_server
+from minimind_ds.config.settings import templates_among
+from minimind_ds.data.read.corpus import Corpus
+from minimind_ds.data.read.documents import PromptRecord
+from minimind_ds.errors import InputError, RunError
+from minimind_ds.files import json_digest
+from minimind_ds.generation.episode import DEFAULT_MAX_TURNS, Episode, Request, Responder, seed_of
+from minimind_ds.objectives.groups import Group
+from minimind_ds.rewards.expected import usable_prompts
+from minimind_ds.rewards.scoring import Progress, Rewards
+from minimind_ds.runtime import launch_env
+from minimind_ds.runtime.signals import StopRequest
+from minimind_ds.tools.toolbox import Toolbox
+
+if TYPE_CHECKING:
+    from minimind_ds.runtime.cluster import Cluster
+
+EPISODES_AT_ONCE = 2048  # on a rank. They are several batches' worth, so that free rows can be filled again
+EPISODES_BETWEEN_EXCHANGES = 512  # with several ranks, whose results reach the first one only then
+ROUNDS_AT_ONCE = 16  # of a server's concurrent requests. A kill loses the replies that wait behind a slow one
+CACHE_SHARE = {"cpu": 0.1, "cuda": 0.4}  # of the device's memory
+EXCHANGE = ("prompt_template", "reply_template")
+
+Warn = Callable[[str], None]
+Replying = TypeVar("Replying", bound=ReplySettings)
+
+
+class Answer(NamedTuple):
+    """What became of one prompt."""
+
+    number: int  # among the usable prompts, from 0
+    record: PromptRecord
+    group: Group | None
+    failure: Episode | None = None  # the episode that says why there is no group
+
+
+@dataclass
+class Ranks:
+    """This process, and under a launcher the others. A server needs no torch, so alone there is no cluster."""
+
+    cluster: Cluster | None = None
+
+    @property
+    def is_leader(self) -> bool:
+        return self.cluster is None or self.cluster.is_leader
+
+    def run_on_all(self, work: Callable[[], Any]) -> Any:
+        return self.cluster.run_on_all(work) if self.cluster else work()
+
+    def run_on_leader(self, work: Callable[[], Any]) -> Any:
+        return self.cluster.run_on_leader(work) if self.cluster else work()
+
+
+@contextmanager
+def joined_ranks() -> Iterator[Ranks]:
+    """Meet the other ranks, if a launcher has started any."""
+    if not launch_env.under_launcher():
+        yield Ranks()
+        return
+    from minimind_ds.runtime.cluster import join
+
+    with join(StopRequest()) as cluster:
+        yield Ranks(cluster)
+
+
+class PromptFiles:
+    """They are read through once at the start, so that a bad record is found before any work is done."""
+
+    def __init__(self, settings: ReplySettings, toolbox: Toolbox | None, warn: Warn) -> None:
+        self._corpus = Corpus(settings.data, settings, as_prompts=True)
+        self._rewards, self._tools = settings.reward, toolbox.schemas if toolbox else []
+        self.paths = self._corpus.files
+        self.count = 0
+        self.columns: dict[str, None] = {}  # a reward may count on one that only some records have
+        digest = hashlib.sha256()
+        for _, record in self.numbered():
+            self.count += 1
+            self.columns |= dict.fromkeys(record.columns)
+            digest.update(
+                json_digest([record.conversation.messages, record.conversation.tools, record.columns]).encode()
+            )
+        self.digest = digest.hexdigest()[:16]
+        for message in self._corpus.tally.notes() + self._corpus.file_account().warnings:
+            warn(message)
+
+    def numbered(self) -> Iterator[tuple[int, PromptRecord]]:
+        return enumerate(usable_prompts(self._corpus, self._rewards, self._tools, activity=None))
+
+
+class Answerer:
+    """Holds the prompts, the rewards and the tools, which any number of models may then be tried with."""
+
+    def __init__(
+        self, settings: ReplySettings, defaults: Sampling, ranks: Ranks, warn: Warn, cleanup: ExitStack
+    ) -> None:
+        self._settings, self._defaults, self._ranks, self._warn = settings, defaults, ranks, warn
+        self._rewards = cleanup.enter_context(closing(Rewards(settings.reward, settings.reward_weights)))
+        self.toolbox = None
+        if settings.tools:
+            self.toolbox = cleanup.enter_context(closing(Toolbox(settings.tools, settings.tool_timeout)))
+        self._at_once = ROUNDS_AT_ONCE * settings.concurrency if is_server(settings.model) else EPISODES_AT_ONCE
+        self._length_warning: Callable[[int], str | None] = lambda positions: None
+
+    def prompt_files(self) -> PromptFiles:
+        return PromptFiles(self._settings, self.toolbox, self._warn)
+
+    def open_model(self, name: str) -> tuple[Responder, Callable[[], str]]:
+        """The model, and what gives the words by which it is known again."""
+        settings, turns = self._settings, self._settings.max_turns or DEFAULT_MAX_TURNS
+        sampling = settings.sampling(self._defaults, name)
+        if is_server(name):
+            from minimind_ds.generation.remote import RemoteResponder
+
+            responder = RemoteResponder(name, settings, sampling, self.toolbox, turns, self._warn)
+            # Not by its address: a server that was started again may have another.
+            return responder, lambda: str(settings.api_model)
+        from minimind_ds.generation.loaded_model import LoadedModel, may_chat
+        from minimind_ds.generation.local import LocalResponder
+        from minimind_ds.runtime import device as devices
+        from minimind_ds.tools.calls import require_tool_template
+
+        cluster = self._ranks.cluster
+        own_device = cluster.device if cluster else None
+        loaded = LoadedModel(name, settings.tokenizer, self._warn, settings.thinking, own_device, settings.precision)
+        if self.toolbox:
+            require_tool_template(loaded.chat)
+        if not may_chat(loaded.saved, loaded.tokenizer):
+            self._warn(f"{name} was not fine-tuned to chat, and the prompts are given to it in a chat template")
+        device = loaded.model.device
+        room = int(CACHE_SHARE[device.type] * devices.total_memory(device, cluster.local_size if cluster else 1))
+        self._length_warning = loaded.saved.length_warning
+        decoder = loaded.decoder(sampling, loaded.chat.stop_ids)
+        return LocalResponder(decoder, loaded.chat, room, self.toolbox, turns), loaded.saved.digest
+
+    def answers(
+        self, responder: Responder, files: PromptFiles, is_wanted: Callable[[int], bool] = lambda number: True
+    ) -> Iterator[Answer]:
+        """In the input's order, on every rank."""
+        prompts = (numbered for numbered in files.numbered() if is_wanted(numbered[0]))
+        cluster = self._ranks.cluster
+        if cluster is None or cluster.size == 1:
+            for some in _in_lots(prompts, max(1, self._at_once // self._settings.samples)):
+                yield from self._answers_to(some, responder, files)
+            return
+        for some in _in_lots(prompts, cluster.size * max(1, EPISODES_BETWEEN_EXCHANGES // self._settings.samples)):
+            own = some[cluster.rank :: cluster.size]
+            answers: list[Answer] = cluster.run_on_all(functools.partial(list, self._answers_to(own, responder, files)))
+            # Every rank has the records, whose fields may be of any type.
+            results = cluster.gather({answer.number: (answer.group, answer.failure) for answer in answers})
+            for place, (number, record) in enumerate(some):
+                yield Answer(number, record, *results[place % cluster.size][number])
+
+    def _answers_to(
+        self, prompts: Sequence[tuple[int, PromptRecord]], responder: Responder, files: PromptFiles
+    ) -> Iterator[Answer]:
+        samples, seed = self._settings.samples, self._settings.seed or 0
+        requests = [
+            Request(record.conversation, seed_of(seed, 0, record.conversation, sample))
+            for _, record in prompts
+            for sample in range(samples)
+        ]
+        ended: dict[int, Episode] = {}
+        with closing(responder.episodes(requests)) as coming:  # type: ignore[type-var]
+            for place, (number, record) in enumerate(prompts):
+                own = range(place * samples, (place + 1) * samples)
+                while not all(one in ended for one in own):
+                    ended.update([next(coming)])
+                yield self._answer(number, record, [ended.pop(one) for one in own], files)
+
+    def _answer(self, number: int, record: PromptRecord, episodes: list[Episode], files: PromptFiles) -> Answer:
+        if failed := next((episode for episode in episodes if episode.failure), None):
+            return Answer(number, record, None, failed)
+        if too_long := self._length_warning(max(len(one.prompt) + len(one.tokens) - 1 for one in episodes)):
+            self._warn(f"{record.place}: {too_long}")
+            self._length_warning = lambda positions: None
+        filled = replace(record, columns=files.columns | record.columns)
+        return Answer(number, record, Group.scored(filled, episodes, self._rewards, bool(self.toolbox), Progress()))
+
+
+def with_own_templates(settings: Replying) -> Replying:
+    """With the templates that the model was trained by, unless flags give others or the data lacks their fields."""
+    if not settings.data or templates_among(dict(settings)) or is_server(settings.model):
+        return settings
+    from minimind_ds.model.folder import TEMPLATES, open_model
+
+    templates = open_model(settings.model).trained.get(TEMPLATES, {})
+    choices = [templates]
+    if settings.reads_prompts:  # a file of new questions has no column of answers
+        choices = [{name: templates.get(name) for name in names} for names in (EXCHANGE, EXCHANGE[:1])]
+    for choice in filter(lambda choice: any(choice.values()), choices):
+        candidate = settings.model_copy(update=choice)
+        with suppress(InputError):
+            strict = candidate.model_copy(update={"skip_bad": False})
+            Corpus(settings.data, strict, as_prompts=settings.reads_prompts).check_first_record()
+            return candidate
+    return settings
+
+
+def _in_lots(items: Iterable[tuple[int, PromptRecord]], size: int) -> Iterator[list[tuple[int, PromptRecord]]]:
+    items = iter(items)
+    while lot := list(itertools.islice(items, size)):
+        yield lot
+
+
+PLAIN_LINE_SECONDS = 10
+MAX_NAMED_FAILURES = 10
+MAX_FAILURES_IN_A_ROW = 50
+
+
+def watched(
+    answers: Iterable[Answer], total: int, done: int, say: Callable[[str], None], speaks: bool, first_new: int = 0
+) -> Iterator[Answer]:
+    """A bar on a terminal, and elsewhere a line now and then. A server that has gone away ends the command.
+
+    Prompts before `first_new` have failed before, so their failing again says nothing about the server.
+    """
+    failures = in_a_row = 0
+    last_line = time.monotonic()
+    with tqdm(total=total, initial=done, unit=" prompts", leave=False, disable=None if speaks else True) as bar:
+        for count, answer in enumerate(answers, done + 1):
+            bar.update()
+            if bar.disable and time.monotonic() - last_line > PLAIN_LINE_SECONDS:
+                last_line = time.monotonic()
+                say(f"{count:,} of {total:,} prompts")
+            in_a_row = (
+                in_a_row + 1 if answer.failure and answer.failure.is_refused and answer.number >= first_new else 0
+            )
+            if answer.failure:
+                failures += 1
+                if failures <= MAX_NAMED_FAILURES:
+                    bar.clear()
+                    say(
+                        f"warning: no reply to prompt {answer.number} ({answer.record.place}): {answer.failure.failure}"
+                    )
+            yield answer
+            if in_a_row >= MAX_FAILURES_IN_A_ROW:
+                raise RunError(
+                    f"the server has failed on {in_a_row} prompts in a row, as the warnings say. Run the same command "
+                    "once that is mended."
+                )

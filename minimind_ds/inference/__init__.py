@@ -1,1 +1,0 @@
-"""A model in use: sampling -> decoding (the cache and the batch) -> episodes (turns and tool calls)."""

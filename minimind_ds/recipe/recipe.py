@@ -1,0 +1,151 @@
+"""The recipe: a run's optimizer, learning rate, schedule and length."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal, NamedTuple, get_args
+
+from minimind_ds.config.settings import OptimizerName, RateScaling, ScheduleName
+from minimind_ds.zero.deepspeed_file import DeepSpeedFile
+from minimind_ds.zero.deepspeed_keys import OPTIMIZER_TYPES, SCHEDULER_TYPES
+
+LengthUnit = Literal["steps", "epochs", "tokens"]
+LENGTH_UNITS: tuple[LengthUnit, ...] = get_args(LengthUnit)
+MAX_WARMUP_STEPS = 500
+
+
+class Pretraining(NamedTuple):
+    """How a model was trained from random weights. Every model that is made from it passes this on."""
+
+    optimizer: OptimizerName
+    lr: float  # the peak
+
+
+class Length(NamedTuple):
+    """How long a run is."""
+
+    amount: float
+    unit: LengthUnit
+
+    def in_steps(self, tokens_per_epoch: int, steps_per_epoch: int) -> int:
+        """An estimate, unless the unit is steps."""
+        per_unit = {"steps": 1, "epochs": steps_per_epoch, "tokens": steps_per_epoch / tokens_per_epoch}
+        return math.ceil(self.amount * per_unit[self.unit])
+
+
+class RunSize(NamedTuple):
+    """What a new run's defaults go by."""
+
+    length: Length
+    steps: int
+    tokens_per_step: int
+
+
+class SecondWarmUp(NamedTuple):
+    """When a run is extended, its rate climbs back from where it had fallen to."""
+
+    after_step: int
+    steps: int
+    start: float  # as a share of the peak rate
+
+    def ceiling(self, step: int) -> float:
+        """The highest share of the peak rate at `step`."""
+        if step <= self.after_step:
+            return 1.0
+        return self.start + (1 - self.start) * (step - self.after_step) / self.steps
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How the weights are updated, and for how long. Checkpoints hold it.
+
+    A new field needs a default that is true of the checkpoints that lack it.
+    """
+
+    optimizer: OptimizerName
+    lr: float
+    warmup_steps: int = 0
+    schedule: ScheduleName = "wsd"
+    cosine_floor: float = 0.1
+    weight_decay: float = 0.1
+    beta1: float = 0.9
+    beta2: float = 0.95
+    eps: float = 1e-8
+    momentum: float = 0.95
+    # The matrices' rate on Muon's usual scale, where a JSON states one. Else it follows from `lr`.
+    muon_lr: float | None = None
+    gradient_clipping: float = 1.0
+    lr_scaling: RateScaling = "none"
+    lr_reference_tokens: int = 16384
+    length: int | float = 1  # only epochs may be a fraction
+    length_unit: LengthUnit = "epochs"
+    embedding_rate_factor: float = 1.0
+    query_key_rate_factor: float = 1.0  # for Muon
+    embedding_std: float = 0.02  # of random first weights
+    second_warmup: SecondWarmUp | None = None
+    pretraining: Pretraining | None = None  # of the model that the run began with, which may be gone at its end
+    decay_share: float = 0.4  # the part of the run in which the wsd schedule falls to 0
+
+    def peak_rate(self, tokens_per_step: int) -> float:
+        """`lr`, scaled with the step size if `lr_scaling` says so."""
+        power = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}[self.lr_scaling]
+        return float(self.lr * (tokens_per_step / self.lr_reference_tokens) ** power)
+
+    def rate_factor(self, step: int, progress: float) -> float:
+        """The share of the peak rate at `step` (from 1), when `progress` (0 to 1) of the run lies before it."""
+        progress = min(1.0, progress)
+        decay = {
+            "constant": 1.0,
+            "linear": 1 - progress,
+            "wsd": min(1.0, (1 - progress) / self.decay_share),
+            "cosine": self.cosine_floor + (1 - self.cosine_floor) * (1 + math.cos(math.pi * progress)) / 2,
+        }[self.schedule]
+        if self.second_warmup:
+            decay = min(decay, self.second_warmup.ceiling(step))
+        return min(decay, step / self.warmup_steps) if step < self.warmup_steps else decay
+
+    def progress(self, steps: int, tokens: int, tokens_per_epoch: int) -> float:
+        """The share of the run that lies behind it, after that many steps and tokens."""
+        if self.length_unit == "steps":
+            return steps / self.length
+        return tokens / (self.length * (tokens_per_epoch if self.length_unit == "epochs" else 1))
+
+    def estimated_steps(self, tokens_per_epoch: int, steps_per_epoch: int) -> int:
+        """The run's length in steps."""
+        return Length(self.length, self.length_unit).in_steps(tokens_per_epoch, steps_per_epoch)
+
+    def changes_from(self, earlier: Recipe) -> list[str]:
+        """In words."""
+        now = asdict(replace(self, second_warmup=earlier.second_warmup))  # that follows from the length
+        changed = {key: old for key, old in asdict(earlier).items() if now[key] != old}
+        names = {} if "length_unit" in changed else {"length": f"length in {self.length_unit}"}
+        return [f"{names.get(key, key)} {old} -> {now[key]}" for key, old in changed.items()]
+
+
+def stated_in(file: DeepSpeedFile) -> dict[str, Any]:
+    """What a DeepSpeed file says of the recipe, by the names of `Recipe`'s fields. Its length is `steps`."""
+
+    def translated(block: str, names: dict[str, Any]) -> Any:
+        return {name.lower(): ours for name, ours in names.items()}.get(file.get(f"{block}.type", "").lower())
+
+    params, timing = file.get("optimizer.params", {}), file.get("scheduler.params", {})
+    optimizer = translated("optimizer", OPTIMIZER_TYPES)
+    rate = timing.get("warmup_max_lr", params.get("lr"))
+    beta1, beta2 = params.get("betas", (None, None))
+    stated = {
+        "optimizer": optimizer,
+        "lr": params.get("adam_lr", rate),
+        "muon_lr": params.get("muon_lr", rate) if optimizer == "muon" else None,
+        "beta1": beta1,
+        "beta2": beta2,
+        **{key: params.get(key) for key in ("eps", "weight_decay", "momentum")},
+        "schedule": translated("scheduler", SCHEDULER_TYPES),
+        "cosine_floor": timing.get("cos_min_ratio"),
+        "gradient_clipping": file.get("gradient_clipping"),
+    }
+    if "warmup_num_steps" in timing:
+        stated["warmup_steps"] = int(timing["warmup_num_steps"])
+    if "total_num_steps" in timing:
+        stated["steps"] = int(timing["total_num_steps"])
+    return {key: value for key, value in stated.items() if value is not None}

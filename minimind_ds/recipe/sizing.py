@@ -1,0 +1,84 @@
+"""The length and the step size of a run that states neither. docs/performance.md has the runs behind the rule."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from minimind_ds.config.batch import ceil_div
+from minimind_ds.config.units import show_count
+from minimind_ds.recipe.optimizers import OPTIMIZERS
+from minimind_ds.recipe.recipe import Length, RunSize
+from minimind_ds.recipe.stages import Defaults, Stage
+
+# The step is STEP_TOKENS for a run of RUN_TOKENS, and grows as a power of the run's length.
+RUN_TOKENS = 1_000_000
+STEP_TOKENS = 1500
+STEP_EXPONENT = 0.57
+MAX_STEP_TOKENS = 1 << 20
+FAR_STEP_RATIO = 8
+ONE_EPOCH = Length(1, "epochs")
+
+
+@dataclass(frozen=True)
+class Epoch:
+    """The size of one pass over the data."""
+
+    rows: int
+    targets: int
+    max_seq_len: int
+    ends: bool = True  # a mixture's rows go on without a break
+    examples: int = 0
+
+    def steps(self, rows_per_step: int) -> int:
+        return ceil_div(self.rows, rows_per_step)
+
+    def positions_in(self, length: Length) -> float:
+        """Of a run whose length is in epochs or in target tokens."""
+        epochs = length.amount if length.unit == "epochs" else length.amount / self.targets
+        return epochs * self.rows * self.max_seq_len
+
+    def run_of(self, length: Length, rows_per_step: int) -> RunSize:
+        """A run of that length on this data."""
+        steps = length.in_steps(self.targets, self.steps(rows_per_step))
+        return RunSize(length, steps, rows_per_step * self.max_seq_len)
+
+
+def automatic_rows(defaults: Defaults, epoch: Epoch, length: Length) -> tuple[int, str] | None:
+    """The rows of a step, and the reason. A length in steps grows with the step, so no size suits it best."""
+    if wanted := defaults.stage.examples_per_step:
+        rows = max(1, round(wanted * epoch.rows / epoch.examples))
+        return rows, f"a batch of about {rows * epoch.examples / epoch.rows:.0f} examples suits {defaults.name}"
+    if length.unit == "steps":
+        return None
+    positions = epoch.positions_in(length)
+    tokens = min(MAX_STEP_TOKENS, STEP_TOKENS * (positions / RUN_TOKENS) ** STEP_EXPONENT)
+    tokens = max(tokens, OPTIMIZERS[defaults.optimizer].least_tokens_a_width * defaults.width)
+    rows = 1 << max(0, round(math.log2(tokens / epoch.max_seq_len)))  # the usual numbers of ranks divide it
+    return rows, f"the batch size suits a run of {show_count(positions)} positions"
+
+
+def automatic_epochs(stage: Stage, steps_per_epoch: int, distinct_share: float) -> int:
+    """Enough to learn from, within the stage's limit. Copies in the data are repeats too, so they count towards it."""
+    most = max(1, round(stage.max_epochs * distinct_share))
+    return min(most, math.ceil(stage.min_steps / steps_per_epoch))
+
+
+def stated_step_warning(defaults: Defaults, epoch: Epoch, run: RunSize) -> str | None:
+    """For a step that a file or a flag has fixed, if it leaves too few steps or is far from the automatic one."""
+    stage, automatic = defaults.stage, automatic_rows(defaults, epoch, run.length)
+    if run.length.unit == "steps" or automatic is None:
+        return None
+    if run.steps < stage.min_steps / 2:
+        return (
+            f"steps of {run.tokens_per_step:,} tokens leave this run only {run.steps}, and {defaults.name} needs about "
+            f"{stage.min_steps} to learn. --tokens-per-step auto chooses a step and a length that give enough."
+        )
+    suited = automatic[0] * epoch.max_seq_len
+    smaller, larger = sorted((suited, run.tokens_per_step))
+    if stage.examples_per_step or larger <= FAR_STEP_RATIO * smaller:
+        return None
+    return (
+        f"a step of {run.tokens_per_step:,} tokens is far from the {suited:,} that suit a run of "
+        f"{show_count(epoch.positions_in(run.length))}; --tokens-per-step auto chooses that"
+    )

@@ -1,0 +1,362 @@
+"""A run's examples: its sources, what is held out of them, and the order in which it meets them."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minimind_ds.config.batch import ceil_div
+from minimind_ds.config.kinds import KINDS, Kind
+from minimind_ds.config.settings import JobSettings
+from minimind_ds.data.sample.examples import Examples, require_targets
+from minimind_ds.data.sample.mixture import MixtureSampler
+from minimind_ds.data.sample.prompts import Prompts, TokenisedPrompt
+from minimind_ds.data.sample.sampler import RowOrder, Sampler
+from minimind_ds.data.sample.stored import fitting_length, lost_share_of, stored_examples
+from minimind_ds.data.sample.validation import (
+    Ids,
+    copies_share,
+    copies_warning,
+    evenly_spaced,
+    held_out_count,
+    held_out_documents,
+    occurrences,
+    scattered,
+    tokens_of,
+    within_cap,
+    without_copies,
+)
+from minimind_ds.data.store.cache import Cache, prepared_store_path
+from minimind_ds.data.store.token_store import TokenStore
+from minimind_ds.errors import InputError
+from minimind_ds.files import json_digest
+from minimind_ds.objectives.objective import ReplyBudget
+from minimind_ds.recipe.sizing import Epoch
+from minimind_ds.runs.inputs import StartingModel, source_files
+from minimind_ds.runs.prompt_data import read_prompt_files
+from minimind_ds.runs.run_config import RunConfig
+
+# Other people's models state the most positions that they take, which may be far more than they were trained on.
+MAX_ASSUMED_ROW_LENGTH = 2048
+NOTHING_HELD_OUT = "too little data to hold any out; pass --valid for held-out figures"
+CHECKED_AT_ONCE = 50_000  # examples of --valid, for copies in the training data
+MAX_LOST = 0.05  # of the replies or prompts, to rows that are too short
+MANY_COPIES, FEW_COPIES = 0.02, 2  # over both that share and that number, copies get a warning and not a note
+
+
+@dataclass(frozen=True)
+class Source:
+    """One entry of --data under --data-weights, or else all of --data."""
+
+    name: str
+    share: float  # of what the loss counts: targets, or pairs
+    train: Examples
+    held_out: Examples | None
+    distinct_share: float = 1.0  # of its examples; the others are copies
+
+
+@dataclass(frozen=True)
+class Data:
+    """All that a run trains and evaluates on."""
+
+    sources: list[Source]
+    valid: Examples | None  # None for a mixture without --valid, whose sources' held-out parts stand for it
+    notes: list[str]  # warnings
+    remarks: list[str]  # what else is not trained on
+    not_trained: dict[str, Any]  # the whole account of --data; for a mixture, by source
+    held_out_ids: dict[str, list[int]]  # by a source's fingerprint
+    is_from_files: bool = True  # and not from prepared stores alone
+
+    @property
+    def mixed_sources(self) -> list[Source]:
+        """Empty unless the run has several."""
+        return self.sources if len(self.sources) > 1 else []
+
+    @property
+    def held_out_sets(self) -> list[Examples]:
+        """Those that the main held-out figures rest on."""
+        return [self.valid] if self.valid else [source.held_out for source in self.mixed_sources if source.held_out]
+
+    @property
+    def kinds(self) -> list[Kind]:
+        """Each source's."""
+        return [source.train.kind for source in self.sources]
+
+    @property
+    def main_kind(self) -> Kind:
+        """The kind with the largest share, which decides the defaults."""
+        return max(
+            self.kinds, key=lambda kind: sum(source.share for source in self.sources if source.train.kind == kind)
+        )
+
+    @property
+    def model_kind(self) -> Kind:
+        """What the trained model is for: it can chat if any source teaches that."""
+        return "chat" if any(KINDS[source.train.kind].uses_chat_template for source in self.sources) else "text"
+
+    @property
+    def distinct_share(self) -> float:
+        return sum(source.share * source.distinct_share for source in self.sources)
+
+    @property
+    def dropped(self) -> set[str]:
+        """The reasons for which any records were dropped."""
+        accounts = self.not_trained.get("sources", {"": self.not_trained}).values()
+        return {reason for account in accounts for reason in account.get("records", {})}
+
+    def target_share(self, source: Source) -> float:
+        """Its share of the targets. The loss counts a pair once, however long it is."""
+        if source.train.kind != "pairs":
+            return source.share
+
+        def targets(one: Source) -> float:
+            return one.share * one.train.targets / (one.train.count - one.train.dropped)
+
+        return targets(source) / sum(map(targets, self.sources))
+
+    @property
+    def fingerprint(self) -> str:
+        if not self.mixed_sources:
+            return self.sources[0].train.fingerprint
+        return json_digest([source.train.fingerprint for source in self.sources])[:16]
+
+    @property
+    def valid_fingerprint(self) -> str:
+        """Empty if nothing is held out."""
+        if self.valid:
+            return self.valid.fingerprint
+        shares = [(source.held_out.fingerprint, source.share) for source in self.mixed_sources if source.held_out]
+        return json_digest(shares)[:16] if shares else ""
+
+    def sampler(self, seed: int) -> RowOrder:
+        """The order in which a run meets the rows."""
+        if not self.mixed_sources:
+            return Sampler(self.sources[0].train, seed)
+        return MixtureSampler([one.train for one in self.sources], list(map(self.target_share, self.sources)), seed)
+
+    def epoch(self, sampler: RowOrder) -> Epoch:
+        """The size of one pass."""
+        targets = sampler.targets_per_epoch
+        examples = sum(targets * self.target_share(one) * one.train.count / one.train.targets for one in self.sources)
+        return Epoch(
+            sampler.rows_per_epoch(), targets, sampler.examples.max_seq_len, sampler.has_epochs, round(examples)
+        )
+
+
+def load_data(
+    settings: JobSettings,
+    cache: Cache,
+    start: StartingModel,
+    saved: RunConfig | None,
+    budget: ReplyBudget | None = None,
+) -> Data:
+    """Tokenise --data and --valid, unless the cache has them. Without --valid, hold a little of --data out.
+
+    With a `budget` for their replies, the records are read as prompts. `saved` is the config of a resumed run.
+    """
+    loader = _Loader(settings, cache, start, saved)
+    return loader.prompts(budget) if budget else loader.stores()
+
+
+@dataclass
+class _Loader:
+    """What it refuses, it refuses only a new run. One that has begun must be able to finish."""
+
+    settings: JobSettings
+    cache: Cache
+    start: StartingModel
+    saved: RunConfig | None
+    held_out_ids: dict[str, list[int]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    remarks: list[str] = field(default_factory=list)
+
+    def stores(self) -> Data:
+        settings = self.settings
+        names = source_files(settings, self.cache)
+        stores = [self.cache.store_for(files, self.start.tokenizer) for files in names]
+        _require_alike([store.kind for store in stores], "the entries of --data")
+        if not self.saved:
+            for store in stores:
+                store.require_sound_reader()
+        length = self._length_for(stores)
+        if len(stores) > 1:
+            sources = self._mixture(stores, length)
+            account = {"sources": {name: store.not_trained for name, store in zip(settings.data, stores, strict=True)}}
+        else:
+            sources = [self._source("--data", 1.0, stores[0], stores, length)]
+            self.notes[:0], self.remarks[:0], account = (
+                sources[0].train.notes(),
+                stores[0].remarks,
+                stores[0].not_trained,
+            )
+        valid = sources[0].held_out if len(sources) == 1 else None
+        if settings.valid:
+            valid = self._given_valid(stores, length)
+        elif len(sources) == 1 and valid is None:
+            self.notes.append(NOTHING_HELD_OUT)
+        is_from_files = not all(map(prepared_store_path, names))
+        return Data(sources, valid, self.notes, self.remarks, account, self.held_out_ids, is_from_files)
+
+    def prompts(self, budget: ReplyBudget) -> Data:
+        settings, cache, tokenizer = self.settings, self.cache, self.start.tokenizer
+        read = read_prompt_files(source_files(settings, cache)[0], settings, cache, tokenizer, budget)
+        usual = max(2 * budget.tokens, self._usual_length(["prompts"]))
+        length = self._row_length(read.lost_share, usual, self.start.shape.max_positions, "prompts")
+        read = read.within(length, "--data")
+        self.notes[:0], self.remarks[:0] = read.notes, read.remarks
+        counts = Counter(tokens.tobytes() for _, tokens in read.prompts)
+
+        def occurrences_of(prompts: list[TokenisedPrompt]) -> NDArray[np.int64]:
+            return np.array([counts[tokens.tobytes()] for _, tokens in prompts], np.int64)
+
+        count, have_copies = len(read.prompts), occurrences_of(read.prompts) > 1
+        spaced = evenly_spaced(held_out_count("prompts", count), count)
+        places = set(self._hold_out("--data", "prompts", spaced, count, lambda ids: have_copies[ids]).tolist())
+        train = [prompt for place, prompt in enumerate(read.prompts) if place not in places]
+        held_out = [prompt for place, prompt in enumerate(read.prompts) if place in places]
+        if settings.valid:
+            given = read_prompt_files(settings.valid, settings, cache, tokenizer, budget).within(length, "--valid")
+            self.notes += given.notes
+            overlap = self._overlap(occurrences_of(given.prompts) > 0)
+            held_out = [prompt for prompt, is_trained in zip(given.prompts, overlap, strict=True) if not is_trained]
+        elif not held_out:
+            self.notes.append(NOTHING_HELD_OUT)
+        valid = Prompts(held_out, length, budget.replies, budget.tokens) if held_out else None
+        source = Source("--data", 1.0, Prompts(train, length, budget.replies, budget.tokens), None, len(counts) / count)
+        return Data([source], valid, self.notes, self.remarks, read.not_trained, self.held_out_ids)
+
+    def _usual_length(self, kinds: list[Kind]) -> int:
+        length, base = max(KINDS[kind].max_seq_len for kind in kinds), self.start.base
+        if base is None or not base.path.is_dir():
+            return length
+        # Training on shorter rows than before would wear away what the model can do with long ones.
+        trained = base.trained.get("max_seq_len", 0)
+        return int(trained or MAX_ASSUMED_ROW_LENGTH if set(kinds) == {"text"} else max(length, trained))
+
+    def _length_for(self, stores: list[TokenStore]) -> int:
+        @functools.cache
+        def lost_share(length: int) -> float:
+            return max(lost_share_of(store, length) for store in stores)
+
+        most, teacher = self.start.shape.max_positions, self.start.teacher
+        if teacher and not self.saved:
+            # Past the length that it was trained on, a teacher's predictions are noise.
+            asked, known = self.settings.max_seq_len, teacher.context_length
+            if max(stored_examples(store, asked or most).longest_segment() for store in stores) > known:
+                if asked:
+                    raise InputError(
+                        f"--max-seq-len {asked:,} is past the {known:,} positions that the teacher was trained on, so "
+                        f"it would teach noise there. Leave the flag out, or give --max-seq-len {known}."
+                    )
+                most = min(most, known)
+        return self._row_length(
+            lost_share, self._usual_length([store.kind for store in stores]), most, "replies' tokens"
+        )
+
+    def _row_length(self, lost_share: Callable[[int], float], usual: int, most: int, what: str) -> int:
+        """The stated length, or else one that the data fits into. `most` is what the models can take."""
+        stated = self.settings.max_seq_len
+        if stated and stated > most:
+            raise InputError(f"--max-seq-len {stated} is over the model's {most} positions")
+        length = stated or fitting_length(lost_share, usual, most)
+        if self.saved or self.settings.skip_bad or (lost := lost_share(length)) <= MAX_LOST:
+            return length
+        remedy = "No longer ones suit the model or its teacher, so shorten the long records"
+        if lost_share(enough := fitting_length(lost_share, length, most)) <= MAX_LOST:
+            remedy = f"Give --max-seq-len {enough}"
+        raise InputError(
+            f"rows of {length:,} tokens would lose {lost:.0%} of the {what}. {remedy}. To train without what does not "
+            "fit, pass --skip-bad."
+        )
+
+    def _mixture(self, stores: list[TokenStore], length: int) -> list[Source]:
+        sources: list[Source] = []
+        for name, share, store in zip(self.settings.data, self.settings.data_shares, stores, strict=True):
+            if twin := next((source for source in sources if source.train.fingerprint == store.fingerprint), None):
+                raise InputError(
+                    f"{twin.name} and {name} hold the same data. Name it once, with the sum of their weights."
+                )
+            sources.append(self._source(name, share, store, stores, length))
+            self.notes += [f"{name}: {note}" for note in sources[-1].train.notes()]
+            self.remarks += [f"{name}: {remark}" for remark in store.remarks]
+            if sources[-1].held_out is None:
+                self.notes.append(f"{name}: too little data to hold any out, so it has no held-out loss")
+        return sources
+
+    def _source(self, name: str, share: float, store: TokenStore, stores: list[TokenStore], length: int) -> Source:
+        def have_copies(ids: Ids) -> NDArray[np.bool_]:
+            return _occurrences(store, ids, stores) > 1
+
+        chosen = self._hold_out(name, store.fingerprint, held_out_documents(store), store.examples, have_copies)
+        documents = within_cap(store, chosen)
+        self.held_out_ids[store.fingerprint] = documents.tolist()
+        copies = 0.0 if self.saved else copies_share(store)
+        if warning := copies_warning(store, copies):
+            self.notes.append(f"{name}: {warning}")
+        train = stored_examples(store, length, without=documents)
+        require_targets(train, name)
+        held_out = stored_examples(store, length, only=documents) if len(documents) else None
+        # Held-out data is checked for damage now, since an evaluation could not stop in good order.
+        store.check_examples(documents)
+        return Source(name, share, train, held_out if held_out and held_out.targets else None, 1 - copies)
+
+    def _hold_out(
+        self, name: str, key: str, spaced: Ids, among: int, have_copies: Callable[[Ids], NDArray[np.bool_]]
+    ) -> Ids:
+        """Choose a source's examples for validation, near the evenly `spaced` ones. `key` is its fingerprint."""
+        chosen = spaced[:0]
+        if self.saved:  # the run keeps its choice. Where it has no list, they are evenly spaced
+            chosen = np.array(self.saved.held_out.get(key, spaced if self.saved.held_out_count else []), np.int64)
+        elif not self.settings.valid or len(self.settings.data_weights) > 1:  # each source of a mixture gets a loss
+            chosen, copied = without_copies(scattered(spaced, among), among, have_copies)
+            if copied:
+                are_many = copied > min(len(spaced) - 1, max(FEW_COPIES, MANY_COPIES * len(spaced)))
+                (self.notes if are_many else self.remarks).append(
+                    f"{copied:,} of {len(spaced):,} examples drawn from {name} to be held out "
+                    f"({copied / len(spaced):.0%}) have an exact copy in the training data, and stay in it"
+                )
+        self.held_out_ids[key] = chosen.tolist()
+        return chosen
+
+    def _given_valid(self, stores: list[TokenStore], length: int) -> Examples | None:
+        store = self.cache.store_for(self.settings.valid, self.start.tokenizer)
+        _require_alike([store.kind, stores[0].kind], "--data and --valid")
+        store.check_all()
+        lots = np.array_split(np.arange(store.examples), ceil_div(store.examples, CHECKED_AT_ONCE))
+        overlap = self._overlap(np.concatenate([_occurrences(store, lot, stores) > 0 for lot in lots]))
+        if overlap.all():
+            return None
+        valid = stored_examples(store, length, without=np.flatnonzero(overlap))
+        require_targets(valid, "--valid")
+        if overlap.any():
+            valid.fingerprint = json_digest([store.fingerprint, np.flatnonzero(overlap).tolist()])[:16]
+        self.notes += [f"--valid: {note}" for note in valid.notes()]
+        return valid
+
+    def _overlap(self, is_trained: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """Say how many examples of --valid are left out, because a model would know them by heart."""
+        if is_trained.all():
+            self.notes.append("all of --valid is in the training data, so it is left out, and gives no figures")
+        elif is_trained.any():
+            self.remarks.append(
+                f"{is_trained.sum():,} of {len(is_trained):,} examples of --valid also occur in the training data, "
+                "and are left out of its figures"
+            )
+        return is_trained
+
+
+def _occurrences(store: TokenStore, examples: Ids, stores: list[TokenStore]) -> NDArray[np.int64]:
+    """How often each of the store's `examples` occurs in all `stores` together."""
+    wanted = [tokens_of(store, example) for example in examples.tolist()]
+    return np.sum([occurrences(one, wanted) for one in stores], axis=0)
+
+
+def _require_alike(kinds: list[Kind], names: str) -> None:
+    if "pairs" in kinds and len(set(kinds)) > 1:
+        raise InputError(f"{names} must all hold preference pairs, or none of them: pairs have a loss of their own")

@@ -1,0 +1,174 @@
+"""What a run starts from: the model's shape, its first weights, and the tokenizer."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from minimind_ds.config.settings import JobSettings
+from minimind_ds.data.store.cache import Cache, prepared_store_path
+from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from minimind_ds.errors import InputError, RunError
+from minimind_ds.generation.loaded_model import tokenizer_of
+from minimind_ds.model.folder import BASE, START, SavedModel, open_model
+from minimind_ds.model.layers import Weights
+from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, named_shape
+from minimind_ds.model.shape import ModelShape
+from minimind_ds.model.transformer import initial_weights
+from minimind_ds.recipe.recipe import Recipe
+from minimind_ds.runs.checkpoint import Checkpoint
+from minimind_ds.runs.merge import Merged, recorded_in
+from minimind_ds.runs.method import Method
+
+
+@dataclass(frozen=True)
+class StartingModel:
+    """Rank 0 works this out and sends it round, so only its disk needs the tokenizer and the first weights."""
+
+    shape: ModelShape
+    tokenizer: Tokenizer
+    base: SavedModel | None  # the model of --init-from, or the run's own copy of it
+    base_digest: str | None
+    teacher: SavedModel | None = None
+    teacher_digest: str | None = None
+
+    def weights(self, seed: int, recipe: Recipe) -> Weights:
+        """The weights before step 1, without adapters."""
+        if self.base:
+            return self.base.weights()
+        if self.base_digest:
+            raise RunError("the run must go back to the model of --init-from, which is gone. Restore it, and name it.")
+        return initial_weights(self.shape, seed, recipe.embedding_std)
+
+    def warnings(self) -> list[str]:
+        """What the user should know of the models."""
+        return [model.caveat for model in (self.base, self.teacher) if model and model.caveat]
+
+
+def lasting_name(name: str) -> str:
+    """A model's name, whatever the working directory."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.parent.exists() else name
+
+
+def find_starting_model(
+    merged: Merged,
+    cache: Cache,
+    resumed: Checkpoint | None,
+    method: Method,
+    check_shape: Callable[[ModelShape], None] = lambda shape: None,
+) -> StartingModel:
+    """From --init-from, or from --model and a tokenizer that is given, saved, the teacher's or trained.
+
+    `check_shape` is called before any slow work. Each model is opened here once, and passed on.
+    """
+    settings, saved = merged.settings, resumed.state.config if resumed else None
+    # A checkpoint has the shape and the tokenizer, so the files that they came from are opened only if named again.
+    model, named_tokenizer = (
+        getattr(settings, flag) if flag in merged.given or not saved else None for flag in ("model", "tokenizer")
+    )
+    method.require_base(from_model=bool(settings.init_from or resumed))
+    teacher = _teacher(method.objective.teacher_name, resumed)
+    teachers_tokenizer = load_tokenizer(teacher.tokenizer_folder) if teacher and teacher.tokenizer_folder else None
+    if resumed and resumed.state.config.initial_weights:
+        base = _base_of(resumed, settings.init_from, "init_from" in merged.given, method.keeps_base)
+    else:
+        base = open_model(settings.init_from) if settings.init_from else None
+
+    shape = base.shape if base else named_shape(model) if model else saved.shape if saved else PRESETS[DEFAULT_PRESET]
+    check_shape(shape)
+    if base and model and named_shape(model).with_vocabulary(shape.vocab_size) != shape:
+        raise InputError(f"--model {model} is not the shape of {settings.init_from}. Leave --model out.")
+    if resumed and not named_tokenizer:
+        tokenizer = load_tokenizer(resumed.path)
+    elif base:
+        tokenizer = tokenizer_of(base, named_tokenizer)
+    elif named_tokenizer:
+        tokenizer = load_tokenizer(named_tokenizer)
+    elif teacher:
+        tokenizer = teachers_tokenizer or tokenizer_of(teacher, None)
+    else:
+        tokenizer = cache.tokenizer_for_sources(source_files(settings, cache), shape.vocab_size)
+    if not base and not saved and shape.architecture == "qwen2" and not tokenizer.splits_as_qwen2:
+        raise InputError(
+            "transformers loads every qwen2 model with Qwen2's own tokenizer class, which would garble text under "
+            "this tokenizer. Give a llama or qwen3 config as --model, or Qwen's tokenizer as --tokenizer."
+        )
+
+    digest = _digest(base) if base else saved.initial_weights if saved else None
+    start = StartingModel(shape.with_vocabulary(tokenizer.size), tokenizer, base, digest)
+    if teacher is None:
+        return start
+    _require_same_tokens(teacher, teachers_tokenizer, tokenizer, settings)
+    return replace(start, teacher=teacher, teacher_digest=teacher.digest())
+
+
+def _digest(base: SavedModel) -> str:
+    """A run's copy of its base goes by the original's."""
+    return str(base.trained.get("copy_of") or base.digest())
+
+
+def _teacher(name: str | None, resumed: Checkpoint | None) -> SavedModel | None:
+    try:
+        return open_model(name) if name else None
+    except InputError as error:
+        need = " A run needs its teacher to the end: restore it, or name its new place." if resumed else ""
+        raise InputError(f"--teacher: {error}{need}") from None
+
+
+def _base_of(resumed: Checkpoint, name: str | None, is_given: bool, is_needed: bool) -> SavedModel | None:
+    """The model that a run began with, if it is still to be had. The original may be gone, or trained on since."""
+    is_there = name is not None and Path(name).expanduser().exists()
+    if name and is_given and is_there and not _began_with(name, resumed.run):
+        return open_model(name)  # it must prove to be the same model
+    # A hub's model is fetched again only if the run cannot do without it.
+    originals = [name] if name and (is_there or is_needed) else []
+    for candidate in (str(resumed.run / BASE), *originals, str(resumed.run / START)):
+        with suppress(InputError):
+            if _digest(model := open_model(candidate)) == resumed.state.config.initial_weights:
+                return model
+    if is_needed:
+        raise InputError(
+            f"the run's copy of its base, {resumed.run / BASE}, is lost or damaged. Name the original as --init-from."
+        )
+    return None
+
+
+def _began_with(name: str, run: Path) -> bool:
+    """Whether `name` is the --init-from that the run has recorded. A lost record contradicts no name."""
+    with suppress(InputError):
+        recorded = recorded_in(run).get("init_from", "")
+        return os.path.normpath(lasting_name(name)) == os.path.normpath(lasting_name(recorded))
+    return True
+
+
+def _require_same_tokens(
+    teacher: SavedModel, teachers: Tokenizer | None, tokenizer: Tokenizer, settings: JobSettings
+) -> None:
+    """A base model and its chat version differ in their end token, which does not matter here."""
+    differs = teachers is not None and teachers.vocabulary != tokenizer.vocabulary
+    if differs or teacher.shape.vocab_size < tokenizer.size:
+        student = settings.init_from or settings.tokenizer or "the student"
+        raise InputError(
+            f"--teacher {settings.teacher} has another tokenizer than {student}, so their predictions do not compare. "
+            "Start the student with the teacher's tokenizer: leave out --init-from and --tokenizer."
+        )
+
+
+def source_files(settings: JobSettings, cache: Cache) -> list[list[str]]:
+    """The files of each source: each --data entry under --data-weights, or else all of them together."""
+    sources = [[name] for name in settings.data] if settings.data_weights else [settings.data]
+    return [_without_valid(names, settings.valid, cache) for names in sources]
+
+
+def _without_valid(names: list[str], valid: list[str], cache: Cache) -> list[str]:
+    """`--data corpus/ --valid corpus/valid.jsonl` means the folder without that file."""
+    if not valid or prepared_store_path(names) or prepared_store_path(valid):
+        return names
+    held_out = {file.resolve() for file in cache.corpus(valid).files}
+    files = cache.corpus(names).files
+    others = [str(file) for file in files if file.resolve() not in held_out]
+    return others if 0 < len(others) < len(files) else names

@@ -1,0 +1,102 @@
+"""What earlier releases stored, in today's form. No other module knows how they differed.
+
+It works in memory, so the files stay as they are. It goes by the fields and not by the format's number, because a run
+that was begun under one release and resumed under the next has some of each.
+"""
+
+from __future__ import annotations
+
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+from minimind_ds.config.settings import RunSettings
+from minimind_ds.data.sample.sampler import ORDER_VERSION
+from minimind_ds.errors import InputError
+from minimind_ds.recipe.recipe import Recipe
+from minimind_ds.zero import deepspeed_file
+
+Record = dict[str, Any]
+
+SHAPE_PREFIX = "model "
+# run.json has the values that a machine made of these. Another machine should choose again, unless they were given.
+OF_ONE_MACHINE = ("micro_batch_size", "precision", "compile", "gradient_checkpointing")
+# The records that reader 3 kept and today's drops, by the keys of the tally.
+DROPPED_SINCE_READER_3 = {"cut_off"}
+
+
+def migrate(state: Record) -> Record:
+    """The `state` of a checkpoint's state.json, of any format."""
+    if "config" in state:
+        return state
+    identity, state = state["identity"], dict(state)
+    objective, method = identity.get("objective", "next token"), dict(identity.get("method", {}))
+    if objective == "DPO":  # the weight was recorded only if it was given
+        method.setdefault("dpo_sft_weight", _dpo_sft_weight(state["recipe"]))
+    order = identity.get("data_order", 1)
+    if order == 2 and objective != "DPO" and not identity.get("data_weights"):
+        order = ORDER_VERSION  # the two differ only for mixtures and for pairs
+    state["config"] = {
+        **{name: identity[name] for name in ("tokenizer", "data", "seed", "max_seq_len")},
+        "data_weights": identity.get("data_weights", []),
+        "shape": _shape(identity),
+        "initial_weights": identity["initial weights"],
+        "objective": objective,
+        "method": method,
+        "recipe": _recipe(state["recipe"]),
+        "rows_per_step": state["rows_per_step"],
+        "held_out": state.get("held_out", {}),
+        "held_out_count": identity["documents held out of --data"],
+        "valid_fingerprint": state["valid_fingerprint"],
+        "code_digest": state.get("rewards_digest", ""),
+        "reader_version": identity.get("reader_version", 1),
+        "data_order": order,
+        # Only run.json has the paths and the other flags. Of these three the checkpoint has no path either.
+        "settings": {
+            name: value
+            for name, value in method.items()
+            if name not in ("teacher", "reward", "tools") and name in RunSettings.model_fields
+        },
+    }
+    return state
+
+
+def settings_in_old_run_json(run: Record) -> Record:
+    """What a run.json without a `config` says, by the names of the flags and of the recipe's fields."""
+    settled = run["settings"]
+    values = settled | _recipe(settled) | dict.fromkeys(("steps", "epochs", "tokens", "accumulation_steps"))
+    values[settled["length_unit"]] = settled["length"]
+    if "flags" in run:
+        values |= {name: run["flags"].get(name) for name in OF_ONE_MACHINE}
+    elif values["precision"] == "bf16-weights":  # only a JSON can ask for that
+        values["precision"] = None
+    if run.get("objective") == "DPO" and values.get("dpo_sft_weight") is None:
+        values["dpo_sft_weight"] = _dpo_sft_weight(settled)
+    # The file's content was not recorded. If it is gone, the config that DeepSpeed was given stands in.
+    name = values["deepspeed_config"]
+    if not Path(run.get("directory", ""), name).is_file():
+        try:
+            deepspeed_file.find(name)
+        except InputError:
+            values["deepspeed"] = run["deepspeed_config"]
+    return values
+
+
+def may_have_read_otherwise(reader_version: int, dropped: set[str]) -> bool:
+    """Whether that reader could have made other tokens of the same files, of which today's `dropped` some records."""
+    return reader_version < 3 or (reader_version == 3 and not dropped.isdisjoint(DROPPED_SINCE_READER_3))
+
+
+def _shape(identity: Record) -> Record:
+    shape = {key.removeprefix(SHAPE_PREFIX): value for key, value in identity.items() if key.startswith(SHAPE_PREFIX)}
+    has_qk_norm = shape.pop("qk_norm")
+    return {"architecture": "qwen3" if has_qk_norm else "llama"} | shape
+
+
+def _recipe(saved: Record) -> Record:
+    """The defaults of `Recipe` are what the releases did that lack a field."""
+    return asdict(Recipe(**{field.name: saved[field.name] for field in fields(Recipe) if field.name in saved}))
+
+
+def _dpo_sft_weight(recipe: Record) -> float:
+    return 1.0 if recipe.get("version", 1) >= 3 else 0.0

@@ -1,0 +1,99 @@
+"""How far a run has come, when it ends, and each step's learning rate."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from minimind_ds.data.sample.sampler import Position, RowOrder
+from minimind_ds.recipe.recipe import MAX_WARMUP_STEPS, Recipe, SecondWarmUp
+from minimind_ds.runs.state import RunState
+
+MAX_JUMP = 0.1  # of the peak rate
+SECOND_WARMUP_SHARE = 0.1  # of the steps that are left
+MAX_COUNTED_STEPS = 2000
+MAX_COUNTED_TARGETS = 50_000_000
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A recipe, applied to the sizes of one run."""
+
+    recipe: Recipe
+    tokens_per_step: int  # positions, on all ranks
+    tokens_per_epoch: int  # targets
+    steps_per_epoch: int
+    epochs_end: bool = True  # false for a mixture
+    stop_at_target: bool = False
+
+    @property
+    def total_steps(self) -> int:
+        """An estimate, unless the length is in steps."""
+        return self.recipe.estimated_steps(self.tokens_per_epoch, self.steps_per_epoch)
+
+    @property
+    def total_targets(self) -> float:
+        """An estimate, if the length is in steps."""
+        per_unit = {"steps": self.tokens_per_epoch / self.steps_per_epoch, "epochs": self.tokens_per_epoch, "tokens": 1}
+        return self.recipe.length * per_unit[self.recipe.length_unit]
+
+    @property
+    def peak_rate(self) -> float:
+        """The learning rate at the end of the warm-up."""
+        return self.recipe.peak_rate(self.tokens_per_step)
+
+    def progress(self, state: RunState) -> float:
+        """From 0 to 1."""
+        return self.recipe.progress(state.step, state.tokens, self.tokens_per_epoch)
+
+    def rate(self, state: RunState) -> float:
+        """For the step after `state`."""
+        return self.peak_rate * self._factor(state)
+
+    def is_over(self, state: RunState) -> bool:
+        """Whether no step is left."""
+        if self.stop_at_target and state.target_step is not None:
+            return True
+        if self._ends_with_an_epoch:
+            return state.position.epoch >= self.recipe.length
+        # Data that a rollback passed over adds no tokens, but its epoch is over all the same.
+        is_past = self.recipe.length_unit == "epochs" and state.position.epoch >= self.recipe.length
+        return is_past or self.progress(state) >= 1
+
+    @property
+    def _ends_with_an_epoch(self) -> bool:
+        return self.recipe.length_unit == "epochs" and self.epochs_end and self.recipe.length % 1 == 0
+
+    def warming_up_again(self, saved: RunState) -> Schedule:
+        """With a second warm-up after `saved`, if a new length or schedule would make the rate jump there."""
+        was = replace(self, recipe=saved.config.recipe)._factor(saved)
+        if self.is_over(saved) or self._factor(saved) <= was + MAX_JUMP:
+            return self
+        steps = min(MAX_WARMUP_STEPS, max(1, round(self.steps_left(saved) * SECOND_WARMUP_SHARE)))
+        return replace(self, recipe=replace(self.recipe, second_warmup=SecondWarmUp(saved.step, steps, was)))
+
+    def _factor(self, state: RunState) -> float:
+        return self.recipe.rate_factor(state.step + 1, self.progress(state))
+
+    def ends_before(self, state: RunState) -> bool:
+        """Whether a run of this length would have ended before it came as far as `state`."""
+        if self._ends_with_an_epoch:
+            return state.position > Position(int(self.recipe.length))
+        # A run overshoots a length in tokens by less than a step.
+        return self.recipe.progress(state.step - 1, state.tokens - self.tokens_per_step, self.tokens_per_epoch) >= 1
+
+    def steps_left(self, state: RunState) -> int:
+        """An estimate, like `total_steps`."""
+        if self.is_over(state):
+            return 0
+        return max(1, round(self.total_steps * (1 - self.progress(state))))
+
+    def last_step(self, state: RunState, sampler: RowOrder) -> int:
+        """Counted by planning the steps that are left, where those are few enough. Else an estimate."""
+        if self.recipe.length_unit == "steps":
+            return self.total_steps
+        if self.steps_left(state) > MAX_COUNTED_STEPS or self.total_targets - state.tokens > MAX_COUNTED_TARGETS:
+            return state.step + self.steps_left(state)
+        steps = sampler.steps(state.position, state.config.rows_per_step, state.guard.ranges_to_skip)
+        while not self.is_over(state):
+            state = state.moved_past(next(steps))
+        return state.step

@@ -1,1 +1,0 @@
-"""Replies in bulk, for `generate --data` and `eval --reward`. Start reading at `answerer.py`."""

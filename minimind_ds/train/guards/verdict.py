@@ -1,0 +1,184 @@
+"""Judge a finished run: whether it diverged, which weights it ships, and whether it learnt too little."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from minimind_ds.errors import RunError
+from minimind_ds.evaluation.intervals import difference_interval
+from minimind_ds.evaluation.validation import RightAnswers
+from minimind_ds.objectives.objective import LOSS, Watch
+from minimind_ds.run_files import MIN_STEPS_TO_JUDGE
+from minimind_ds.runs.state import RunState
+from minimind_ds.train.checkpoint.saver import Saver
+from minimind_ds.train.evaluator import Evaluator, Outcome
+from minimind_ds.train.guards.rollback import Rollback
+
+MIN_GAIN_SHARE = 0.01  # of the held-out loss at the start
+# In nats a token. On small tasks, runs whose loss fell and ended above this were those that answered badly.
+STILL_FALLING = 0.1
+OVERFIT_RATIO = 1.2  # of the held-out loss to the training loss
+MIN_EXAMPLES_TO_SEE_OVERFITTING = 10
+SHORT_REPLY_TOKENS = 32  # up to this mean length, replies are answers, which are right or wrong
+MANY_RIGHT = 0.25  # longer ones are too, if a model writes this share of them exactly
+WORSE_ADVICE = "Train again with more data, a lower --lr or fewer steps."
+
+
+class ModelGotWorse(RunError):
+    """No model of the run is as good as the one that it began with."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On a run that has a model to give."""
+
+    step: int  # whose weights the final model gets
+    outcome: Outcome | None  # of those weights
+    lines: list[str]  # for the user
+    is_worse: bool = False  # than at the start. Only a run without the guard ends so
+    warning: str | None = None
+
+
+@dataclass(frozen=True)
+class Judge:
+    """Every rank calls it, with the same state."""
+
+    rollback: Rollback
+    evaluator: Evaluator
+    saver: Saver
+    is_strict: bool  # false under --no-divergence-guard
+
+    def verdict(self, final: RunState) -> Verdict:
+        """Raises if the run has failed. Else the engine is left with the weights to ship. No verdict deletes any."""
+        outcome = self.evaluator.outcome(final)
+        if self.is_strict:
+            self._require_no_divergence(final, outcome)
+        if final.idle_steps == final.step:
+            raise RunError(
+                "no step of the run taught the model anything, so no model was written. The warning at its first step "
+                "says why. Start again with another --out."
+            )
+        return self._best_weights(final, outcome)
+
+    def _require_no_divergence(self, final: RunState, outcome: Outcome | None) -> None:
+        guard = final.guard
+        if guard.lowest_average_loss is not None and not self.rollback.model_is_sound(final):
+            level = guard.watch.far_from(guard.lowest_average_loss)
+            raise RunError(
+                f"the run blew up in its last steps, and the model got worse: on data that it has trained on, the "
+                f"{guard.watch.words} is now {level}. {self.rollback.give_up(final)}"
+            )
+        # A model that overfits, or forgets other text, is worse on held-out data alone. A ruined one is on all.
+        if (outcome is None or outcome.is_worse) and self.rollback.is_worse_than_at_first(final, outcome is None):
+            raise ModelGotWorse(
+                f"the run has ruined its model: {f'{outcome.describe()}, and ' if outcome else ''}it got worse even on "
+                f"the data of its first step. {self.rollback.give_up(final, to_best=True)}"
+            )
+
+    def _best_weights(self, final: RunState, outcome: Outcome | None) -> Verdict:
+        """The last ones, unless the step with the lowest loss is better beyond the noise."""
+        last = Verdict(final.step, outcome, [outcome.describe()] if outcome else [])
+        best, watch, evaluator = final.best_step, final.guard.watch, self.evaluator
+        if best is None or best == final.step or not self._has_fallen_behind(final, outcome):
+            return last
+        earlier = f"step {best}" if best else "the start"
+        of_last = self._scores()
+        self.saver.load_step(best)
+        # Where the last weights are worse than the start, any clear gain is worth having.
+        margin = 0.0 if best and outcome and outcome.is_worse else watch.tolerance
+        reason = _why_better(self._scores(), of_last, watch, margin, self._mean_reply_tokens())
+        if reason and best:
+            shipped = evaluator.outcome(final, evaluator.figures(evaluator.model_copy()))
+            choice = f"it has the weights of {earlier}, whose held-out {reason}"
+            return Verdict(best, shipped, [choice, *([shipped.describe()] if shipped else [])])
+
+        self.saver.load_step(final.step)
+        if not reason or outcome is None:
+            figure = evaluator.objective.describe_best(final.best_valid_loss or 0.0)
+            doubt = f"{earlier} had the best held-out {figure}, but is not clearly better on {evaluator.basis}"
+            return replace(last, lines=[*last.lines, f"it has the last weights: {doubt}"])
+        worse = f"the model got worse: {outcome.describe()}, and no step did better than the start."
+        if self.is_strict:
+            raise ModelGotWorse(
+                f"{worse} No model was written or replaced. {WORSE_ADVICE} To get the last weights all the same, run "
+                "again with --no-divergence-guard."
+            )
+        return replace(last, is_worse=True, warning=f"{worse} {WORSE_ADVICE}")
+
+    def _has_fallen_behind(self, final: RunState, outcome: Outcome | None) -> bool:
+        """Whether a closer look is worth two more evaluations. Comparing example by example halves the noise."""
+        watch, figures = final.guard.watch, final.latest_figures
+        gap = figures.get(LOSS, math.inf) - (final.best_valid_loss or 0.0)
+        return gap > watch.noise(watch.spread(figures) / 2, self.evaluator.count) or bool(outcome and outcome.is_worse)
+
+    def _mean_reply_tokens(self) -> float | None:
+        """None unless the run teaches given replies."""
+        sets = self.evaluator.data.held_out_sets
+        if not self.evaluator.objective.has_perplexity or any(one.kind != "chat" for one in sets):
+            return None
+        return sum(one.targets for one in sets) / self.evaluator.count
+
+    def _scores(self) -> Scores:
+        """Of the engine's weights."""
+        evaluator, model = self.evaluator, self.evaluator.model_copy()
+        answers = evaluator.by_parts(model, RightAnswers()) if self._mean_reply_tokens() else []
+        return Scores(evaluator.by_parts(model, evaluator.objective), [part[LOSS] for part in answers])
+
+
+class Scores(NamedTuple):
+    """One model's, on each part of the validation set."""
+
+    figures: list[dict[str, float]]
+    right: list[float]  # the share of right answers; empty where there are no given replies
+
+
+def _why_better(earlier: Scores, last: Scores, watch: Watch, margin: float, reply_tokens: float | None) -> str | None:
+    """In words, if `earlier` is clearly better, and by more than the `margin`.
+
+    A model grows too sure of its wrong answers while it still gains right ones, so its loss misleads about answers.
+    """
+
+    def is_clear(gains: NDArray[np.float64], least: float) -> bool:
+        return gains.mean() > least and difference_interval(gains.tolist())[0] > 0
+
+    if reply_tokens:
+        shares = np.mean(earlier.right), np.mean(last.right)
+        if max(shares) >= MANY_RIGHT or (max(shares) > 0 and reply_tokens <= SHORT_REPLY_TOKENS):
+            is_better = is_clear(np.subtract(earlier.right, last.right), least=0)
+            return "answers were {:.0%} right, against {:.0%} at the end".format(*shares) if is_better else None
+    for judged in (watch, replace(watch, figure=LOSS, words="loss", higher_is_better=False)):
+        harms = [[judged.harm(part) for part in scores.figures] for scores in (last, earlier)]
+        gains = np.subtract(harms[0], harms[1])
+        if not np.isfinite(harms[0]).all() or is_clear(gains, margin):
+            return f"{judged.words} was better than the last step's by {gains.mean():.3f}"
+    return None
+
+
+def shortfall(outcome: Outcome, losses: NDArray[np.float64], lr: float) -> str | None:
+    """If a finished run with these training losses has gained nothing, or has much left to gain."""
+    if len(losses) < MIN_STEPS_TO_JUDGE or outcome.is_worse or not ("loss" in outcome.start and "loss" in outcome.end):
+        return None
+    remedy = f"Train again with more --epochs, or with a higher learning rate, such as --lr {3 * lr:.1g}."
+    gain = outcome.start["loss"] - outcome.end["loss"]
+    noise = 2 * outcome.spread / outcome.examples**0.5
+    if gain <= max(MIN_GAIN_SHARE * abs(outcome.start["loss"]), noise / 2):
+        return f"the run gained nothing beyond the noise. {remedy} Or the model knew this data already."
+    if gain <= noise:
+        return f"{outcome.basis} are too few to tell this gain from noise. Check it on more, with `eval --against`."
+    _, _, middle, _, last = np.array_split(losses, 5)
+    fall, error = middle.mean() - last.mean(), np.hypot(middle.std(), last.std()) / len(last) ** 0.5
+    is_falling = fall > max(STILL_FALLING, 2 * error) and last.mean() > STILL_FALLING
+    if outcome.watch.figure != "loss" or not is_falling or outcome.end["loss"] >= OVERFIT_RATIO * last.mean():
+        return None
+    evidence = f"the loss still fell from {middle.mean():.3f} to {last.mean():.3f} in the run's second half"
+    if outcome.examples < MIN_EXAMPLES_TO_SEE_OVERFITTING:
+        return (
+            f"{evidence}. The model may be far from converged, or be learning its data by heart: {outcome.basis} "
+            f"held out are too few to tell. Are its replies poor? {remedy}"
+        )
+    return f"the model is far from converged: {evidence}. {remedy}"

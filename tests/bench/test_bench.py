@@ -1,0 +1,89 @@
+import re
+import signal
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from helpers import ROOT
+
+from minimind_ds.bench.runner import Trial, summarise
+from minimind_ds.bench.suites import compare_curves
+from minimind_ds.cli.main import dispatch
+
+SIZES = ("--model", "tiny", "--max-seq-len", 32, "--tokens-per-step", 256, "--micro-batch-sizes", 8, "--repeats", 1)
+
+
+def trial(*rates):
+    return Trial([{"tokens": 100, "tokens_per_second": r, "memory_bytes": 1, "fill": 0.5} for r in rates], 3.0, 0.0)
+
+
+def test_rates_count_real_tokens_after_the_warm_up():
+    row = summarise([trial(10, 100, 100), trial(10, 50, 50), trial(10, 200, 200)], warm_up_steps=1)
+    assert [row[key] for key in ("tokens_per_second", "slowest", "fastest", "compile_seconds")] == [100, 50, 200, 9]
+
+
+def test_a_step_that_compiles_again_counts_as_compile_time():
+    late = trial(100, 100, 10, 100)
+    late.steps[2]["compiled"] = True
+    row = summarise([late], warm_up_steps=1)
+    assert (row["tokens_per_second"], row["compile_seconds"]) == (100, 9)
+
+
+def test_time_to_loss_is_that_of_the_first_evaluation_at_or_under_it():
+    ours = [{"seconds": 10, "valid_loss": 5.5}, {"seconds": 20, "valid_loss": 4.9}, {"seconds": 30, "valid_loss": 4}]
+    compared = compare_curves({"base": [{"seconds": 90, "valid_loss": 5}], "minimind-ds, Muon": ours})
+    assert list(compared["ratios"].values()) == [4.5]
+
+
+def test_a_peer_gets_the_same_documents(cli, corpus, tmp_path):
+    pytest.importorskip("transformers")
+    chosen = ("--suites", "speed", "techniques", "--only", "recipe, eager", "padded, not", "--precision", "fp32")
+    places = ("--data", corpus, "--peers", ROOT / "benchmarks", "--out", tmp_path)
+    speed, techniques = cli("bench", *places, *SIZES, *chosen, "--json")["suites"].values()
+    peer, ours = speed["table"]["MiniMind recipe, eager"], techniques["table"]["padded, not compiled"]
+    assert peer["fill"] == pytest.approx(ours["fill"], rel=0.2)
+    assert len(speed["matmul_flops_samples"]) == 2
+    assert techniques["ratios"]["activations, bf16 over fp32"] < 0.7
+    assert (tmp_path / "bench.png").read_bytes()[1:4] == b"PNG"
+
+
+def test_all_generators_write_replies_of_about_the_same_length(corpus, tmp_path, capsys):
+    pytest.importorskip("transformers")
+    words = ["--suites", "generation", "--data", corpus, "--peers", ROOT / "benchmarks", "--out", tmp_path, *SIZES]
+    assert dispatch(["bench", *map(str, words)]) == 0
+    screen = capsys.readouterr()
+    lengths = [int(length) for length in re.findall(r"(\d+) a reply", screen.err)]
+    assert len(lengths) >= 4 and 35 < min(lengths) <= max(lengths) < 65
+    assert "over transformers at its best" in screen.out
+
+
+def test_the_trainer_gets_whole_micro_batches_of_like_lengths(monkeypatch):
+    pytest.importorskip("transformers")
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    from trainer import in_order
+
+    documents = [torch.zeros(length) for length in (9, 2, 5, 8, 3, 6, 7)]
+    lengths = [len(record["input_ids"]) for record in in_order(documents, 2, 4, grouped=True)]
+    assert sorted(lengths[at : at + 2] for at in range(0, 8, 2)) == [[2, 3], [5, 6], [7, 8], [9, 9]]
+
+
+def test_trials_past_the_time_limit_are_marked_and_the_results_written(cli, corpus, tmp_path):
+    limited = ("--suites", "accumulation", "convergence", "--time-limit", "1s", "--steps", 100_000)
+    printed = cli("bench", "--data", corpus, *SIZES, *limited, "--out", tmp_path)
+    assert printed.count("out of time") == 4
+    assert {path.name for path in tmp_path.iterdir()} >= {"bench.json", "bench.png"}
+
+
+def test_sigterm_ends_a_child_jobs_processes_too():
+    program = (
+        "import os, sys; from minimind_ds.runtime.child_job import run_job;"
+        "run_job(['sh', '-c', 'sleep 60 & echo started; wait'], dict(os.environ), sys.stdout, None)"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=ROOT) as parent:
+        parent.stdout.readline()
+        time.sleep(0.5)
+        parent.terminate()
+        assert parent.wait(30) == 128 + signal.SIGTERM
+        assert parent.communicate(timeout=30)[0] == b""  # the pipe closes only once `sleep` is gone
