@@ -63,9 +63,11 @@ class Machine:
         self.shallow_model = folder / "config.json"
         self.shallow_model.write_text(json.dumps(to_config(replace(PRESETS["26m"], layers=2))))
 
+    def environment(self, card="3090", **variables):
+        return environment(**{"NULL_COUNTS": self.folder / "counts", "OMP_NUM_THREADS": 1, **CARDS[card], **variables})
+
     def run(self, command, card="3090", check=True, **variables):
-        variables = {"NULL_COUNTS": self.folder / "counts", "OMP_NUM_THREADS": 1, **CARDS[card], **variables}
-        return run(command, timeout=3000, check=check, env=environment(**variables), cwd=ROOT)
+        return run(command, timeout=3000, check=check, env=self.environment(card, **variables), cwd=ROOT)
 
     def counts(self):
         """The driver's, of all processes so far."""

@@ -39,6 +39,16 @@ def test_an_old_driver_under_the_launcher_gets_our_message(machine):
     assert "Traceback" not in result.stdout
 
 
+def test_fp32_stays_exact_in_an_image_that_turns_tf32_on(machine):
+    program = """
+import torch
+from minimind_ds.runtime import device
+print(torch.backends.cuda.matmul.allow_tf32, device.pick().type, torch.backends.cuda.matmul.allow_tf32)
+"""
+    output = machine.run([sys.executable, "-c", program], TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1).stdout
+    assert output.splitlines()[-1] == "True cuda False"
+
+
 def test_slurms_one_gpu_a_task_is_named(machine):
     slurm = {"SLURM_STEP_NUM_TASKS": 2, "SLURM_STEP_NUM_NODES": 1, "MASTER_PORT": free_port()}
     tasks = 'SLURM_PROCID=1 SLURM_LOCALID=1 "$@" & SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!'

@@ -1,6 +1,7 @@
 """LoRA, DPO, distillation, GRPO and mixtures of experts. `--init-from` brings the 26M model's widths."""
 
 import json
+import sys
 from dataclasses import replace
 
 import pytest
@@ -84,11 +85,21 @@ def test_decoding_is_one_graph_and_falls_back_with_a_warning(machine):
     assert with_graph["matmuls"] < 100 < 256 * 9 < machine.counts()["matmuls"] - with_graph["matmuls"]
 
 
+@pytest.mark.parametrize(("card", "precision"), [("3090", "bf16"), ("t4", "fp16")])
+def test_replies_are_written_in_16_bits(machine, card, precision):
+    program = f"""
+from minimind_ds.generation.loaded_model import LoadedModel
+print(LoadedModel("{model_folder(machine)}").precision)
+"""
+    assert machine.run([sys.executable, "-c", program], card).stdout.splitlines()[-1] == precision
+
+
 @pytest.mark.parametrize("card", ["3090", "t4"])
 def test_a_long_prompt_in_fp32_needs_little_memory(machine, card):
     prompts = write_jsonl(machine.folder / "prompts.jsonl", [{"prompt": " ".join(["a"] * 20_000)}])
     out = machine.folder / "replies.jsonl"
-    machine.run([*CLI, "generate", model_folder(machine), "--data", prompts, "--out", out], card, NULL_GB=2)
+    words = ["--data", prompts, "--precision", "fp32", "--out", out]
+    machine.run([*CLI, "generate", model_folder(machine), *words], card, NULL_GB=2)
     assert out.read_text().count("\n") == 1
 
 

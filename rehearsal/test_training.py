@@ -1,7 +1,8 @@
 import json
 
+import psutil
 import pytest
-from helpers import CLI, ROOT, SCRIPT, metrics, saved_steps, status
+from helpers import CLI, ROOT, SCRIPT, metrics, saved_steps, started, status, wait_for
 
 from minimind_ds.runtime.launch_env import deepspeed_command
 
@@ -56,17 +57,25 @@ def test_other_cards_with_the_default_config(machine, card, engine):
     assert run.most_in_a_step("waits") <= 3
 
 
-def test_two_ranks_under_the_launcher_then_a_resume_on_one_then_eval_and_generate(machine):
+def test_two_ranks_under_the_launcher_killed_and_resumed_then_one_rank_then_eval_and_generate(machine):
     out = machine.folder / "run"
-    flags = machine.flags("run", "--deepspeed_config ds_configs/zero2.json --steps 6 --eval-every 2")
-    output = machine.run([*deepspeed_command(2), SCRIPT, *flags], NULL_GPUS=2, TORCH_LOGS="graph_breaks,recompiles")
-    assert "x ranks 2" in output.stdout
-    assert FLASH in output.stdout
-    assert not [word for word in ("warning:", "graph break", "recompiling") if word in output.stdout.lower()]
-    assert saved_steps(out)[-1] == 4
+    flags = machine.flags("run", "--deepspeed_config ds_configs/zero2.json --steps 40 --save-every 2 --log-samples")
+    command = [*deepspeed_command(2), SCRIPT, *flags, "--stop-after", 38]
+    with started(command, machine.environment(NULL_GPUS=2), cwd=ROOT) as job:
+        wait_for(lambda: saved_steps(out) or job.poll() is not None, seconds=1500)
+        assert job.poll() is None, job.output()
+        processes = psutil.Process(job.pid).children(recursive=True)
+        sockets = [one for process in processes for one in process.net_connections()]
+        for process in processes:
+            process.kill()
+    assert {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN} == {"127.0.0.1"}
 
-    assert "resuming from step 4" in machine.run([*CLI, "train", *flags, "--stop-after", 6]).stdout
-    assert (status(out), metrics(out, "step")) == ("finished", [1, 2, 3, 4, 5, 6])
+    output = machine.run(command, NULL_GPUS=2, TORCH_LOGS="graph_breaks,recompiles").stdout
+    assert all(words in output for words in ("x ranks 2", FLASH, "resuming from step"))
+    assert not [word for word in ("warning:", "graph break", "recompiling") if word in output.lower()]
+
+    assert "resuming from step 38" in machine.run([*CLI, "train", "--out", out]).stdout
+    assert (status(out), metrics(out, "step")) == ("finished", list(range(1, 41)))
     assert '"kind": "sample"' in (out / "events.jsonl").read_text()
 
     figures = json.loads(machine.run([*CLI, "eval", out, "--data", machine.store, "--json"]).stdout.splitlines()[-1])
@@ -98,3 +107,10 @@ def test_running_out_of_memory_before_the_first_step_and_after_it(machine):
     assert late.warnings[0].startswith("out of memory: micro-batch 64 -> 32")
     assert metrics(late.out, "tokens") == metrics(early.out, "tokens")
     assert '"step": 2' in (late.out / "events.jsonl").read_text().splitlines()[0]
+
+
+def test_a_compiled_run_says_that_a_smaller_micro_batch_makes_it_pause(machine):
+    flags = "--micro-batch-size 64 --accumulation-steps 1 --memory-limit 100GB"
+    run = machine.train({"run": flags}, ballast_bytes=23 * 2**30)["run"]
+    assert "Training pauses while the model is compiled again" in run.warnings[0]
+    assert run.counts[-1]["graphs"] > run.counts[0]["graphs"]
