@@ -19,8 +19,7 @@ from minimind_ds.bench.workload import Workload
 from minimind_ds.config.precision import has_fp32_weights
 from minimind_ds.errors import RunError
 from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
-from minimind_ds.runtime.child_job import run_job
-from minimind_ds.runtime.launch_env import NO_STRAY_MODULES, child_environment, deepspeed_command
+from minimind_ds.runtime.launch_env import NO_STRAY_MODULES, child_environment, deepspeed_command, run_job
 
 # The allocator settings that minimind-ds makes for itself on a CPU. The peers get them too.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}

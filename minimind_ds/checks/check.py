@@ -12,8 +12,7 @@ from typing import Any
 from minimind_ds.config.precision import number_format
 from minimind_ds.errors import InputError
 from minimind_ds.files import read_json, write_json
-from minimind_ds.runtime.child_job import run_job
-from minimind_ds.runtime.launch_env import NO_STRAY_MODULES, child_environment, deepspeed_command
+from minimind_ds.runtime.launch_env import NO_STRAY_MODULES, child_environment, deepspeed_command, run_job
 from minimind_ds.zero import batch, deepspeed_file
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
 from minimind_ds.zero.lint import Finding, lint, lint_batch

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, get_args
 
-from minimind_ds.checks import budget
-from minimind_ds.checks.step_time import ASSUMED_PEAK_SHARE, StepTime, step_time
+from minimind_ds.checks import estimates
+from minimind_ds.checks.estimates import ASSUMED_PEAK_SHARE, StepTime, step_time
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import has_fp32_weights
@@ -183,21 +183,22 @@ def plan_for_hours(
     """The plan of the run that suits that time, with a `recommendation`. Here --tokens is how many the data has."""
     settings = merge(given).settings
     method = Method.choose(settings)
-    if method.lora or method.is_settled or not (data_bytes or budget.are_text(settings)):
+    if method.lora or method.is_settled or not (data_bytes or estimates.are_text(settings)):
         raise InputError("--hours plans pretraining on text. For the time of any other run, leave it out.")
-    corpus: budget.CorpusSize | None = None
+    corpus: estimates.CorpusSize | None = None
     if settings.tokens:
-        corpus = budget.CorpusSize(settings.tokens)
+        corpus = estimates.CorpusSize(settings.tokens)
     elif data_bytes:
-        corpus = budget.CorpusSize.from_bytes(data_bytes)
+        corpus = estimates.CorpusSize.from_bytes(data_bytes)
     elif settings.data:
-        corpus = budget.CorpusSize.of_files(settings.data)
+        corpus = estimates.CorpusSize.of_files(settings.data)
     tokenising = corpus.tokenising_seconds if corpus else 0.0
-    seconds = hours * 3600 - tokenising - budget.START_UP_SECONDS
+    seconds = hours * 3600 - tokenising - estimates.START_UP_SECONDS
     if seconds <= 0:
         raise InputError(
-            f"--hours {hours:g} leaves no time to train: starting takes about {show_seconds(budget.START_UP_SECONDS)}, "
-            f"and tokenising {show_seconds(tokenising)}. Give more hours, or `minimind-ds prepare` the data beforehand."
+            f"--hours {hours:g} leaves no time to train: starting takes about "
+            f"{show_seconds(estimates.START_UP_SECONDS)}, and tokenising {show_seconds(tokenising)}. Give more hours, "
+            "or `minimind-ds prepare` the data beforehand."
         )
 
     def planner(model: str | None, tokens: int) -> dict[str, Any]:
@@ -208,15 +209,17 @@ def plan_for_hours(
             raise InputError(f"--hours needs a speed figure, and there is none for the {card_name} in fp32")
         return plan
 
-    model, tokens = budget.recommend(settings, planner, seconds, corpus)
+    model, tokens = estimates.recommend(settings, planner, seconds, corpus)
     plan = planner(model, tokens)
     if corpus is None:
         plan["notes"].append("tokenising is not counted: give --tokens, --data-size or --data")
     elif plan["estimated_seconds"] < 0.9 * seconds:
-        plan["notes"].append(f"the data is too little for that time: more than {budget.MAX_EPOCHS} passes add little")
+        plan["notes"].append(
+            f"the data is too little for that time: more than {estimates.MAX_EPOCHS} passes add little"
+        )
     if tokens < plan["parameters"] and not settings.init_from:
         plan["notes"].append(
-            f"with fewer tokens than parameters it will learn little; about {budget.TOKENS_A_PARAMETER} a parameter "
+            f"with fewer tokens than parameters it will learn little; about {estimates.TOKENS_A_PARAMETER} a parameter "
             "suit a model"
         )
     plan["recommendation"] = {
@@ -226,6 +229,6 @@ def plan_for_hours(
         "data_tokens": round(corpus.tokens) if corpus else None,
         "epochs": tokens / max(1, corpus.tokens) if corpus else None,
         "tokenising_seconds": tokenising if corpus else None,
-        "command": budget.train_command(settings, model, tokens, plan["ranks"]),
+        "command": estimates.train_command(settings, model, tokens, plan["ranks"]),
     }
     return plan

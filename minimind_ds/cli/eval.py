@@ -136,7 +136,7 @@ def run(flags: Flags) -> int:
         _print_scores(flags)
         return 0
     from minimind_ds.data.store.cache import Cache
-    from minimind_ds.evaluation.loss import evaluate_saved
+    from minimind_ds.evaluation.validation import evaluate_saved
     from minimind_ds.generation.loaded_model import LoadedModel
 
     figures = evaluate_saved(

@@ -18,15 +18,15 @@ from minimind_ds.config.lora import Lora
 from minimind_ds.config.settings import templates_among
 from minimind_ds.errors import InputError
 from minimind_ds.files import file_digest, json_digest, read_json, require_format, write_json
-from minimind_ds.model.adapter_folder import (
+from minimind_ds.model.adapters import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PREFIX,
+    only_adapters,
     peft_config,
     read_scale,
     with_adapters_of,
 )
-from minimind_ds.model.adapters import only_adapters
 from minimind_ds.model.hf_config import from_disk, read_shape, to_config, to_disk
 from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
 from minimind_ds.model.shape import ModelShape

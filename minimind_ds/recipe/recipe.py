@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from minimind_ds.config.settings import OptimizerName, RateScaling, ScheduleName
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
-from minimind_ds.zero.deepspeed_keys import OPTIMIZER_TYPES, SCHEDULER_TYPES
+from minimind_ds.zero.lint import OPTIMIZER_TYPES, SCHEDULER_TYPES
 
 LengthUnit = Literal["steps", "epochs", "tokens"]
 LENGTH_UNITS: tuple[LengthUnit, ...] = get_args(LengthUnit)

@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 
 from minimind_ds import files
 from minimind_ds.errors import InputError
-from minimind_ds.model.adapter_folder import ADAPTER_WEIGHTS, read_adapters
+from minimind_ds.model.adapters import ADAPTER_WEIGHTS, read_adapters
 from minimind_ds.model.folder import (
     CHECKPOINT_STATE,
     OPTIMIZER,

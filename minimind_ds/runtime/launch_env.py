@@ -1,11 +1,18 @@
-"""What a launcher's environment says of this process, and how to launch a job. Light enough for `--help`."""
+"""What a launcher's environment says of this process, and how to run a job whose processes end with the call."""
 
 from __future__ import annotations
 
 import os
+import signal
 import socket
+import subprocess
 import sys
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import IO
 
 LOOPBACK = "127.0.0.1"
 RANK_VARIABLES = ("RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT", "GLOO_SOCKET_IFNAME")
@@ -56,3 +63,48 @@ def child_environment(**extra: str) -> dict[str, str]:
     environment = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
     paths = [str(Path(__file__).parents[2]), environment.get("PYTHONPATH")]
     return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}
+
+
+POLL_SECONDS = 0.1
+
+
+@contextmanager
+def _unwinding_on_signals() -> Iterator[None]:
+    """By default these signals end Python at once, with no `finally`."""
+    numbers = (signal.SIGTERM, signal.SIGHUP) if threading.current_thread() is threading.main_thread() else ()
+    fatal = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
+    for number in fatal:
+        signal.signal(number, lambda received, _: sys.exit(128 + received))
+    try:
+        yield
+    finally:
+        for number in fatal:
+            signal.signal(number, signal.SIG_DFL)
+
+
+def run_job(
+    command: list[str],
+    environment: dict[str, str],
+    log: IO[str],
+    timeout: float | None,
+    progress: Callable[[], object] = lambda: None,
+) -> int | None:
+    """The exit status, or None if time ran out. The clock starts anew whenever the value of `progress` changes."""
+    with _unwinding_on_signals():
+        # A session of its own, since killing only the launcher would orphan the ranks.
+        process = subprocess.Popen(
+            command, env=environment, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+        )
+        try:
+            reached, since = progress(), time.monotonic()
+            while process.poll() is None:
+                if progress() != reached:
+                    reached, since = progress(), time.monotonic()
+                if timeout is not None and time.monotonic() - since >= timeout:
+                    return None
+                time.sleep(POLL_SECONDS)
+            return process.returncode
+        finally:
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+            process.wait()

@@ -9,7 +9,7 @@ from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.zero import batch
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
-from minimind_ds.zero.deepspeed_keys import REPLACED_SECTIONS, SCALING_KEYS, UNSUPPORTED_SECTIONS
+from minimind_ds.zero.lint import REPLACED_SECTIONS, SCALING_KEYS, UNSUPPORTED_SECTIONS
 
 DECIDED_HERE = (*batch.KEYS, "optimizer", "scheduler", "fp16", "bf16", "bfloat16", "torch_autocast", "data_types")
 MAX_BUCKET_ELEMENTS = 2**25

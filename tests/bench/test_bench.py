@@ -78,7 +78,7 @@ def test_trials_past_the_time_limit_are_marked_and_the_results_written(cli, corp
 
 def test_sigterm_ends_a_child_jobs_processes_too():
     program = (
-        "import os, sys; from minimind_ds.runtime.child_job import run_job;"
+        "import os, sys; from minimind_ds.runtime.launch_env import run_job;"
         "run_job(['sh', '-c', 'sleep 60 & echo started; wait'], dict(os.environ), sys.stdout, None)"
     )
     with subprocess.Popen([sys.executable, "-c", program], stdout=subprocess.PIPE, cwd=ROOT) as parent:

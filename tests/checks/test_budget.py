@@ -4,7 +4,7 @@ import shlex
 import pytest
 
 from minimind_ds import TrainSettings
-from minimind_ds.checks import budget
+from minimind_ds.checks import estimates
 from minimind_ds.cli.parsing import parse
 from minimind_ds.errors import InputError
 
@@ -17,7 +17,7 @@ def test_more_hours_buy_a_larger_model_and_each_run_fits_its_time(cli):
     models = []
     for hours in (0.2, 3, 12, 100):
         made = plan(cli, "--hours", hours)
-        assert 0.95 < (made["estimated_seconds"] + budget.START_UP_SECONDS) / (hours * 3600) <= 1
+        assert 0.95 < (made["estimated_seconds"] + estimates.START_UP_SECONDS) / (hours * 3600) <= 1
         best = made["recommendation"]
         assert best["tokens_per_parameter"] == best["tokens"] / made["parameters"]
         models.append(best["model"])
@@ -39,7 +39,7 @@ def test_files_are_sized_and_not_tokenised_and_the_command_is_one_that_train_tak
     packed.write_bytes(gzip.compress(corpus.read_bytes()))
     flags = ["--data", packed, "--cache-dir", tmp_path / "cache", "--no-split-markers", "--model", "demo"]
     best = plan(cli, "--hours", 1, *flags)["recommendation"]
-    assert best["data_tokens"] == round(corpus.stat().st_size / budget.BYTES_A_TOKEN)
+    assert best["data_tokens"] == round(corpus.stat().st_size / estimates.BYTES_A_TOKEN)
     assert not (tmp_path / "cache").exists()
     settings = parse(TrainSettings, "train", shlex.split(best["command"])[2:])
     assert (settings.data, settings.tokens, settings.model) == ([str(packed)], best["tokens"], "demo")

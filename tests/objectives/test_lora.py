@@ -8,7 +8,7 @@ from stages import stage_flags
 from transformers import AutoModelForCausalLM
 
 from minimind_ds.errors import InputError
-from minimind_ds.model.adapter_folder import read_adapters
+from minimind_ds.model.adapters import read_adapters
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.transformer import Transformer

@@ -10,8 +10,7 @@ from minimind_ds.recipe import optimizers, recipe
 from minimind_ds.recipe.stages import Defaults
 from minimind_ds.runs.merge import merge
 from minimind_ds.zero import batch, deepspeed_file, engine_config, precision
-from minimind_ds.zero.deepspeed_keys import SCHEMA, ZERO
-from minimind_ds.zero.lint import lint, lint_batch, load_checked
+from minimind_ds.zero.lint import SCHEMA, ZERO, lint, lint_batch, load_checked
 
 SHIPPED = sorted((ROOT / "ds_configs").glob("*.json"))
 TRAINER_STYLE = {

@@ -14,8 +14,8 @@ from numpy.typing import NDArray
 from rensa import RMinHash
 
 from minimind_ds.data.clean import rules
-from minimind_ds.data.clean.boilerplate import line_hashes
 from minimind_ds.data.clean.overlap import TestSets
+from minimind_ds.data.clean.rules import line_hashes
 from minimind_ds.data.clean.words import Hashes, folded, hashed, runs_of, words_of
 from minimind_ds.data.read.documents import Conversation, Document, Message, Pair
 from minimind_ds.data.read.records import FOR_REWARDS

@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from minimind_ds.data.clean import boilerplate, rules
+from minimind_ds.data.clean import rules
 from minimind_ds.data.clean.duplicates import NONE, Signatures, first_with_same_key
 from minimind_ds.data.clean.features import Examiner, Features, Parts, parts_of
 from minimind_ds.data.clean.records import Record, as_line
@@ -90,7 +90,7 @@ class Verdicts:
         self._remove(EXACT, *first_with_same_key(np.frombuffer(exact, np.uint64)[left], left))
         del exact, left
         self._remove(NEAR, *signatures.near_copies(np.flatnonzero(self.reasons == 0), np.frombuffer(parts, np.uint8)))
-        self.recurring_lines = boilerplate.recurring(self._kept_lines, int(np.count_nonzero(self.reasons == 0)))
+        self.recurring_lines = rules.recurring(self._kept_lines, int(np.count_nonzero(self.reasons == 0)))
 
     def _remove(self, reason: str, copies: NDArray[np.int64], originals: NDArray[np.int64]) -> None:
         self.reasons[copies], self.causes[copies] = REASONS.index(reason), originals

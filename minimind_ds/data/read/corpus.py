@@ -14,7 +14,7 @@ from tqdm import tqdm
 
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
-from minimind_ds.data.read import formats, plain_text, records, sources, transcripts
+from minimind_ds.data.read import formats, messages, plain_text, records, sources
 from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord, texts_of
 from minimind_ds.data.read.formats import BadRecord, WrapperField
 from minimind_ds.data.read.records import Reading, WrongFields
@@ -150,7 +150,7 @@ class Corpus:
 
     def _interpret(self, value: Any) -> Reading:
         if not self.settings.named_fields:
-            value = transcripts.with_turns(value)
+            value = messages.with_turns(value)
         return (records.interpret_as_prompt if self._as_prompts else records.interpret)(value, self.settings)
 
     def _accept(self, place: str, reading: Reading) -> Sequence[Document]:

@@ -8,10 +8,76 @@ from typing import Any
 
 import numpy as np
 
-from minimind_ds.config.batch import ceil_div
-from minimind_ds.data.sample.examples import Conversations, Ids, Texts
-from minimind_ds.data.sample.pairs import Pairs
+from minimind_ds.config.batch import IGNORE, ceil_div
+from minimind_ds.config.kinds import Kind
+from minimind_ds.data.sample.examples import Conversations, Ids, Segment, Texts
+from minimind_ds.data.sample.packing import Piece
 from minimind_ds.data.store.token_store import TokenStore
+
+
+def share_of_row(wanted: Ids, max_seq_len: int) -> Ids:
+    """[pairs, 2]: the positions that each side keeps. It has half of the row, and what the other side leaves."""
+    half = np.array([max_seq_len - max_seq_len // 2, max_seq_len // 2])
+    return np.minimum(wanted, np.maximum(half, max_seq_len - wanted[:, ::-1]))
+
+
+class Pairs(Conversations):
+    """Pair i is the store's documents 2i, the chosen side, and 2i + 1. A long pair loses the ends of its replies."""
+
+    kind: Kind = "pairs"
+
+    def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None = None, without: Ids | None = None):
+        self.alike = 0  # pairs whose sides differ only after the cut
+        self._sides = np.zeros((store.examples, 2), np.int32)  # the positions that each side keeps
+        self.cut = 0
+        super().__init__(store, max_seq_len, only, without)
+
+    def _measure(self, pairs: Ids) -> None:
+        offsets = self.store.offsets[2 * pairs[0] : 2 * pairs[-1] + 3]
+        target_places = offsets[0] + np.flatnonzero(self.store.masks[offsets[0] : offsets[-1]])
+        starts = offsets[:-1].reshape(-1, 2)  # from here on, all is [pairs, 2]
+        first_target = np.searchsorted(target_places, starts)
+        end_of_targets = np.searchsorted(target_places, offsets[1:].reshape(-1, 2))
+        wanted = np.append(target_places, 0)[end_of_targets - 1] - starts  # what follows the last target is not needed
+        kept = share_of_row(np.maximum(0, wanted), self.max_seq_len)
+        targets = np.searchsorted(target_places, starts + kept, side="right") - first_target
+        usable = (targets > 0).all(axis=1, keepdims=True)
+        alike = np.zeros_like(usable)
+        for place in np.flatnonzero(((kept < wanted) & usable).any(axis=1)):
+            chosen, rejected = (self.store.tokens[start : start + kept[place].min() + 1] for start in starts[place])
+            alike[place] = np.array_equal(chosen, rejected)
+        usable &= ~alike
+        self._sides[pairs] = kept * usable
+        self._lengths[pairs], self._targets[pairs] = (kept * usable).sum(1), (targets * usable).sum(1)
+
+        included = self._includes(pairs)
+        self.targets += int(self._targets[pairs][included].sum())
+        self.lost_targets += int((end_of_targets - first_target - targets * usable)[included].sum())
+        self.dropped += int(np.count_nonzero(~usable[included]))
+        self.alike += int(np.count_nonzero(alike[included]))
+        self.cut += int(np.count_nonzero(((kept < wanted) & usable).any(axis=1)[included]))
+
+    def longest_segment(self) -> int:
+        return int(self._sides.max())
+
+    def read(self, piece: Piece) -> list[Segment]:
+        segments = []
+        for side, weight in enumerate((1.0, -1.0)):
+            span = self._span(Piece(2 * piece.example + side, 0, int(self._sides[piece.example, side])))
+            tokens, is_target = self.store.tokens[span].astype(np.int64), self.store.masks[span]
+            segments.append(Segment(tokens[:-1], np.where(is_target[1:], tokens[1:], IGNORE), weight))
+        return segments
+
+    def notes(self) -> list[str]:
+        if not self.lost_targets:
+            return list(self.store.notes)
+        note = f"both sides of a pair share a row, so --max-seq-len {self.max_seq_len} cuts {self.cut:,} pairs short"
+        if self.dropped > self.alike:
+            note += f" and drops {self.dropped - self.alike:,} that would be left without a reply"
+        if self.alike:
+            note += f" and drops {self.alike:,} whose sides differ only after the cut"
+        return [*self.store.notes, f"{note}: {self.lost_share:.1%} of the replies' tokens"]
+
 
 MAX_LOST_UNASKED = 0.01  # of the replies. Rows that fitted the very longest would slow all of a run down
 

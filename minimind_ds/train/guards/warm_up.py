@@ -1,5 +1,6 @@
 """Before step 1: compile, check the fast path against the plain one, and find a micro-batch that fits.
 
+The check compares the loss and every tensor's gradient with those of the plain path on the CPU in fp32.
 All of it runs before `deepspeed.initialize`, where a failure on one rank leaves no collective half done.
 """
 
@@ -8,12 +9,21 @@ from __future__ import annotations
 import gc
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from torch import Tensor
 
-from minimind_ds.config.precision import Precision, has_fp32_weights
+from minimind_ds.config.lora import Lora
+from minimind_ds.config.precision import Precision, has_fp32_weights, number_format
+from minimind_ds.config.replies import Sampling
+from minimind_ds.data.sample.collate import batch_of
+from minimind_ds.data.sample.examples import Segment
 from minimind_ds.errors import RunError, first_line
-from minimind_ds.model import attention
-from minimind_ds.model.transformer import ComputePath, Transformer
+from minimind_ds.generation.decoding import Batch, Decoder, Draft
+from minimind_ds.model import adapters, attention
+from minimind_ds.model.layers import EMBEDDING, INIT_STD, Weights, saved_tensors
+from minimind_ds.model.shape import ModelShape
+from minimind_ds.model.transformer import ComputePath, Transformer, initial_adapters, initial_weights
 from minimind_ds.objectives.frozen import SeparateModel
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.recipe.optimizers import OPTIMIZERS
@@ -22,9 +32,121 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine import muon
-from minimind_ds.train.guards.path_check import PathCheck, decoding_disagreement, trial_weights
 from minimind_ds.train.logs.console import Console
 from minimind_ds.train.memory import NOTHING_LEFT, MemoryGuard
+
+SMALL_BATCH_TOKENS = 512
+# On 30 layers, rounding alone gives 5e-6, 0.009 and 0.08. Attention that leaks between documents gives over 0.8.
+TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.25}
+DECODED_TOKENS = 4
+LOSS_SCALE = 4096.0  # keeps fp16's small gradients from vanishing
+
+
+def trial_weights(shape: ModelShape, lora: Lora | None) -> Weights:
+    """Random ones. Adapters are random too, since the zeros that they start from would hide half of their gradient."""
+    weights, generator = initial_weights(shape, seed=0), torch.Generator().manual_seed(0)
+    for name, adapter in (initial_adapters(shape, lora, seed=0) if lora else {}).items():
+        weights[name] = torch.randn(adapter.shape, generator=generator) * INIT_STD
+    for name, tensor in weights.items():
+        if name.endswith(".bias"):
+            tensor.normal_(std=INIT_STD, generator=generator)
+    if shape.experts:
+        _fix_routing(weights, shape.experts.count)
+    return weights
+
+
+def _fix_routing(weights: Weights, experts: int) -> None:
+    """Let a token's id alone choose its experts. Else rounding would flip near ties, and pass for a wrong kernel.
+
+    The first hidden units rank the experts. The routers read only those, and no layer writes to them.
+    """
+    ids = torch.arange(len(weights[EMBEDDING]))[:, None]
+    weights[EMBEDDING][:, :experts] = (ids + torch.arange(experts)) % experts * (2 * INIT_STD / experts)
+    for name, tensor in weights.items():
+        if name.endswith("mlp.gate.weight"):
+            tensor.copy_(torch.eye(*tensor.shape))
+        elif name.endswith(("o_proj.weight", "down_proj.weight", f"o_proj.{adapters.B}")):
+            tensor[:experts] = 0
+
+
+class PathCheck:
+    """Four random segments, and what the plain path makes of them.
+
+    The fast path gets them repeated to fill a whole micro-batch. So the check runs the very kernels that will train,
+    and doubles as the trial of memory.
+    """
+
+    def __init__(self, plain_model: Transformer, objective: Objective, row_length: int, precision: Precision) -> None:
+        """`plain_model` is on the CPU, in fp32."""
+        self._tolerance = TOLERANCE[number_format(precision)]
+        self._objective = objective
+        self._row_length = row_length
+        self._precision = precision
+        self._tokens = min(row_length, SMALL_BATCH_TOKENS)
+        lengths = [1, self._tokens * 2 // 5, max(1, self._tokens // 11)]
+        lengths.append(self._tokens - sum(lengths))
+        chance = np.random.default_rng(0)
+        self._segments = [Segment(*chance.integers(plain_model.shape.vocab_size, size=(2, n))) for n in lengths]
+        self._wanted = self._results(plain_model, 1, self._tokens, "fp32")
+
+    def disagreement(self, model: Transformer, rows: int) -> str | None:
+        """In words, if `model` is wrong on micro-batches of `rows`."""
+        heights = [rows]
+        if model.path.compiled and not model.path.fixed_shape:
+            heights.append(1)  # a single row is compiled apart, which should not happen unchecked in mid-run
+        for height in heights:
+            error = self.error(model, height)
+            if not error < self._tolerance:  # so that NaN fails too
+                return f"failed the check against the plain path on the CPU (relative error {error:.2g})"
+        return None
+
+    def error(self, model: Transformer, rows: int) -> float:
+        """The largest relative error of `model` on a micro-batch of `rows`. It leaves no gradient behind."""
+        got = self._results(model, rows, self._row_length, self._precision)
+        errors = []
+        for ours, wanted in zip(got, self._wanted, strict=True):
+            wanted = wanted.to(model.device)
+            errors.append((ours - wanted).norm() / wanted.norm().clamp_min(1e-30))
+        return float(torch.stack(errors).max())
+
+    def _results(self, model: Transformer, rows: int, length: int, precision: Precision) -> list[Tensor]:
+        """The loss a token and its gradients, all times LOSS_SCALE."""
+        repeats = length // self._tokens
+        # Another order in each row, so that a mix-up of rows shows.
+        turns = [row % len(self._segments) for row in range(rows)]
+        lines = [(self._segments[turn:] + self._segments[:turn]) * repeats for turn in turns]
+        batch = batch_of(lines, rows, length).to(model.device)
+        try:
+            # As in the engine, 16-bit weights run without autocast.
+            with devices.autocast(model.device, precision if precision == "bf16" else "fp32"):
+                loss = self._objective.trial_loss(model, batch) * (LOSS_SCALE / (rows * repeats * self._tokens))
+            loss.backward()
+            gradients = [saved.gradient() for saved in saved_tensors(model) if saved.trainable]
+            return [loss.detach(), *gradients]
+        finally:
+            model.zero_grad()
+
+
+def decoding_disagreement(model: Transformer, precision: Precision) -> str | None:
+    """In words, if decoding with the cache gives other probabilities than the whole sequences do in training."""
+    chance, vocabulary = np.random.default_rng(0), model.shape.vocab_size
+    drafts = [Draft.of(chance.integers(vocabulary, size=length).tolist(), 0, DECODED_TOKENS) for length in (1, 5, 19)]
+    batch = Batch(
+        Decoder(model, Sampling(DECODED_TOKENS, 1.0, 0, 1.0), (), vocabulary, precision), len(drafts), drafts[-1].end
+    )
+    batch.add(drafts)
+    while drafts[0].is_running:
+        batch.advance()
+    for draft in drafts:
+        tokens = torch.tensor([draft.tokens], device=model.device)
+        positions = torch.arange(tokens.shape[1], device=model.device)[None]
+        with torch.no_grad(), devices.autocast(model.device, precision):
+            hidden = model.with_kernels(tokens, positions, [attention.plain] * model.shape.layers)
+            whole = model.lm_head.log_probabilities(hidden[0, -DECODED_TOKENS - 1 : -1], tokens[0, -DECODED_TOKENS:])
+        error = abs(float(whole.sum()) - draft.log_probability) / DECODED_TOKENS
+        if not error < TOLERANCE[number_format(precision)] / 5:
+            return f"differ by {error:.2g} a token"
+    return None
 
 
 def paths_to_try(

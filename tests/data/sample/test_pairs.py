@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from minimind_ds.config.batch import IGNORE
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.data.sample.packing import each_piece
-from minimind_ds.data.sample.pairs import Pairs
 from minimind_ds.data.sample.sampler import Sampler
+from minimind_ds.data.sample.stored import Pairs
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 
