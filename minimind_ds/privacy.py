@@ -20,10 +20,17 @@ _shut_out_now = ContextVar("shut out", default=0)
 
 def shut_out(path: Path) -> int:
     """The permission bits of those who cannot read `path`. Our own files get our group, which may not be its group."""
+    mask = _without_access(path, stat.S_IRGRP, stat.S_IROTH)
+    for folder in path.resolve().parents:  # a private folder hides all that is in it
+        mask |= _without_access(folder, stat.S_IXGRP, stat.S_IXOTH)
+    return mask
+
+
+def _without_access(path: Path, of_group: int, of_others: int) -> int:
     status = path.stat()
-    if status.st_mode & stat.S_IROTH:
+    if status.st_mode & of_others:
         return 0
-    return OTHERS if status.st_mode & stat.S_IRGRP and status.st_gid == os.getegid() else GROUP | OTHERS
+    return OTHERS if status.st_mode & of_group and status.st_gid == os.getegid() else GROUP | OTHERS
 
 
 def _read_through(name: str | Path) -> Iterator[Path]:

@@ -1,7 +1,10 @@
 """Users' text and keys go nowhere unasked, and no file runs that was not named."""
 
 import os
+import shutil
 import stat
+import tempfile
+from pathlib import Path
 
 import pytest
 from helpers import CLI, environment, flags, run, sentences, train, write_jsonl
@@ -14,9 +17,12 @@ KEY = "sk-FAKE-1"
 
 
 @pytest.fixture
-def usual_umask():
+def public():
+    """A folder that anybody can read, which pytest's own are not; with the usual umask."""
     earlier = os.umask(0o022)
-    yield
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        Path(folder).chmod(0o755)
+        yield Path(folder)
     os.umask(earlier)
 
 
@@ -34,37 +40,38 @@ def files_with(text, folder):
     }
 
 
-@pytest.mark.parametrize(("mode", "readers"), [(0o600, 0), (0o640, 0o040), (0o644, 0o044)])
-def test_outputs_are_no_wider_than_their_inputs(stage_files, tmp_path, cli, usual_umask, mode, readers):
-    (tmp_path / "data").mkdir()
-    data = write_jsonl(
-        tmp_path / "data/a.jsonl", [{"question": text, "answer": "row"} for text in sentences(9, longest=4)]
-    )
-    data.chmod(mode)
-    outs = {name: tmp_path / name for name in ("run", "cache", "clean", "store", "replies.jsonl", "model", "a.html")}
-    options = {
-        "init_from": stage_files / "chat",
-        "model": None,
-        "steps": 1,
-        "max_seq_len": 64,
-        "cache_dir": outs["cache"],
-    }
+@pytest.mark.parametrize(
+    ("name", "mode", "readers"),
+    [("in/data/a.jsonl", 0o600, 0), ("in/data/a.jsonl", 0o640, 0o040), ("in", 0o700, 0), ("in", 0o711, 0o044)],
+)
+def test_outputs_are_no_wider_than_their_inputs(stage_files, public, cli, name, mode, readers):
+    (public / "in/data").mkdir(parents=True)
+    chats = [{"question": text, "answer": "row"} for text in sentences(9, longest=4)]
+    data, base = write_jsonl(public / "in/data/a.jsonl", chats), public / "base"
+    shutil.copytree(stage_files / "chat/model", base)
+    base.chmod(0o755)
+    (public / name).chmod(mode)
+    outs = {name: public / name for name in ("run", "cache", "clean", "store", "replies.jsonl", "model", "a.html")}
+    options = {"init_from": base, "model": None, "steps": 1, "max_seq_len": 64, "cache_dir": outs["cache"]}
     cli("train", *flags(data.parent, outs["run"], **options, report_to="tensorboard"))
     cli("clean", data, "--out", outs["clean"])
-    cli("prepare", tmp_path / "data/*.jsonl", "--tokenizer", stage_files / "chat", "--out", outs["store"])
-    cli("generate", stage_files / "chat", "--data", data, "--max-new-tokens", 1, "--out", outs["replies.jsonl"])
+    cli("prepare", data.with_name("*.jsonl"), "--tokenizer", base, "--out", outs["store"])
+    cli("generate", base, "--data", data, "--max-new-tokens", 1, "--out", outs["replies.jsonl"])
     cli("export", outs["run"], "--out", outs["model"])  # weights can repeat what they have learnt
     cli("report", outs["run"], "--out", outs["a.html"])
     assert readers_of(*outs.values()) == {readers}
     assert os.umask(0o022) == 0o022
 
 
-def test_data_that_is_made_private_later_takes_its_run_and_store_along(tmp_path, usual_umask):
-    data, options = write_jsonl(tmp_path / "a.jsonl", sentences(30)), {"steps": 2, "cache_dir": tmp_path / "cache"}
-    train(data, tmp_path / "run", stop_after=1, **options)
+def test_data_that_is_made_private_later_takes_its_run_and_store_along(public):
+    data, options = write_jsonl(public / "a.jsonl", sentences(30)), {"steps": 2, "cache_dir": public / "cache"}
+    train(data, public / "run", stop_after=1, **options)
     data.chmod(0o600)
-    train(data, tmp_path / "run", **options)
-    assert readers_of(tmp_path / "run", *tmp_path.glob("cache/stores/[!.]*")) == {0}
+    with pytest.raises(InputError, match="seed was"):
+        train(data, public / "run", seed=77, **options)
+    assert readers_of(public / "run") == {0o044}  # a call that is refused changes nothing
+    train(data, public / "run", **options)
+    assert readers_of(public / "run", *public.glob("cache/stores/[!.]*")) == {0}
 
 
 @pytest.mark.parametrize("asked", [False, True])

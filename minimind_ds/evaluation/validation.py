@@ -23,7 +23,7 @@ from minimind_ds.data.sample.examples import Examples, require_targets
 from minimind_ds.data.sample.layout import lay_out
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, pack
 from minimind_ds.data.sample.sampler import Position, Sampler, Step
-from minimind_ds.data.sample.stored import fitting_length, lost_share_of, stored_examples
+from minimind_ds.data.sample.stored import fitting_length, lost_share_of, require_room, stored_examples
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError, Paused
 from minimind_ds.generation.loaded_model import LoadedModel, tokenizer_of
@@ -142,7 +142,10 @@ def evaluate_saved(
     """Pairs are judged against `reference`."""
     store = cache.store_for(data, loaded.tokenizer)
     usual = loaded.saved.row_length or KINDS[store.kind].max_seq_len
-    length = max_seq_len or fitting_length(partial(lost_share_of, store), usual, loaded.saved.shape.max_positions)
+    lost_share, most = partial(lost_share_of, store), loaded.saved.shape.max_positions
+    length = max_seq_len or fitting_length(lost_share, usual, most)
+    if not cache.settings.skip_bad:
+        require_room(lost_share, length, most, "replies")
     examples = stored_examples(store, length)
     require_targets(examples, "--data")
     for message in filter(None, [*examples.notes(), loaded.saved.length_warning(examples.longest_segment())]):
@@ -156,7 +159,7 @@ def evaluate_saved(
     objective.begin(RunContext(loaded.tokenizer, cluster, frozen))
     rows = max(1, MICRO_BATCH_POSITIONS // length)
     figures = evaluate(loaded.model, objective, examples, cluster, rows, loaded.precision)
-    return figures | {"tokens": examples.targets, "examples": examples.count}
+    return figures | {"tokens": examples.targets, "examples": examples.count - examples.dropped}
 
 
 def _reference(loaded: LoadedModel, reference: str | None, cache: Cache) -> SeparateModel | None:

@@ -176,9 +176,10 @@ def _open_run(run: Path, as_base: bool) -> SavedModel:
     if not candidates:
         raise InputError(f"the run in {run} has saved no model or checkpoint yet")
     if info.get("status") == "failed":
+        sound = [f"{path}, or " for path in (*final, run / BEST) if path.is_dir()]
         raise InputError(
             f"the run in {run} has failed, so its weights may be untrained or ruined. Resume it, or name the weights "
-            f"that you want, such as {candidates[0]}."
+            f"that you want: {''.join(sound)}one of those in {run / 'checkpoints'}."
         )
     caveat = None
     if not finished:

@@ -18,7 +18,7 @@ from minimind_ds.data.sample.examples import Examples, require_targets
 from minimind_ds.data.sample.mixture import MixtureSampler
 from minimind_ds.data.sample.prompts import Prompts, TokenisedPrompt
 from minimind_ds.data.sample.sampler import RowOrder, Sampler
-from minimind_ds.data.sample.stored import fitting_length, lost_share_of, stored_examples
+from minimind_ds.data.sample.stored import fitting_length, lost_share_of, require_room, stored_examples
 from minimind_ds.data.sample.validation import (
     Ids,
     copies_share,
@@ -46,7 +46,6 @@ from minimind_ds.runs.run_config import RunConfig
 MAX_ASSUMED_ROW_LENGTH = 2048
 NOTHING_HELD_OUT = "too little data to hold any out; pass --valid for held-out figures"
 CHECKED_AT_ONCE = 50_000  # examples of --valid, for copies in the training data
-MAX_LOST = 0.05  # of the replies or prompts, to rows that are too short
 MANY_COPIES, FEW_COPIES = 0.02, 2  # over both that share and that number, copies get a warning and not a note
 
 
@@ -184,7 +183,10 @@ class _Loader:
         if not self.saved:
             for store in stores:
                 store.require_sound_reader()
-        length = self._length_for(stores)
+        given = [self.cache.store_for(settings.valid, self.start.tokenizer)] if settings.valid else []
+        for store in given:
+            _require_alike([store.kind, stores[0].kind], "--data and --valid")
+        length = self._length_for(stores, given)
         if len(stores) > 1:
             sources = self._mixture(stores, length)
             account = {"sources": {name: store.not_trained for name, store in zip(settings.data, stores, strict=True)}}
@@ -196,8 +198,8 @@ class _Loader:
                 stores[0].not_trained,
             )
         valid = sources[0].held_out if len(sources) == 1 else None
-        if settings.valid:
-            valid = self._given_valid(stores, length)
+        if given:
+            valid = self._given_valid(given[0], stores, length)
         elif len(sources) == 1 and valid is None:
             self.notes.append(NOTHING_HELD_OUT)
         is_from_files = not all(map(prepared_store_path, names))
@@ -207,7 +209,10 @@ class _Loader:
         settings, cache, tokenizer = self.settings, self.cache, self.start.tokenizer
         read = read_prompt_files(source_files(settings, cache)[0], settings, cache, tokenizer, budget)
         usual = max(2 * budget.tokens, self._usual_length(["prompts"]))
-        length = self._row_length(read.lost_share, usual, self.start.shape.max_positions, "prompts")
+        given = read_prompt_files(settings.valid, settings, cache, tokenizer, budget) if settings.valid else None
+        files = list(filter(None, [read, given]))
+        most = self.start.shape.max_positions
+        length = self._row_length(lambda length: max(one.lost_share(length) for one in files), usual, most, "prompts")
         read = read.within(length, "--data")
         self.notes[:0], self.remarks[:0] = read.notes, read.remarks
         counts = Counter(tokens.tobytes() for _, tokens in read.prompts)
@@ -220,8 +225,8 @@ class _Loader:
         places = set(self._hold_out("--data", "prompts", spaced, count, lambda ids: have_copies[ids]).tolist())
         train = [prompt for place, prompt in enumerate(read.prompts) if place not in places]
         held_out = [prompt for place, prompt in enumerate(read.prompts) if place in places]
-        if settings.valid:
-            given = read_prompt_files(settings.valid, settings, cache, tokenizer, budget).within(length, "--valid")
+        if given:
+            given = given.within(length, "--valid")
             self.notes += given.notes
             overlap = self._overlap(occurrences_of(given.prompts) > 0)
             held_out = [prompt for prompt, is_trained in zip(given.prompts, overlap, strict=True) if not is_trained]
@@ -239,10 +244,10 @@ class _Loader:
         trained = base.trained.get("max_seq_len", 0)
         return int(trained or MAX_ASSUMED_ROW_LENGTH if set(kinds) == {"text"} else max(length, trained))
 
-    def _length_for(self, stores: list[TokenStore]) -> int:
+    def _length_for(self, stores: list[TokenStore], valid: list[TokenStore]) -> int:
         @functools.cache
         def lost_share(length: int) -> float:
-            return max(lost_share_of(store, length) for store in stores)
+            return max(lost_share_of(store, length) for store in stores + valid)
 
         most, teacher = self.start.shape.max_positions, self.start.teacher
         if teacher and not self.saved:
@@ -255,9 +260,7 @@ class _Loader:
                         f"it would teach noise there. Leave the flag out, or give --max-seq-len {known}."
                     )
                 most = min(most, known)
-        return self._row_length(
-            lost_share, self._usual_length([store.kind for store in stores]), most, "replies' tokens"
-        )
+        return self._row_length(lost_share, self._usual_length([store.kind for store in stores]), most, "replies")
 
     def _row_length(self, lost_share: Callable[[int], float], usual: int, most: int, what: str) -> int:
         """The stated length, or else one that the data fits into. `most` is what the models can take."""
@@ -265,15 +268,9 @@ class _Loader:
         if stated and stated > most:
             raise InputError(f"--max-seq-len {stated} is over the model's {most} positions")
         length = stated or fitting_length(lost_share, usual, most)
-        if self.saved or self.settings.skip_bad or (lost := lost_share(length)) <= MAX_LOST:
-            return length
-        remedy = "No longer ones suit the model or its teacher, so shorten the long records"
-        if lost_share(enough := fitting_length(lost_share, length, most)) <= MAX_LOST:
-            remedy = f"Give --max-seq-len {enough}"
-        raise InputError(
-            f"rows of {length:,} tokens would lose {lost:.0%} of the {what}. {remedy}. To train without what does not "
-            "fit, pass --skip-bad."
-        )
+        if not self.saved and not self.settings.skip_bad:
+            require_room(lost_share, length, most, what)
+        return length
 
     def _mixture(self, stores: list[TokenStore], length: int) -> list[Source]:
         sources: list[Source] = []
@@ -296,8 +293,8 @@ class _Loader:
         chosen = self._hold_out(name, store.fingerprint, held_out_documents(store), store.examples, have_copies)
         documents = within_cap(store, chosen)
         self.held_out_ids[store.fingerprint] = documents.tolist()
-        copies = 0.0 if self.saved else copies_share(store)
-        if warning := copies_warning(store, copies):
+        copies = copies_share(store)
+        if not self.saved and (warning := copies_warning(store, copies)):
             self.notes.append(f"{name}: {warning}")
         train = stored_examples(store, length, without=documents)
         require_targets(train, name)
@@ -311,8 +308,11 @@ class _Loader:
     ) -> Ids:
         """Choose a source's examples for validation, near the evenly `spaced` ones. `key` is its fingerprint."""
         chosen = spaced[:0]
-        if self.saved:  # the run keeps its choice. Where it has no list, they are evenly spaced
-            chosen = np.array(self.saved.held_out.get(key, spaced if self.saved.held_out_count else []), np.int64)
+        if self.saved and self.saved.held_out:
+            # The run keeps its choice. If an upgrade has renumbered its examples, any may have been trained on.
+            chosen = np.array(self.saved.held_out.get(key, []), np.int64)
+        elif self.saved:  # it has no list, so they are evenly spaced
+            chosen = spaced if self.saved.held_out_count else chosen
         elif not self.settings.valid or len(self.settings.data_weights) > 1:  # each source of a mixture gets a loss
             chosen, copied = without_copies(scattered(spaced, among), among, have_copies)
             if copied:
@@ -324,9 +324,7 @@ class _Loader:
         self.held_out_ids[key] = chosen.tolist()
         return chosen
 
-    def _given_valid(self, stores: list[TokenStore], length: int) -> Examples | None:
-        store = self.cache.store_for(self.settings.valid, self.start.tokenizer)
-        _require_alike([store.kind, stores[0].kind], "--data and --valid")
+    def _given_valid(self, store: TokenStore, stores: list[TokenStore], length: int) -> Examples | None:
         store.check_all()
         lots = np.array_split(np.arange(store.examples), ceil_div(store.examples, CHECKED_AT_ONCE))
         overlap = self._overlap(np.concatenate([_occurrences(store, lot, stores) > 0 for lot in lots]))

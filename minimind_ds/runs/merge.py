@@ -90,6 +90,11 @@ def of_call(flags: JobSettings) -> Stated:
 def merge(given: Stated, recorded: Sequence[Stated] = ()) -> Merged:
     """`given` is from `of_call`. `recorded` is what the run in --out has stored, the oldest first."""
     record: Stated = reduce(_over, recorded, {})
+    # A resume keeps its step on any ranks and at any micro-batch, unless it is told another accumulation.
+    if given.get("accumulation_steps") not in (None, record.get("accumulation_steps")):
+        record.pop("rows_per_step", None)
+    elif given.get("micro_batch_size") == "auto":
+        record.pop("accumulation_steps", None)
     values = _over(record, given)
     name = str(values.get("deepspeed_config", RunSettings().deepspeed_config))
     if "deepspeed" in values:

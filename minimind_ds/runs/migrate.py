@@ -20,7 +20,7 @@ Record = dict[str, Any]
 
 SHAPE_PREFIX = "model "
 # run.json has the values that a machine made of these. Another machine should choose again, unless they were given.
-OF_ONE_MACHINE = ("micro_batch_size", "precision", "compile", "gradient_checkpointing")
+OF_ONE_MACHINE = ("micro_batch_size", "accumulation_steps", "precision", "compile", "gradient_checkpointing")
 # The records that reader 3 kept and today's drops, by the keys of the tally.
 DROPPED_SINCE_READER_3 = {"cut_off"}
 
@@ -33,6 +33,9 @@ def migrate(state: Record) -> Record:
     objective, method = identity.get("objective", "next token"), dict(identity.get("method", {}))
     if objective == "DPO":  # the weight was recorded only if it was given
         method.setdefault("dpo_sft_weight", _dpo_sft_weight(state["recipe"]))
+    code_digest = state.get("rewards_digest", "")
+    if any(".py" not in reward for reward in method.get("reward", [])):
+        code_digest = "built-in rewards that paid for cut replies"  # so the rewards so far do not compare with today's
     order = identity.get("data_order", 1)
     if order == 2 and objective != "DPO" and not identity.get("data_weights"):
         order = ORDER_VERSION  # the two differ only for mixtures and for pairs
@@ -48,7 +51,7 @@ def migrate(state: Record) -> Record:
         "held_out": state.get("held_out", {}),
         "held_out_count": identity["documents held out of --data"],
         "valid_fingerprint": state["valid_fingerprint"],
-        "code_digest": state.get("rewards_digest", ""),
+        "code_digest": code_digest,
         "reader_version": identity.get("reader_version", 1),
         "data_order": order,
         # Only run.json has the paths and the other flags. Of these three the checkpoint has no path either.
@@ -64,7 +67,8 @@ def migrate(state: Record) -> Record:
 def settings_in_old_run_json(run: Record) -> Record:
     """What a run.json without a `config` says, by the names of the flags and of the recipe's fields."""
     settled = run["settings"]
-    values = settled | _recipe(settled) | dict.fromkeys(("steps", "epochs", "tokens", "accumulation_steps"))
+    values = settled | _recipe(settled) | dict.fromkeys(("steps", "epochs", "tokens", "tokens_per_step"))
+    values["rows_per_step"] = settled["tokens_per_step"] // settled["max_seq_len"]
     values[settled["length_unit"]] = settled["length"]
     if "flags" in run:
         values |= {name: run["flags"].get(name) for name in OF_ONE_MACHINE}

@@ -108,7 +108,7 @@ class RunState(BaseModel):
         if now.valid_fingerprint != then.valid_fingerprint:
             changes.append("other held-out data, so the best loss starts anew")
         if now.has_edited_code(then):
-            changes.append("a reward's or a tool's file was edited, so the best reward starts anew")
+            changes.append("a reward or a tool has changed, so the best reward starts anew")
         return changes
 
     def resumed_with(self, first: RunState, sampler: RowOrder) -> RunState:

@@ -115,9 +115,11 @@ class Evaluator:
         """A model can be at its best after a few passes, and far worse soon after. So the first are watched closely."""
         schedule, tenth = self.schedule, self.schedule.total_steps // 10
         usual = max(USUAL_STEPS_BETWEEN, tenth)
-        if self.config.initial_weights is None and schedule.total_targets <= schedule.tokens_per_epoch:
+        distinct = self.data.distinct_share  # copies repeat the data as epochs do
+        passes = schedule.total_targets / (schedule.tokens_per_epoch * distinct)
+        if self.config.initial_weights is None and round(passes) <= 1:
             return usual  # one pass from random weights only gets better
-        wanted = min(tenth, max(schedule.steps_per_epoch, step // 4))
+        wanted = min(tenth, max(schedule.steps_per_epoch * distinct, step // 4))
         epochs_of_validation = sum(one.targets for one in self._sets()) / schedule.tokens_per_epoch
         affordable = TRAINED_BETWEEN * epochs_of_validation * schedule.steps_per_epoch
         return max(MIN_STEPS_BETWEEN, wanted, min(usual, affordable))

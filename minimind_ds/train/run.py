@@ -74,8 +74,6 @@ class Run:
             resumed, records = cluster.run_on_leader(self._claim_folder)
             merged = cluster.run_on_all(lambda: merge(call.given, records))
             self._cleanup.enter_context(as_private_as(merged.settings.inputs()))
-            if self._folder:
-                keep_private(call.out)
             for finding in merged.findings:
                 if finding.level == "warning":
                     console.warn(f"{merged.file.path}: {finding.message}")
@@ -85,6 +83,8 @@ class Run:
             cache = Cache(merged.settings, console.say, self._stop.raise_if_requested)
             try:
                 spec = specify_run(merged, resumed, cluster, cache, self._own_objective)
+                if self._folder:
+                    keep_private(call.out)
                 if spec.job.precision_notice:
                     console.say(f"note: {spec.job.precision_notice}")
                 if resumed and (result := self._nothing_to_do(spec, resumed.state)):

@@ -78,6 +78,6 @@ def test_an_edited_file_starts_the_best_anew(rewarded, tmp_path, capsys):
     train(out=tmp_path / "run", **options, stop_after=2)
     file.write_text(file.read_text().replace("float(len(text) % 3)", "len(text) % 3 - 100.0"))
     train(out=tmp_path / "run", **options)
-    assert "a reward's or a tool's file was edited" in capsys.readouterr().out
+    assert "a reward or a tool has changed" in capsys.readouterr().out
     run = read_run(tmp_path / "run")
     assert (run["best_step"], run["worse"]) == (3, False)

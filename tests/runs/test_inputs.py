@@ -14,7 +14,7 @@ from minimind_ds.data.sample.packing import EXAMPLE
 from minimind_ds.errors import InputError
 from minimind_ds.generation.decoding import Batch
 from minimind_ds.model import folder
-from minimind_ds.model.folder import open_model
+from minimind_ds.model.folder import TEMPLATES, open_model
 from minimind_ds.run_files import read_run
 
 DISTINCT = [f"{text} {number}" for number, text in enumerate(sentences(300, seed=3, longest=9))]
@@ -221,3 +221,19 @@ def test_the_starting_model_is_opened_and_hashed_once(stage_files, tmp_path, mon
     monkeypatch.setattr(folder, "file_digest", lambda path: hashed.append(path) or digest(path))
     train(out=tmp_path, **stage_flags("dpo", stage_files))
     assert hashed.count(stage_files / "chat/model/model.safetensors") == 1
+
+
+def test_rows_grow_for_long_validation_replies_but_not_for_one_huge_record(trained_run, tmp_path, cli):
+    short = [{"question": f"{number}", "answer": "row"} for number in range(200)]
+    long = write_jsonl(tmp_path / "long.jsonl", [{"question": "Go on.", "answer": "row " * 1500}])
+    data, options = write_jsonl(tmp_path / "a.jsonl", short), {"init_from": trained_run, "max_seq_len": None}
+    assert resolved([data, long], tmp_path / "run", **options).config.max_seq_len == 1024
+    assert resolved(data, tmp_path / "run", valid=long, **options).config.max_seq_len > 1024
+    with pytest.raises(InputError, match="would lose"):
+        cli("eval", trained_run, "--data", long, "--max-seq-len", 64)
+
+
+def test_a_model_remembers_only_its_own_templates(corpus, chats, tmp_path):
+    train(corpus, tmp_path / "first", steps=1, text_field="text")
+    train(chats, tmp_path / "second", steps=1, init_from=tmp_path / "first", max_seq_len=96)
+    assert [TEMPLATES in open_model(tmp_path / name / "model").trained for name in ("first", "second")] == [True, False]

@@ -156,6 +156,16 @@ def test_any_part_of_the_command_resumes_the_same_run_even_if_files_are_gone(cor
         assert resolved(table, tmp_path / "run", seed=3, steps=9).config == stored
 
 
+def test_only_another_accumulation_changes_the_step_of_a_resume():
+    record = {"data": ["a"], "accumulation_steps": 2, "rows_per_step": 16}
+    for flags_given, rows in (
+        ({"accumulation_steps": 2}, 16),
+        ({"micro_batch_size": "auto"}, 16),
+        ({"accumulation_steps": 8}, None),
+    ):
+        assert merge(flags_given, [record]).rows_per_step == rows
+
+
 def test_a_switch_that_a_run_remembers_can_be_turned_off():
     assert typed("--out", "run", "--no-gradient-checkpointing").model_fields_set == {"out", "gradient_checkpointing"}
 

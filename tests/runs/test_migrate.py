@@ -15,6 +15,8 @@ from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
 from minimind_ds.runs.checkpoint import read_checkpoint
 from minimind_ds.runs.merge import Invocation, merge
+from minimind_ds.runs.migrate import migrate, settings_in_old_run_json
+from minimind_ds.runs.run_config import RunConfig
 from minimind_ds.train.checkpoint.saver import Saver
 
 FIXTURES = ROOT / "tests/fixtures"
@@ -90,6 +92,20 @@ def test_dpo_keeps_the_weight_of_its_release():
         for number in (2, 3)
     ]
     assert weights == [0, 1]
+
+
+def test_the_same_accumulation_flag_keeps_an_old_runs_step():
+    run = json.loads((FIXTURES / "format-3/text/run.json").read_text())
+    run["flags"]["accumulation_steps"] = 2
+    record = settings_in_old_run_json(run)
+    assert (record["accumulation_steps"], record["rows_per_step"], record["tokens_per_step"]) == (2, 4, None)
+
+
+def test_rewards_that_paid_for_cut_replies_are_not_compared_with_todays():
+    state = json.loads((FIXTURES / "format-3/grpo/checkpoints/step-3/state.json").read_text())["state"]
+    own = RunConfig.model_validate(migrate(state)["config"])
+    state["identity"]["method"]["reward"].append("no-repetition")
+    assert own.has_edited_code(RunConfig.model_validate(migrate(state)["config"]))
 
 
 def test_without_its_run_json_a_run_needs_only_its_files_named(copy_of):

@@ -131,6 +131,7 @@ class _StoredExamples:
         self.count = store.examples - len(self._without) if only is None else len(only)
         self.dropped = 0  # examples of which nothing fits a row
         self.targets = self.lost_targets = 0
+        self.too_long = 0  # the examples that lose any targets
 
     @property
     def lost_share(self) -> float:
@@ -237,6 +238,7 @@ class Conversations(_StoredExamples):
         self.targets += int(cuts.kept_targets[included].sum())
         self.lost_targets += int(cuts.lost_targets[included].sum())
         self.dropped += int(np.count_nonzero(cuts.kept_tokens[included] == 0))
+        self.too_long += int(np.count_nonzero(cuts.lost_targets[included]))
 
     def lengths(self, ids: Ids) -> Ids:
         return self._lengths[ids].astype(np.int64)

@@ -13,6 +13,7 @@ from minimind_ds.config.kinds import Kind
 from minimind_ds.data.sample.examples import Conversations, Ids, Segment, Texts
 from minimind_ds.data.sample.packing import Piece
 from minimind_ds.data.store.token_store import TokenStore
+from minimind_ds.errors import InputError
 
 
 def share_of_row(wanted: Ids, max_seq_len: int) -> Ids:
@@ -29,7 +30,6 @@ class Pairs(Conversations):
     def __init__(self, store: TokenStore, max_seq_len: int, only: Ids | None = None, without: Ids | None = None):
         self.alike = 0  # pairs whose sides differ only after the cut
         self._sides = np.zeros((store.examples, 2), np.int32)  # the positions that each side keeps
-        self.cut = 0
         super().__init__(store, max_seq_len, only, without)
 
     def _measure(self, pairs: Ids) -> None:
@@ -55,7 +55,7 @@ class Pairs(Conversations):
         self.lost_targets += int((end_of_targets - first_target - targets * usable)[included].sum())
         self.dropped += int(np.count_nonzero(~usable[included]))
         self.alike += int(np.count_nonzero(alike[included]))
-        self.cut += int(np.count_nonzero(((kept < wanted) & usable).any(axis=1)[included]))
+        self.too_long += int(np.count_nonzero(((kept < wanted) | ~usable).any(axis=1)[included]))
 
     def longest_segment(self) -> int:
         return int(self._sides.max())
@@ -71,7 +71,8 @@ class Pairs(Conversations):
     def notes(self) -> list[str]:
         if not self.lost_targets:
             return list(self.store.notes)
-        note = f"both sides of a pair share a row, so --max-seq-len {self.max_seq_len} cuts {self.cut:,} pairs short"
+        cut = self.too_long - self.dropped
+        note = f"both sides of a pair share a row, so --max-seq-len {self.max_seq_len} cuts {cut:,} pairs short"
         if self.dropped > self.alike:
             note += f" and drops {self.dropped - self.alike:,} that would be left without a reply"
         if self.alike:
@@ -80,6 +81,7 @@ class Pairs(Conversations):
 
 
 MAX_LOST_UNASKED = 0.01  # of the replies. Rows that fitted the very longest would slow all of a run down
+MAX_LOST = 0.05  # beyond this, rows that are too short are refused
 
 
 def stored_examples(
@@ -100,8 +102,22 @@ def fitting_length(lost_share: Callable[[int], float], least: int, most: int) ->
 
 
 def lost_share_of(store: TokenStore, max_seq_len: int) -> float:
-    """How much of its targets does not fit into rows of that length."""
-    return stored_examples(store, max_seq_len).lost_share
+    """How much does not fit into rows of that length. One huge record counts as no more than one record."""
+    examples = stored_examples(store, max_seq_len)
+    return min(examples.lost_share, examples.too_long / max(1, examples.count))
+
+
+def require_room(lost_share: Callable[[int], float], length: int, most: int, what: str) -> None:
+    """Refuse a row length that loses much. `most` is what the models can take."""
+    if (lost := lost_share(length)) <= MAX_LOST:
+        return
+    remedy = "No longer ones suit the model or its teacher, so shorten the long records"
+    if lost_share(enough := fitting_length(lost_share, length, most)) <= MAX_LOST:
+        remedy = f"Give --max-seq-len {enough}"
+    raise InputError(
+        f"rows of {length:,} tokens would lose {lost:.0%} of the {what}. {remedy}. To go on without what does not "
+        "fit, pass --skip-bad."
+    )
 
 
 MAX_MEASURED_DOCUMENTS = 1_000_000

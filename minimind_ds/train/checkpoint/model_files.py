@@ -102,7 +102,7 @@ class ModelFiles:
         return str((self.out / BASE).absolute())
 
     def _trained(self, context: int) -> dict[str, Any]:
-        row_length, base = self.spec.config.max_seq_len, self.spec.start.base
+        row_length = self.spec.config.max_seq_len
         trained: dict[str, Any] = {"row_length": row_length, "kind": self.spec.data.model_kind}
         # Another's model states only the most positions that it takes, which is no length for later stages' rows.
         if context <= row_length or context < self.spec.start.shape.max_positions:
@@ -113,7 +113,7 @@ class ModelFiles:
             trained[NOTE] = pretraining._asdict()
         if schedule.recipe.schedule == "constant" and not self.spec.job.method.lora:
             trained[HELD_RATE_NOTE] = own.lr
-        if templates := templates_among(dict(self.spec.config.settings)) or (base and base.trained.get(TEMPLATES)):
+        if templates := templates_among(dict(self.spec.config.settings)):
             trained[TEMPLATES] = templates
         return trained | self.spec.job.method.objective.model_notes()
 

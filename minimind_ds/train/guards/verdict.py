@@ -86,12 +86,14 @@ class Judge:
         best, watch, evaluator = final.best_step, final.guard.watch, self.evaluator
         if best is None or best == final.step or not self._has_fallen_behind(final, outcome):
             return last
+        if best and not self.saver.newest(lambda saved: saved.step == best):
+            left = self._best_weights(final.without_best(), outcome)
+            return replace(left, warning=left.warning or f"step {best} did better, but its checkpoint is lost")
         earlier = f"step {best}" if best else "the start"
         of_last = self._scores()
         self.saver.load_step(best)
-        # Where the last weights are worse than the start, any clear gain is worth having.
-        margin = 0.0 if best and outcome and outcome.is_worse else watch.tolerance
-        reason = _why_better(self._scores(), of_last, watch, margin, self._mean_reply_tokens())
+        is_worse = bool(outcome and outcome.is_worse)
+        reason = _why_better(self._scores(), of_last, watch, is_worse, self._mean_reply_tokens())
         if reason and best:
             shipped = evaluator.outcome(final, evaluator.figures(evaluator.model_copy()))
             choice = f"it has the weights of {earlier}, whose held-out {reason}"
@@ -137,8 +139,8 @@ class Scores(NamedTuple):
     right: list[float]  # the share of right answers; empty where there are no given replies
 
 
-def _why_better(earlier: Scores, last: Scores, watch: Watch, margin: float, reply_tokens: float | None) -> str | None:
-    """In words, if `earlier` is clearly better, and by more than the `margin`.
+def _why_better(earlier: Scores, last: Scores, watch: Watch, is_worse: bool, reply_tokens: float | None) -> str | None:
+    """In words, if `earlier` is clearly better. Where the last weights are worse than the start, a small gain counts.
 
     A model grows too sure of its wrong answers while it still gains right ones, so its loss misleads about answers.
     """
@@ -148,13 +150,16 @@ def _why_better(earlier: Scores, last: Scores, watch: Watch, margin: float, repl
 
     if reply_tokens:
         shares = np.mean(earlier.right), np.mean(last.right)
-        if max(shares) >= MANY_RIGHT or (max(shares) > 0 and reply_tokens <= SHORT_REPLY_TOKENS):
-            is_better = is_clear(np.subtract(earlier.right, last.right), least=0)
-            return "answers were {:.0%} right, against {:.0%} at the end".format(*shares) if is_better else None
+        # A few stock replies that both models know say nothing of the rest.
+        if earlier.right != last.right and (max(shares) >= MANY_RIGHT or reply_tokens <= SHORT_REPLY_TOKENS):
+            if is_clear(np.subtract(earlier.right, last.right), least=0):
+                return "answers were {:.0%} right, against {:.0%} at the end".format(*shares)
+            if shares[1] > shares[0] or not is_worse:
+                return None
     for judged in (watch, replace(watch, figure=LOSS, words="loss", higher_is_better=False)):
         harms = [[judged.harm(part) for part in scores.figures] for scores in (last, earlier)]
         gains = np.subtract(harms[0], harms[1])
-        if not np.isfinite(harms[0]).all() or is_clear(gains, margin):
+        if not np.isfinite(harms[0]).all() or is_clear(gains, 0 if is_worse else watch.tolerance):
             return f"{judged.words} was better than the last step's by {gains.mean():.3f}"
     return None
 

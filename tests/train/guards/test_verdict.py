@@ -1,6 +1,7 @@
 """Which weights a finished run ships."""
 
 import random
+import shutil
 
 import pytest
 import torch
@@ -18,7 +19,7 @@ from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.guards.verdict import Scores, _why_better
 
 
-def test_a_run_that_learns_noise_by_heart_ships_its_early_weights(trained_run, tmp_path, cli):
+def test_a_run_that_learns_noise_by_heart_ships_its_early_weights_if_it_has_them(trained_run, tmp_path, cli):
     chance = random.Random(0)
     chats = [{"question": f"{number}", "answer": "".join(chance.choices("qzjvkw", k=20))} for number in range(40)]
     data, valid = write_jsonl(tmp_path / "a.jsonl", chats[:20]), write_jsonl(tmp_path / "b.jsonl", chats[20:])
@@ -35,6 +36,10 @@ def test_a_run_that_learns_noise_by_heart_ships_its_early_weights(trained_run, t
     assert run["end"]["loss"] == pytest.approx(min(losses.values()))
     last = load_file(out / f"checkpoints/step-{run['step']}/model.safetensors")  # kept, to train on from
     assert not any(torch.equal(last[name], tensor) for name, tensor in final_weights(out).items())
+
+    shutil.rmtree(out / f"checkpoints/step-{run['model_step']}")
+    train(data, out, valid=valid, epochs=61, divergence_guard=False, **options)
+    assert read_run(out)["model_step"] == read_run(out)["step"]
 
 
 def scores(losses, right=()):
@@ -55,12 +60,20 @@ LOW, HIGH = [1.0, 1.2, 0.9] * 5, [2.0, 2.1, 1.7] * 5
         (scores(LOW, [1] * 3 + [0] * 12), scores(HIGH, [1] * 2 + [0] * 13), 8, None),
         (scores(LOW, [1] * 14 + [0]), scores(HIGH, [1] * 3 + [0] * 12), 8, "answers were 93% right, against 20%"),
         (scores(LOW, [0] * 15), scores(HIGH, [0] * 15), 8, "loss was better"),
+        (scores(LOW, [1] + [0] * 14), scores(HIGH, [1] + [0] * 14), 8, "loss was better"),  # both know one greeting
         (scores(LOW, [0] * 15), scores(HIGH, [1] + [0] * 14), 200, "loss was better"),  # one stock reply in free text
     ],
 )
 def test_earlier_weights_must_be_better_beyond_the_noise(earlier, last, reply_tokens, reason):
-    found = _why_better(earlier, last, Watch(), Watch().tolerance, reply_tokens)
+    found = _why_better(earlier, last, Watch(), False, reply_tokens)
     assert reason in found if reason else found is None
+
+
+def test_weights_that_are_worse_than_the_start_stay_only_for_more_right_answers():
+    one, two = [1] + [0] * 14, [1, 1] + [0] * 13
+    assert _why_better(scores(LOW), scores([loss + 0.03 for loss in LOW]), Watch(), True, None)
+    assert _why_better(scores(LOW, two), scores(HIGH, one), Watch(), True, 8)
+    assert not _why_better(scores(LOW, one), scores(HIGH, two), Watch(), True, 8)
 
 
 def test_right_answers_are_those_that_greedy_decoding_writes(tool_files, tmp_path):
