@@ -72,8 +72,7 @@ def test_running_out_of_gpu_memory_shrinks_the_micro_batch(corpus, tmp_path, cap
 
 @pytest.mark.parametrize("stage", STAGES)
 def test_each_stages_gradient_is_plain_pytorchs(stage_files, tmp_path, stage):
-    options = stage_flags(stage, stage_files) | {"steps": 1}
-    train(out=tmp_path, **options)
+    train(out=tmp_path, **stage_flags(stage, stage_files), stop_after=1)
     assert first_step_errors(tmp_path).gradient < 1e-4
 
 
