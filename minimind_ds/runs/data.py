@@ -293,8 +293,8 @@ class _Loader:
         chosen = self._hold_out(name, store.fingerprint, held_out_documents(store), store.examples, have_copies)
         documents = within_cap(store, chosen)
         self.held_out_ids[store.fingerprint] = documents.tolist()
-        copies = copies_share(store)
-        if not self.saved and (warning := copies_warning(store, copies)):
+        copies = 0.0 if self.saved else copies_share(store)
+        if warning := copies_warning(store, copies):
             self.notes.append(f"{name}: {warning}")
         train = stored_examples(store, length, without=documents)
         require_targets(train, name)

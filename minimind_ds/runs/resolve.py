@@ -152,6 +152,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         rows_per_step=size.rows_per_step,
         held_out=facts.held_out,
         held_out_count=sum(map(len, facts.held_out.values())),
+        distinct_share=saved.config.distinct_share if saved else facts.distinct_share,
         valid_fingerprint=facts.valid_fingerprint,
         code_digest=facts.code_digest,
         reader_version=READER_VERSION,

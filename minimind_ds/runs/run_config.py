@@ -41,6 +41,7 @@ class RunConfig(BaseModel):
     rows_per_step: int
     held_out: dict[str, list[int]] = {}  # the examples that are kept out of training, by their source's fingerprint
     held_out_count: int = 0
+    distinct_share: float = 1.0  # of the training examples; the others are copies
     valid_fingerprint: str = ""  # empty if there is no validation set
     code_digest: str = ""  # of the user's files of rewards and tools
     # Which release's rules made tokens of the files, and put those in order.

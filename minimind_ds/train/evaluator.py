@@ -115,7 +115,7 @@ class Evaluator:
         """A model can be at its best after a few passes, and far worse soon after. So the first are watched closely."""
         schedule, tenth = self.schedule, self.schedule.total_steps // 10
         usual = max(USUAL_STEPS_BETWEEN, tenth)
-        distinct = self.data.distinct_share  # copies repeat the data as epochs do
+        distinct = self.config.distinct_share  # copies repeat the data as epochs do
         passes = schedule.total_targets / (schedule.tokens_per_epoch * distinct)
         if self.config.initial_weights is None and round(passes) <= 1:
             return usual  # one pass from random weights only gets better

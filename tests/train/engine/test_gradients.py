@@ -21,7 +21,7 @@ EIGHT_ROWS = 8 * 32
 
 
 def errors(data, out, **changes):
-    train(data, out, steps=1, **changes)
+    train(data, out, **{"steps": 1, "skip_bad": True} | changes)  # short rows cut some conversations
     return first_step_errors(out)
 
 
