@@ -15,6 +15,9 @@ MAX_CHARACTERS = 500
 MAX_DIGITS = 1000
 SHOWN_DECIMALS = 10  # of a result whose digits never end
 SIGNS = str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**"})
+SUPERSCRIPTS = re.compile("[⁰¹²³⁴⁵⁶⁷⁸⁹⁻⁺]+")
+# With no number after it, % is no remainder.
+PERCENTAGE = re.compile(r"(?<![\w.])([\d.]+)(?: *%(?= *(?:$|[*/),]|[-+] ))|%(?= +[-+]))")
 TOO_LARGE = f"a number has more than {MAX_DIGITS} digits"
 ALLOWED = "use only numbers, + - * / // % **, brackets, sqrt, abs and round"
 
@@ -92,6 +95,19 @@ def _shown(value: Fraction) -> str:
         return f"{decimal.normalize():f}"
 
 
+def _in_python(expression: str) -> str:
+    """Powers and percentages as people write them, in Python's syntax."""
+    source = SUPERSCRIPTS.sub(r"**(\g<0>)", expression)
+    # Unicode's plain form of 10₂ or of 1½ is another number.
+    if any(unicodedata.category(one) == "No" for one in SUPERSCRIPTS.sub("", source)):
+        raise ValueError(ALLOWED)
+    source = unicodedata.normalize("NFKC", source).translate(SIGNS).strip().removesuffix("=")
+    source = PERCENTAGE.sub(r"(\1/100)", source)
+    if re.search(r"(?<! )% *[-+]|% *[-+] ", source):
+        raise ValueError("this % could be a percentage or a remainder; write 10/100, or 7 % (-3)")
+    return re.sub(r"(?<![\d._])0+(?=\d)", "", source)  # Python refuses 007
+
+
 def calculator(expression: str) -> str:
     """Do arithmetic.
 
@@ -100,9 +116,7 @@ def calculator(expression: str) -> str:
     """
     if len(source := str(expression)) > MAX_CHARACTERS:
         raise ValueError(f"the expression has more than {MAX_CHARACTERS} characters")
-    source = re.sub(r"[²³]", lambda found: "**" + found[0], source)
-    source = unicodedata.normalize("NFKC", source).translate(SIGNS).strip().removesuffix("=")
-    source = re.sub(r"(?<![\d._])0+(?=\d)", "", source)  # Python refuses 007
+    source = _in_python(source)
     try:
         return _shown(_value(ast.parse(source, mode="eval").body, source))
     except ZeroDivisionError:

@@ -11,8 +11,9 @@ from pathlib import Path
 from typing import Any, NamedTuple, get_type_hints
 
 import docstring_parser
-from pydantic import ConfigDict, Field, create_model
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
 
+from minimind_ds.data.read.formats import BadRecord, parse_json
 from minimind_ds.terminal import masked, printable
 from minimind_ds.worker import CallFailed, awaited, place_of, user_function, user_module
 
@@ -46,25 +47,50 @@ def _tidy(schema: Any) -> Any:
     return first | {key: value if key == "default" else _tidy(value) for key, value in kept.items()}
 
 
-def schema_of(function: Callable[..., Any], name: str) -> Schema:
-    """From the function's type hints and its Google-style docstring."""
-    documentation = docstring_parser.parse(inspect.getdoc(function) or "", docstring_parser.DocstringStyle.GOOGLE)
-    if not documentation.description:
-        raise CallFailed(f"has no docstring in {name}, which must tell the model what the tool does")
-    described, hints = {one.arg_name: one.description for one in documentation.params}, get_type_hints(function)
+def _documentation(function: Callable[..., Any]) -> docstring_parser.Docstring:
+    return docstring_parser.parse(inspect.getdoc(function) or "", docstring_parser.DocstringStyle.GOOGLE)
+
+
+@functools.cache
+def _arguments_model(function: Callable[..., Any]) -> type[BaseModel]:
+    """It gives the schema and converts a call's arguments, so that the two cannot disagree."""
+    described, hints = (
+        {one.arg_name: one.description for one in _documentation(function).params},
+        get_type_hints(function),
+    )
     fields: dict[str, Any] = {}
     for number, (argument, parameter) in enumerate(inspect.signature(function).parameters.items()):
-        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
-            continue
-        if argument not in hints:
-            raise CallFailed(f"has no type hint for the argument {argument} of {name}")
-        default = ... if parameter.default is parameter.empty else parameter.default
-        # Under an alias, since pydantic keeps some names for itself.
-        fields[f"field{number}"] = (
-            hints[argument],
-            Field(default, alias=argument, description=described.get(argument)),
+        if parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            default = ... if parameter.default is parameter.empty else parameter.default
+            # Under an alias, since pydantic keeps some names for itself.
+            field = Field(default, alias=argument, description=described.get(argument))
+            fields[f"field{number}"] = (hints.get(argument, Any), field)
+    config = ConfigDict(arbitrary_types_allowed=True, coerce_numbers_to_str=True)
+    return create_model("arguments", __config__=config, **fields)
+
+
+def _converted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
+    """In the types of the function's hints. Raises `ValidationError`."""
+    model = _arguments_model(function)
+    try:
+        values = model.model_validate(arguments)
+    except ValidationError as invalid:  # models often write a list or an object as JSON inside a string
+        refused = {str(problem["loc"][0]) for problem in invalid.errors()} & arguments.keys()
+        parsed = {name: parse_json(arguments[name]) for name in refused if isinstance(arguments[name], str)}
+        values = model.model_validate(
+            arguments | {name: one for name, one in parsed.items() if not isinstance(one, BadRecord)}
         )
-    model = create_model(name, __config__=ConfigDict(arbitrary_types_allowed=True), **fields)
+    return arguments | {str(model.model_fields[name].alias): getattr(values, name) for name in values.model_fields_set}
+
+
+def schema_of(function: Callable[..., Any], name: str) -> Schema:
+    """From the function's type hints and its Google-style docstring."""
+    documentation, model = _documentation(function), _arguments_model(function)
+    if not documentation.description:
+        raise CallFailed(f"has no docstring in {name}, which must tell the model what the tool does")
+    for field in model.model_fields.values():
+        if field.alias not in get_type_hints(function):
+            raise CallFailed(f"has no type hint for the argument {field.alias} of {name}")
     parts = {"name": name, "description": documentation.description.strip(), "parameters": model.model_json_schema()}
     return {"type": "function", "function": parts | {"parameters": _tidy(parts["parameters"])}}
 
@@ -89,12 +115,21 @@ def result_of(function: Callable[..., Any], arguments: dict[str, Any]) -> Result
 
     Any other exception may hold an address, a query or a password, so the model learns only its type.
     """
+    parameters = inspect.signature(function).parameters
+    by_place = [one for one in parameters.values() if one.kind is one.POSITIONAL_ONLY]
     try:
-        inspect.signature(function).bind(**arguments)
+        inspect.signature(function).replace(
+            parameters=[one.replace(kind=max(one.kind, one.POSITIONAL_OR_KEYWORD)) for one in parameters.values()]
+        ).bind(**arguments)
+        named = _converted(function, arguments)
     except TypeError as error:
         return Result.error(str(error))
+    except ValidationError as invalid:
+        problem = invalid.errors()[0]
+        return Result.error(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}")
     try:
-        value = awaited(function(**arguments))
+        placed = [named.pop(one.name, one.default) for one in by_place]
+        value = awaited(function(*placed, **named))
         text = json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, dict | list) else str(value)
     except Exception as error:
         # Libraries have subclasses of ValueError too, such as one for an invalid URL.

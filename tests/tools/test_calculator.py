@@ -1,3 +1,4 @@
+import enum
 import json
 from fractions import Fraction
 from urllib.error import URLError
@@ -25,6 +26,10 @@ from minimind_ds.tools.functions import result_of
         ("round(2.5) + round(1.005, 2)", "4.01"),
         ("-7 // 2 + 7 % 4", "-1"),
         (12, "12"),
+        ("10⁶ + 5⁻¹", "1000000.2"),
+        ("200 * 10% - 5", "15"),
+        ("50 / 10%", "500"),
+        ("7%4 + 7 % -3", "1"),
     ],
 )
 def test_results(expression, result):
@@ -44,6 +49,8 @@ def test_it_is_exact(a, b):
         ("round(1, 10**9)", "more than 1000 digits"),
         ("10**999 * 10**999", "more than 1000 digits"),
         ("1/0", "division by zero"),
+        ("200*10%-5", "a percentage or a remainder"),
+        ("10₂", "use only numbers"),
         ("sqrt(-1)", "no real root"),
         ("1+" * 300, "more than 500 characters"),
         *(
@@ -55,6 +62,28 @@ def test_it_is_exact(a, b):
 def test_refusals(expression, message):
     with pytest.raises(ValueError, match=message):
         calculator(expression)
+
+
+class Size(enum.Enum):
+    LARGE = "large"
+
+
+def order(count: int, /, size: Size = Size.LARGE, prices: tuple[float, ...] = (), note: str = "") -> list:
+    return [count * 2, size.value, sum(prices), note]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "result"),
+    [
+        ({"count": "21"}, [42, "large", 0, ""]),
+        ({"count": 1, "size": "large", "prices": "[1, 2]", "note": "[3]"}, [2, "large", 3, "[3]"]),
+        ({"count": 1.0, "prices": ["1.5"], "note": 7}, [2, "large", 1.5, "7"]),
+        ({"count": 1.5}, {"error": "count: Input should be a valid integer, got a number with a fractional part"}),
+        ({"count": 1, "size": "huge"}, {"error": "size: Input should be 'large'"}),
+    ],
+)
+def test_arguments_get_the_types_of_their_hints(arguments, result):
+    assert json.loads(result_of(order, arguments).text) == result
 
 
 class NoSuchCustomer(ValueError):
