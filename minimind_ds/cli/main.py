@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import importlib
 import io
 import os
@@ -105,13 +106,17 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         _report(f"{error.filename}: {error.strerror}" if error.filename else str(error), prints=True)
     except KeyboardInterrupt:
         status = 130
-    if cluster := sys.modules.get("minimind_ds.runtime.cluster"):
-        cluster.disconnect()
+    cluster = sys.modules.get("minimind_ds.runtime.cluster")
+    had_other_ranks = bool(cluster and cluster.disconnect())
     for stream in (sys.stdout, sys.stderr):
         try:
             stream.flush()
         except OSError:  # the terminal is gone, and Python would turn that into status 120
             os._exit(status)
+    if had_other_ranks:
+        # A thread of torch's networking may still be at work, and aborts the process if Python is torn down under it.
+        atexit._run_exitfuncs()
+        os._exit(status)
     sys.exit(status)
 
 

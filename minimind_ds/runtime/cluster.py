@@ -243,7 +243,9 @@ def _leave(cluster: Cluster) -> None:
     cluster.barrier()
 
 
-def disconnect() -> None:
-    """Before the process ends."""
-    if dist.is_initialized():
+def disconnect() -> bool:
+    """Before the process ends. Returns whether there were other ranks."""
+    size = dist.get_world_size() if dist.is_initialized() else 0
+    if size:
         dist.destroy_process_group()
+    return size > 1

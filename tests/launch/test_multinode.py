@@ -113,7 +113,7 @@ def test_no_ssh_survives_a_cut_link(hosts, corpus):
     hosts.link("up")
     long_run["stop_after"] = len(metrics(out)) + 3
     with hosts.without_ssh(SCRIPT, *hosts.flags(corpus, resume="require", **long_run)) as nodes:
-        assert [node.wait(180) for node in nodes] == [0, 0], nodes[0].output()
+        assert [node.wait(180) for node in nodes] == [0, 0], "".join(node.output() for node in nodes)
     assert_single_host_losses(hosts, corpus, **long_run)
 
 
