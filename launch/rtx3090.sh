@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # From a pretraining file and a fine-tuning file to a chat model and its GGUF, on one RTX 3090.
 #
+#   launch/rtx3090.sh OUT_FOLDER                                       # MiniMind's own data; HUB=ms for ModelScope
 #   launch/rtx3090.sh PRETRAIN_DATA CHAT_DATA OUT_FOLDER
 #   PAIRS=pairs.jsonl PROMPTS=prompts.jsonl launch/rtx3090.sh ...      # and on through DPO, GRPO or both
 #
@@ -8,12 +9,26 @@
 # the runs. REWARD names GRPO's rewards; by default that is the right answer.
 set -euo pipefail
 
-if [ $# -ne 3 ]; then
-  echo "usage: $0 PRETRAIN_DATA CHAT_DATA OUT_FOLDER" >&2
+if [ $# -eq 1 ] && [[ $1 != -* ]]; then
+  case ${HUB:-hf} in
+    hf) published=hf://datasets/jingyaogong/minimind_dataset ;;
+    ms) published=ms://datasets/gongjy/minimind_dataset ;;
+    *) echo "error: HUB is hf or ms, not $HUB" >&2; exit 2 ;;
+  esac
+  set -- "$published/pretrain_t2t_mini.jsonl" "$published/sft_t2t_mini.jsonl" "$1"
+  # At 3.3 bytes a token, the two files have 360M and 480M tokens. The times are `plan`'s for those.
+  cat <<END
+This trains MiniMind on its published data, from $published.
+disk  about 8 GB: 2.8 GB of downloads, 2.2 GB of tokens in the cache, and the rest for the two runs
+time  about 2 hours on an RTX 3090, besides the downloads: 20 minutes to tokenise, 40 to pretrain and 50 to fine-tune
+These are estimates. You can stop at any time, and the same command goes on.
+END
+elif [ $# -ne 3 ]; then
+  echo "usage: $0 [PRETRAIN_DATA CHAT_DATA] OUT_FOLDER" >&2
   exit 2
 fi
 for data in "$1" "$2" ${PAIRS:+"$PAIRS"} ${PROMPTS:+"$PROMPTS"}; do
-  [ -e "$data" ] || { echo "error: $data does not exist" >&2; exit 2; }
+  [[ -e $data || $data == *://* || -f ${data%/*} ]] || { echo "error: $data does not exist" >&2; exit 2; }
 done
 out=$3
 read -ra pretrain_flags <<<"${PRETRAIN_FLAGS:-}"

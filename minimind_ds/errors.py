@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import difflib
 import shlex
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from minimind_ds.terminal import masked
+
+MAX_NAMED = 10
 
 
 class MinimindError(Exception):
@@ -51,6 +53,11 @@ def first_line(error: BaseException) -> str:
     """Another library's exception, short enough to stand inside a message of ours."""
     line = masked(str(error)).strip().partition("\n")[0]
     return f"{type(error).__name__}: {line[:200]}"
+
+
+def name_some(names: Sequence[str], most: int = MAX_NAMED) -> str:
+    """The first few."""
+    return ", ".join(names[:most]) + (", ..." if len(names) > most else "")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str:

@@ -36,6 +36,7 @@ def _without_access(path: Path, of_group: int, of_others: int) -> int:
 def _read_through(name: str | Path) -> Iterator[Path]:
     """What a file, a folder or a glob stands for. A hub's name or a server's stands for nothing."""
     path = Path(name).expanduser()
+    path = next(filter(os.path.isfile, path.parents), path)  # a part of an archive or of a workbook stands for it all
     for match in [path] if os.path.exists(path) else map(Path, glob.glob(str(path), recursive=True)):  # noqa: PTH110
         yield match
         if match.is_dir() and not any((match / mark).is_file() for mark in WHOLE_FOLDERS):

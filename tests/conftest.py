@@ -3,6 +3,7 @@ import itertools
 import json
 import os
 
+import loopback_hub
 import pytest
 import torch
 from helpers import (
@@ -186,3 +187,29 @@ def _write_stage_files(folder, chats, trained_run):
         "    return [sum(ids) % 5 + bonus for ids, bonus in zip(completion_ids, level)]\n"
     )
     (folder / "pretrained").symlink_to(trained_run)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """Both hubs, on loopback. Their clients read the environment only once, so their settings are patched too."""
+    from huggingface_hub import constants
+    from modelscope_hub.config import set_default_config
+
+    with loopback_hub.serving() as server:
+        variables = server.variables(tmp_path)
+        for name, value in variables.items():
+            monkeypatch.setenv(name, value)
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        for name, value in {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": variables["HF_HUB_CACHE"],
+            "HF_TOKEN_PATH": str(tmp_path / "no token"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+        }.items():
+            monkeypatch.setattr(constants, name, value)
+        set_default_config(None)
+        yield server
+    set_default_config(None)

@@ -12,6 +12,7 @@ from minimind_ds.config.settings import JobSettings, flag_name
 from minimind_ds.config.units import parse_count, show_count
 from minimind_ds.data.read import sources
 from minimind_ds.data.read.corpus import Corpus
+from minimind_ds.data.read.listing import Listing, Selection
 from minimind_ds.data.store.cache import prepared_store_path
 from minimind_ds.files import read_json
 from minimind_ds.model.grouped_matmul import padding_share
@@ -110,10 +111,10 @@ class CorpusSize:
                 tokens += read_json(store / "store.json").get("tokens", 0)
                 continue
             needs_tokenising = True
-            for file in sources.expand([name]).files:
+            for file in Listing([name], Selection()).files:
                 with sources.open_bytes(file) as (stream, bytes_read):
                     unpacked = len(stream.read(SAMPLED_BYTES))
-                    tokens += file.stat().st_size * unpacked / max(1, bytes_read()) / BYTES_A_TOKEN
+                    tokens += file.size * unpacked / max(1, bytes_read()) / BYTES_A_TOKEN
         return cls(tokens, needs_tokenising)
 
     @property

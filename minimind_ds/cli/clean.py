@@ -80,6 +80,7 @@ def run(flags: Flags) -> int:
         strips_boilerplate=flags.strip_boilerplate,
         workers=flags.workers or len(os.sched_getaffinity(0)),
         warn=warn,
+        say=note,
     )
     if flags.as_json:
         print_json(summary)

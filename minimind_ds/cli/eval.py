@@ -20,6 +20,8 @@ FOR_ALL_MODES = {"model", "data", "tokenizer", "precision"}
 class Flags(ReplySettings, CacheSettings):
     """Judge a model: by the reward of its replies, by its loss on some data, or by benchmark tasks."""
 
+    purpose = "test"
+
     data: list[str] = Field(default_factory=list)
     """Files, folders or globs: prompts with --reward, and else anything that `train` reads, or a prepared store."""
     against: str | None = None
@@ -57,9 +59,7 @@ def _judge_replies(flags: Flags) -> int:
     defaults = Sampling(temperature=0.0 if flags.samples == 1 else 1.0, top_k=0, top_p=1.0)
     with joined_ranks() as ranks, ExitStack() as cleanup:
         say = note if ranks.is_leader else lambda message: None
-        answerer = ranks.run_on_all(
-            lambda: Answerer(flags, defaults, ranks, lambda text: say(f"warning: {text}"), cleanup)
-        )
+        answerer = ranks.run_on_all(lambda: Answerer(flags, defaults, ranks, say, cleanup))
         files = ranks.run_on_all(answerer.prompt_files)
         cards = []
         for name in flags.models:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Literal
 
 from pydantic import PositiveInt
@@ -18,8 +19,10 @@ class Flags(Settings):
 
     model: Positional[str]
     """A run folder, checkpoint, model folder, hub name or upstream .pth."""
-    out: Path
-    """The folder or file to write. One that exists is never overwritten."""
+    out: str
+    """The folder or file to write, which is never overwritten; or hf://OWNER/NAME, to upload the folder."""
+    public: bool = False
+    """Let everybody see the upload. Default: it is private."""
     format: Literal["hf", "pth", "gguf"] | None = None
     """Default: by the ending of --out."""
     dtype: Literal["f32", "f16", "bf16", "q8_0"] | None = None
@@ -33,9 +36,15 @@ class Flags(Settings):
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     from minimind_ds.export.formats import export, with_longer_context
+    from minimind_ds.export.upload import repository_of, upload
     from minimind_ds.generation.loaded_model import open_with_tokenizer
 
-    ending = flags.out.suffix.lower()[1:]
+    repository = repository_of(flags.out) if "://" in flags.out else ""
+    if repository and flags.format not in (None, "hf"):
+        raise InputError("only the transformers folder is uploaded, so leave --format out")
+    if flags.public and not repository:
+        raise InputError("--public has no effect without --out hf://OWNER/NAME")
+    ending = "" if repository else Path(flags.out).suffix.lower()[1:]
     if not flags.format and ending.isalpha() and ending not in ("gguf", "pth"):
         raise InputError(
             f"--out {flags.out} ends in neither .gguf nor .pth. For a folder of that name, pass --format hf."
@@ -44,5 +53,10 @@ def run(flags: Flags) -> int:
     kind = flags.format or (ending if ending.isalpha() else "hf")
     if flags.yarn_context:
         model = with_longer_context(model, flags.yarn_context)
-    print("\n".join(export(model, tokenizer, kind, flags.dtype, flags.out)))
+    if repository:
+        with TemporaryDirectory() as scratch:
+            export(model, tokenizer, kind, flags.dtype, Path(scratch, "model"), repository)
+            print(upload(Path(scratch, "model"), repository, flags.public))
+    else:
+        print("\n".join(export(model, tokenizer, kind, flags.dtype, Path(flags.out).expanduser())))
     return 0

@@ -11,7 +11,7 @@ from typing import Literal
 from pydantic import model_validator
 
 from minimind_ds.cli.output import JsonFlag, note, print_json, transcript, warn
-from minimind_ds.config.replies import ReplySettings, Sampling, is_server
+from minimind_ds.config.replies import TABLE_SUFFIXES, ReplySettings, Sampling, is_server
 from minimind_ds.config.settings import flag_name
 from minimind_ds.data.read.documents import Conversation, Message
 from minimind_ds.errors import RunError
@@ -30,7 +30,7 @@ class Flags(ReplySettings):
     system: str | None = None
     """A system message, which asks for a chat."""
     out: Path | None = None
-    """With --data: the .jsonl file that gets the conversations. The same command again goes on where it stopped."""
+    """With --data: a .jsonl of conversations, or a .csv or .xlsx of the rows with replies. A rerun goes on."""
     keep: Literal["all", "best", "pairs"] = "all"
     """Every sample; each prompt's best by --reward; or its best against its worst, as preference pairs."""
     min_reward: float | None = None
@@ -57,8 +57,11 @@ class Flags(ReplySettings):
             raise ValueError("--keep and --min-reward choose among the replies by their --reward; name one")
         if self.keep == "pairs" and self.samples < 2:
             raise ValueError("--keep pairs needs several replies to each prompt; give --samples 4, for instance")
-        if self.out and self.out.suffix.lower() not in (".jsonl", ".ndjson"):
-            raise ValueError(f"--out {self.out} must end in .jsonl")
+        ending = self.out.suffix.lower() if self.out else ".jsonl"
+        if ending not in (".jsonl", ".ndjson", *TABLE_SUFFIXES):
+            raise ValueError(f"--out {self.out} must end in .jsonl, .csv or .xlsx")
+        if ending in TABLE_SUFFIXES and self.samples > 1 and self.keep != "best":
+            raise ValueError("a table has one reply in each row, so with --samples give --keep best, or write a .jsonl")
         return self
 
 
@@ -105,7 +108,7 @@ def _chat_in_episodes(flags: Flags) -> None:
     from minimind_ds.generation.episode import Request
 
     with ExitStack() as cleanup:
-        answerer = Answerer(flags, Sampling(), Ranks(), warn, cleanup)
+        answerer = Answerer(flags, Sampling(), Ranks(), note, cleanup)
         responder, _ = answerer.open_model(flags.model)
         tools = answerer.toolbox.schemas if answerer.toolbox else None
 
@@ -153,7 +156,10 @@ def _answer_files(flags: Flags, out: Path) -> int:
     if flags.as_json:
         print_json(summary)
     else:
-        print(printable(f"{out} has {summary['lines']:,} lines, from {summary['prompts']:,} prompts"))
+        replies = f"{summary['lines']:,} lines, from {summary['prompts']:,} prompts"
+        if "rows" in summary:
+            replies = f"{summary['rows']:,} rows, of which {summary['lines']:,} have a reply"
+        print(printable(f"{out} has {replies}"))
     if failed := summary["failed_prompts"]:
         note(f"error: {len(failed):,} prompts got no reply, such as prompt {failed[0]}. The same command tries again.")
     elif not summary["lines"]:

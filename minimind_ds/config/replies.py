@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
     Field,
@@ -20,6 +20,7 @@ from tyro.conf import Positional
 from minimind_ds.config.settings import EpisodeSettings, PrecisionFlag, ReadSettings
 from minimind_ds.config.units import Seconds
 
+TABLE_SUFFIXES = (".csv", ".xlsx")  # of `generate --out`
 GREEDY_BELOW = 1e-6  # dividing by a lower temperature could overflow
 
 
@@ -46,10 +47,13 @@ def is_server(model: str) -> bool:
 class ReplySettings(EpisodeSettings, ReadSettings):
     """None leaves the choice to the command."""
 
+    # Which split of a data set the command takes.
+    purpose: ClassVar[Literal["test", "any"]] = "any"
+
     model: Positional[str]
     """A run folder, checkpoint, model folder, hub name or upstream .pth; or a server, as http://HOST:PORT/v1."""
     data: list[str] = Field(default_factory=list)
-    """Prompt files, folders or globs."""
+    """Prompt files, folders, globs or data sets on a hub."""
     tokenizer: str | None = None
     """For a .pth, which comes with none."""
     samples: Annotated[int, Field(ge=1, le=1024)] = 1
@@ -57,7 +61,7 @@ class ReplySettings(EpisodeSettings, ReadSettings):
     max_new_tokens: PositiveInt = 256
     """The longest reply, with any tools' results."""
     temperature: NonNegativeFloat | None = None
-    """0 always takes the likeliest token. Default: 0.8; for `eval` 0, or 1 with several --samples."""
+    """0 always takes the likeliest token. Default: 0.8; 0 for a table or `eval`; 1 for `eval --samples`."""
     top_k: NonNegativeInt | None = None
     """Sample among this many tokens; 0 is all. Default: 50; all for `eval`; a server's own, unless given."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None

@@ -103,12 +103,12 @@ class ReadSettings(Settings):
     """Build a question from a record's fields. Fine-tuning needs --reply-template with it."""
     reply_template: str | None = None
     """Build the answer to that question."""
-    text_split: Literal["line", "paragraph", "file"] = "line"
-    """What one document is in a plain text file."""
+    text_split: Literal["auto", "line", "paragraph", "file"] = "auto"
+    """What one document is in a plain text file. auto is a line, or a paragraph if the lines look wrapped."""
     encoding: str | None = None
     """The encoding of all text files, such as gbk. UTF-8 and UTF-16 need none."""
     skip_bad: bool = False
-    """Count bad records and go on, also if many are too long for a row."""
+    """Count bad records and go on, also if many are flawed or too long for a row."""
     split_markers: bool = True
     """Take <s>...</s> and <|im_start|>...<|im_end|> around a text as document boundaries."""
 

@@ -17,6 +17,7 @@ from minimind_ds.config.replies import ReplySettings, Sampling, is_server
 from minimind_ds.config.settings import templates_among
 from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.read.documents import PromptRecord
+from minimind_ds.data.read.listing import Selection
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.files import json_digest
 from minimind_ds.generation.episode import DEFAULT_MAX_TURNS, Episode, Request, Responder, seed_of
@@ -81,11 +82,13 @@ def joined_ranks() -> Iterator[Ranks]:
 class PromptFiles:
     """They are read through once at the start, so that a bad record is found before any work is done."""
 
-    def __init__(self, settings: ReplySettings, toolbox: Toolbox | None, warn: Warn) -> None:
-        self._corpus = Corpus(settings.data, settings, as_prompts=True)
+    def __init__(self, settings: ReplySettings, toolbox: Toolbox | None, say: Warn) -> None:
+        self._corpus = Corpus(settings.data, settings, Selection(settings.purpose), as_prompts=True)
         self._rewards, self._tools = settings.reward, toolbox.schemas if toolbox else []
-        self.paths = self._corpus.files
-        self.count = 0
+        self.paths = [file.path for file in self._corpus.files]
+        self.count = self.rows = self.longest_cell = 0
+        self.input_columns: dict[str, None] = {}
+        self._corpus.on_record = self._measure
         self.columns: dict[str, None] = {}  # a reward may count on one that only some records have
         digest = hashlib.sha256()
         for _, record in self.numbered():
@@ -95,20 +98,44 @@ class PromptFiles:
                 json_digest([record.conversation.messages, record.conversation.tools, record.columns]).encode()
             )
         self.digest = digest.hexdigest()[:16]
-        for message in self._corpus.tally.notes() + self._corpus.file_account().warnings:
-            warn(message)
+        self._corpus.on_record = lambda value: None
+        files = self._corpus.file_account()
+        for message in self._corpus.tally.notes() + files.warnings:
+            say(f"warning: {message}")
+        for message in self._corpus.tally.counted(warns=False) + files.remarks():
+            say(f"note: {message}")
+
+    def _measure(self, value: Any) -> None:
+        row = _as_row(value)
+        self.rows += 1
+        self.input_columns |= dict.fromkeys(row)
+        self.longest_cell = max([self.longest_cell, *(len(str(cell)) for cell in row.values())])
+
+    def input_rows(self) -> Iterator[tuple[dict[str, Any], int | None]]:
+        """Every record as it stands, with its prompt's number if it has anything to ask."""
+        passed: list[Any] = []
+        self._corpus.on_record = passed.append
+        for number, _ in self.numbered():
+            yield from ((_as_row(value), None) for value in passed[:-1])
+            yield _as_row(passed[-1]), number
+            passed.clear()
+        yield from ((_as_row(value), None) for value in passed)
 
     def numbered(self) -> Iterator[tuple[int, PromptRecord]]:
         return enumerate(usable_prompts(self._corpus, self._rewards, self._tools, activity=None))
+
+
+def _as_row(record: Any) -> dict[str, Any]:
+    return record if isinstance(record, dict) else {"prompt": record}
 
 
 class Answerer:
     """Holds the prompts, the rewards and the tools, which any number of models may then be tried with."""
 
     def __init__(
-        self, settings: ReplySettings, defaults: Sampling, ranks: Ranks, warn: Warn, cleanup: ExitStack
+        self, settings: ReplySettings, defaults: Sampling, ranks: Ranks, say: Warn, cleanup: ExitStack
     ) -> None:
-        self._settings, self._defaults, self._ranks, self._warn = settings, defaults, ranks, warn
+        self._settings, self._defaults, self._ranks, self._say = settings, defaults, ranks, say
         self._rewards = cleanup.enter_context(closing(Rewards(settings.reward, settings.reward_weights)))
         self.toolbox = None
         if settings.tools:
@@ -117,7 +144,10 @@ class Answerer:
         self._length_warning: Callable[[int], str | None] = lambda positions: None
 
     def prompt_files(self) -> PromptFiles:
-        return PromptFiles(self._settings, self.toolbox, self._warn)
+        return PromptFiles(self._settings, self.toolbox, self._say)
+
+    def _warn(self, message: str) -> None:
+        self._say(f"warning: {message}")
 
     def open_model(self, name: str) -> tuple[Responder, Callable[[], str]]:
         """The model, and what gives the words by which it is known again."""
@@ -206,7 +236,9 @@ def with_own_templates(settings: Replying) -> Replying:
         candidate = settings.model_copy(update=choice)
         with suppress(InputError):
             strict = candidate.model_copy(update={"skip_bad": False})
-            Corpus(settings.data, strict, as_prompts=settings.reads_prompts).check_first_record()
+            Corpus(
+                settings.data, strict, Selection(settings.purpose), as_prompts=settings.reads_prompts
+            ).check_first_record()
             return candidate
     return settings
 

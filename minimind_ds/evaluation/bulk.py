@@ -8,12 +8,13 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any, Literal
 
-from minimind_ds.config.replies import ReplySettings, Sampling
+from minimind_ds.config.replies import TABLE_SUFFIXES, ReplySettings, Sampling
 from minimind_ds.data.read.documents import PromptRecord
 from minimind_ds.data.read.messages import TOOL_FIELDS
 from minimind_ds.errors import InputError
 from minimind_ds.evaluation.answerer import Answerer, PromptFiles, joined_ranks, watched
 from minimind_ds.evaluation.reply_file import Note, ReplyFile
+from minimind_ds.evaluation.reply_table import ReplyTable
 from minimind_ds.generation.episode import DEFAULT_MAX_TURNS
 from minimind_ds.objectives.groups import Group, GroupFigures
 
@@ -62,12 +63,12 @@ def kept_lines(
     ]
 
 
-def _deciding(settings: ReplySettings, model: str, files: PromptFiles) -> dict[str, Any]:
+def _deciding(settings: ReplySettings, defaults: Sampling, model: str, files: PromptFiles) -> dict[str, Any]:
     """All that the replies depend on, by its flag. A file of rewards or tools may be mended in between."""
     return {
         "model": model,
         "data": files.digest,
-        **asdict(settings.sampling(Sampling(), settings.model)),
+        **asdict(settings.sampling(defaults, settings.model)),
         **settings.model_dump(include={"samples", "reward_weights", "thinking"}),
         "seed": settings.seed or 0,
         "reward": [Path(name).name for name in settings.reward],
@@ -81,20 +82,27 @@ def write_replies(
     settings: ReplySettings, out: Path, keep: Keep, min_reward: float | None, note: Callable[[str], None]
 ) -> dict[str, Any] | None:
     """Under a launcher every rank calls it, and the first one writes the file and gets a summary."""
+    is_table = out.suffix.lower() in TABLE_SUFFIXES
+    # A table holds predictions, which should be the likeliest ones.
+    asks_for_sampling = any(map(settings.is_changed, ("top_k", "top_p", "samples")))
+    defaults = Sampling(temperature=0.0) if is_table and not asks_for_sampling else Sampling()
     with joined_ranks() as ranks, ExitStack() as cleanup:
         say = note if ranks.is_leader else lambda message: None
-        answerer = ranks.run_on_all(
-            lambda: Answerer(settings, Sampling(), ranks, lambda text: say(f"warning: {text}"), cleanup)
-        )
+        answerer = ranks.run_on_all(lambda: Answerer(settings, defaults, ranks, say, cleanup))
         files = ranks.run_on_all(answerer.prompt_files)
         responder, identify = ranks.run_on_all(lambda: answerer.open_model(settings.model))
         opened: list[ReplyFile] = []  # on the first rank
+        tables: list[ReplyTable] = []
 
         def open_file() -> Note:
             if out.resolve() in {path.resolve() for path in files.paths}:
                 raise InputError(f"--out {out} is among the files of --data. Choose one elsewhere.")
-            deciding = _deciding(settings, identify(), files) | {"keep": keep, "min_reward": min_reward}
-            opened.append(cleanup.enter_context(closing(ReplyFile(out, deciding))))
+            deciding = _deciding(settings, defaults, identify(), files) | {"keep": keep, "min_reward": min_reward}
+            if is_table:
+                tables.append(ReplyTable(out, files))
+            opened.append(
+                cleanup.enter_context(closing(ReplyFile(tables[0].journal if tables else out, deciding, out)))
+            )
             return opened[0].note.model_copy(deep=True)
 
         before: Note = ranks.run_on_leader(open_file)
@@ -109,11 +117,20 @@ def write_replies(
                 lines = kept_lines(answer.number, answer.record, answer.group, keep, min_reward)
             for file in opened:
                 file.add(answer.number, lines)
+        for table in tables:
+            table.write(opened[0])
     if not opened:
         return None
     means = figures.means()
     if means.get("cut_share"):
-        say(f"note: {means['cut_share']:.1%} of the new replies were cut off, so `train` will not get them")
+        sequel = "as the column `cut` says" if is_table else "so `train` will not get them"
+        say(f"note: {means['cut_share']:.1%} of the new replies were cut off, {sequel}")
     if settings.reward and "reward" in means:
         say(f"the new replies' mean reward is {means['reward']:.3f}")
-    return {"out": out, "prompts": files.count, "lines": opened[0].note.lines, "failed_prompts": opened[0].note.failed}
+    summary = {
+        "out": out,
+        "prompts": files.count,
+        "lines": opened[0].note.lines,
+        "failed_prompts": opened[0].note.failed,
+    }
+    return summary | ({"rows": files.rows} if is_table else {})

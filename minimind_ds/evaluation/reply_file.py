@@ -47,12 +47,13 @@ def _encoded(lines: Iterable[Line]) -> bytes:
 class ReplyFile:
     """Lines are appended in the order of their prompts. Locked until `close`."""
 
-    def __init__(self, path: Path, settings: dict[str, Any]) -> None:
-        """`settings` is all that decides the lines."""
+    def __init__(self, path: Path, settings: dict[str, Any], out: Path) -> None:
+        """`settings` is all that decides the lines. `out` is `path`, or the table that is made from it."""
+        self._out = out
         self._path, self._note_path = path, files.sibling(path, ".progress.json")
         lock = files.try_lock(files.sibling(path, ".lock"))
         if lock is None:
-            raise InputError(f"another process is writing {path}. Stop it, or choose another --out.")
+            raise InputError(f"another process is writing {out}. Stop it, or choose another --out.")
         self._lock = lock
         try:
             self._late: dict[int, list[Line]] = {}  # for prompts that had failed, which belong between the lines
@@ -83,6 +84,11 @@ class ReplyFile:
         # Putting lines in between copies the file, so more of those are collected first.
         if time.monotonic() - self._noted_at > NOTE_SECONDS * (60 if self._late else 1):
             self._save()
+
+    def lines(self) -> Iterator[tuple[int, Line]]:
+        """All so far, each with its prompt's number."""
+        self._save()
+        return ((prompt, json.loads(line)) for prompt, line in self._lines())
 
     def close(self) -> None:
         try:
@@ -121,7 +127,7 @@ class ReplyFile:
         changed = [flag_name(name) for name in settings if settings[name] != note.settings.get(name)]
         if changed and has_lines:
             raise InputError(
-                f"{self._path} was begun with another {', '.join(changed).replace('--model', 'model')}. "
+                f"{self._out} was begun with another {', '.join(changed).replace('--model', 'model')}. "
                 "Restore that to go on, or choose another --out."
             )
         return Note(settings=settings) if changed else note

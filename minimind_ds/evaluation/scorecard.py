@@ -11,7 +11,7 @@ from minimind_ds.errors import RunError
 from minimind_ds.evaluation.answerer import Answer
 from minimind_ds.evaluation.intervals import difference_interval, mean_interval
 from minimind_ds.objectives.groups import Group, GroupFigures
-from minimind_ds.rewards.expected import expected_answers
+from minimind_ds.rewards.expected import CHECKERS, reference_of
 
 SHOWN_REPLIES = 3
 MEANS = ("reply_tokens", "cut_share", "loop_share", "unscored_share", "tool_calls", "tool_error_share")
@@ -20,7 +20,7 @@ MEANS = ("reply_tokens", "cut_share", "loop_share", "unscored_share", "tool_call
 def _passes(group: Group) -> list[bool]:
     """A reply passes if `answer` gives it 1 or, without that reward, if all that apply give it at least 1."""
     each = group.scores.each
-    by_reply = zip(*([each["answer"]] if "answer" in each else each.values()), strict=True)
+    by_reply = zip(*([each[name] for name in CHECKERS if name in each] or each.values()), strict=True)
     return [min((value for value in values if value is not None), default=0) >= 1 for values in by_reply]
 
 
@@ -59,7 +59,7 @@ class Scorecard:
                 "prompt_index": answer.number,
                 "prompt": answer.record.conversation.messages[-1]["content"],
                 "messages": group.episodes[place].messages,
-                "expected": [one.text for one in expected_answers(answer.record.columns)],
+                "expected": [one.text for one in reference_of(answer.record.columns).answers],
                 "reward": reward,
             }
             self._worst = heapq.nsmallest(SHOWN_REPLIES, [*self._worst, (reward, answer.number, shown)])

@@ -140,7 +140,9 @@ def evaluate_saved(
     loaded: LoadedModel, data: Sequence[str], cache: Cache, max_seq_len: int | None, reference: str | None = None
 ) -> dict[str, float]:
     """Pairs are judged against `reference`."""
-    store = cache.store_for(data, loaded.tokenizer)
+    store = cache.for_purpose("test").store_for(data, loaded.tokenizer)
+    for remark in store.remarks:
+        cache.say(f"note: {remark}")
     usual = loaded.saved.row_length or KINDS[store.kind].max_seq_len
     lost_share, most = partial(lost_share_of, store), loaded.saved.shape.max_positions
     length = max_seq_len or fitting_length(lost_share, usual, most)

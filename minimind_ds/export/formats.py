@@ -14,6 +14,7 @@ from minimind_ds import __version__
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError, first_line
+from minimind_ds.export.model_card import CARD, model_card
 from minimind_ds.files import (
     atomic_file,
     atomic_folder,
@@ -50,8 +51,10 @@ def with_longer_context(model: SavedModel, positions: int) -> SavedModel:
     return replace(model, shape=replace(model.shape, rope_scaling=scaling, max_positions=positions))
 
 
-def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None, out: Path) -> list[str]:
-    """Returns what the user should know of the result."""
+def export(
+    model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None, out: Path, name: str = ""
+) -> list[str]:
+    """Returns what the user should know of the result. `name` is the one that a folder will have on the hub."""
     dtype = dtype or FORMAT_DTYPES[kind][0]
     if dtype not in FORMAT_DTYPES[kind]:
         raise InputError(f"--format {kind} takes --dtype {' or '.join(FORMAT_DTYPES[kind])}, not {dtype}")
@@ -60,7 +63,7 @@ def export(model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None
     weights = model.weights()
     try:
         if not out.exists() or (kind == "hf" and out.is_dir() and not any(out.iterdir())):
-            return _write(model, weights, tokenizer, kind, dtype, out) + _for_ollama(model, tokenizer, kind, out)
+            return _write(model, weights, tokenizer, kind, dtype, out, name) + _for_ollama(model, tokenizer, kind, out)
         # An export always has the same bytes, so a second one shows whether the work is done already.
         with TemporaryDirectory(prefix=".", dir=out.parent) as scratch:
             again = Path(scratch, out.resolve().name)
@@ -99,7 +102,8 @@ def _for_ollama(model: SavedModel, tokenizer: Tokenizer, kind: str, out: Path) -
 
 def _has_files_of(out: Path, export: Path) -> bool:
     pairs = [(out / file.name, file) for file in export.iterdir()] if export.is_dir() else [(out, export)]
-    return all(old.is_file() and file_digest(old) == file_digest(new) for old, new in pairs)
+    # People edit a model card.
+    return all(new.name == CARD or (old.is_file() and file_digest(old) == file_digest(new)) for old, new in pairs)
 
 
 def cached_gguf(model: SavedModel, tokenizer: Tokenizer, cache_dir: Path) -> Path:
@@ -129,13 +133,15 @@ def cached_gguf(model: SavedModel, tokenizer: Tokenizer, cache_dir: Path) -> Pat
     return path
 
 
-def _write(model: SavedModel, weights: Weights, tokenizer: Tokenizer, kind: str, dtype: str, out: Path) -> list[str]:
+def _write(
+    model: SavedModel, weights: Weights, tokenizer: Tokenizer, kind: str, dtype: str, out: Path, name: str = ""
+) -> list[str]:
     if kind == "gguf":
         from minimind_ds.export.gguf_file import write_gguf
 
         write_gguf(out, model, weights, tokenizer, dtype)
         return [f"wrote {out} for llama.cpp"]
-    weights = {name: tensor.to(DTYPES[dtype]) for name, tensor in weights.items()}
+    weights = {key: tensor.to(DTYPES[dtype]) for key, tensor in weights.items()}
     if kind == "pth":
         return _write_upstream(out, model.shape, weights, tokenizer)
     with atomic_folder(out) as folder:
@@ -144,6 +150,8 @@ def _write(model: SavedModel, weights: Weights, tokenizer: Tokenizer, kind: str,
         stop_ids = stop_ids_of(tokenizer, may_chat(model, tokenizer))
         write_model_folder(folder, model.shape, weights, tokenizer, stop_ids, trained, with_template)
         write_checksums(folder)
+        card = model_card(model, may_chat(model, tokenizer), name or "THIS_FOLDER")
+        (folder / CARD).write_text(card, encoding="utf-8")
     return [f"wrote {out} for transformers, in {dtype}"]
 
 

@@ -11,13 +11,13 @@ from typing import Any
 
 from minimind_ds.errors import InputError, suggestion
 from minimind_ds.rewards.checker import is_right, share_right
-from minimind_ds.rewards.expected import ANSWER_COLUMNS, expected_answers
+from minimind_ds.rewards.expected import ANSWER_COLUMNS, Needed, is_unscored, reference_of
 
 WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as one
 LOOP = re.compile(r"(.{1,150}?)\1{3,}", re.DOTALL)
 MIN_LOOP_CHARACTERS, MIN_LOOP_WORDS = 16, 12
 
-Reward = Callable[..., list[float]]
+Reward = Callable[..., Sequence[float | None]]  # None says that it does not apply
 
 
 def last_turn(completion: Any) -> str:
@@ -44,29 +44,38 @@ def _for_whole_replies(reward: Reward) -> Reward:
     """A reply that was cut off earns nothing: its last number is no answer, and it had no time to repeat itself."""
 
     @functools.wraps(reward)
-    def paid(*arguments: Any, is_cut: Sequence[bool] = (), **columns: Any) -> list[float]:
+    def paid(*arguments: Any, is_cut: Sequence[bool] = (), **columns: Any) -> list[float | None]:
         values = reward(*arguments, **columns)
-        return [0.0 if cut else value for value, cut in itertools.zip_longest(values, is_cut)]
+        return [0.0 if cut and value else value for value, cut in itertools.zip_longest(values, is_cut)]
 
     return paid
 
 
-@_for_whole_replies
-def answer(completions: list[Any], **columns: Any) -> list[float]:
-    """1 for each completion whose final answer is the right one, and else 0.
-
-    As in TRL, a column such as `answer` or `ground_truth` is a list with one value for each completion. Where that
-    value is itself a list, the reward is the share of its answers that are given.
-    """
-    rewards = []
+def _checked(needed: Needed | None, completions: list[Any], **columns: Any) -> list[float | None]:
+    rewards: list[float | None] = []
     for place, completion in enumerate(completions):
         own = {name: values[place] for name, values in columns.items() if name.strip().lower() in ANSWER_COLUMNS}
-        expected, reply = expected_answers(own), last_turn(completion)
-        if not expected or _ends_in_a_call(completion):
+        prompt = str(columns["prompts"][place]) if "prompts" in columns else ""
+        reference, reply = reference_of(own, prompt), last_turn(completion)
+        if not reference.answers:
+            rewards.append(None if is_unscored(own) else 0.0)
+        elif _ends_in_a_call(completion):
             rewards.append(0.0)
+        elif len(reference.answers) == 1 or (needed or reference.needed) == "any":
+            rewards.append(float(any(is_right(reply, one) for one in reference.answers)))
         else:
-            rewards.append(float(is_right(reply, expected[0])) if len(expected) == 1 else share_right(reply, expected))
+            rewards.append(share_right(reply, reference.answers))
     return rewards
+
+
+@_for_whole_replies
+def answer(completions: list[Any], **columns: Any) -> list[float | None]:
+    """1 for each completion whose final answer is the right one, and else 0. None where `gt` is an empty list.
+
+    As in TRL, a column such as `answer` or `ground_truth` is a list with one value for each completion. Where that
+    value is itself a list, the reward is the share of its answers that are given. Of `aliases`, any one earns 1.
+    """
+    return _checked(None, completions, **columns)
 
 
 @_for_whole_replies
@@ -85,19 +94,19 @@ def is_looping(text: str) -> bool:
     ending = LOOP.match(text.rstrip("\ufffd")[:-600:-1])  # read backwards
     if ending and len(ending[0]) >= MIN_LOOP_CHARACTERS:
         return True
-    return len(WORD.findall(text)) >= MIN_LOOP_WORDS and no_repetition([text])[0] < 0.5
+    return len(WORD.findall(text)) >= MIN_LOOP_WORDS and _new_share(text) < 0.5
+
+
+def _new_share(text: str) -> float:
+    words = WORD.findall(text.casefold())
+    trigrams = list(zip(words, words[1:], words[2:], strict=False))
+    return len(set(trigrams)) / len(trigrams) if trigrams else float(bool(words))
 
 
 @_for_whole_replies
 def no_repetition(completions: list[Any], **columns: Any) -> list[float]:
     """The share of the reply's runs of three words that are new. An empty reply gets 0."""
-
-    def share(text: str) -> float:
-        words = WORD.findall(text.casefold())
-        trigrams = list(zip(words, words[1:], words[2:], strict=False))
-        return len(set(trigrams)) / len(trigrams) if trigrams else float(bool(words))
-
-    return [share(text) for text in _texts(completions)]
+    return list(map(_new_share, _texts(completions)))
 
 
 @_for_whole_replies
@@ -107,7 +116,13 @@ def length(shortest: int, longest: int, completions: list[Any], **columns: Any) 
     return [size / shortest if size < shortest else min(1.0, longest / max(1, size)) for size in sizes]
 
 
-BY_NAME: dict[str, Reward] = {"answer": answer, "think": think, "no-repetition": no_repetition}
+BY_NAME: dict[str, Reward] = {
+    "answer": answer,
+    "answer:any": _for_whole_replies(partial(_checked, "any")),
+    "answer:all": _for_whole_replies(partial(_checked, "all")),
+    "think": think,
+    "no-repetition": no_repetition,
+}
 
 
 def named(name: str) -> Reward:

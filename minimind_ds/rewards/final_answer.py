@@ -20,6 +20,7 @@ LOOKS = (
         r"\\(left|right|displaystyle)(?![a-z])|(?<!\\)\\[!,;]|\*\*(?!\s?\d+\s*$)(?=\S)(?<!\d\*\*)|(?<=\S)\*\*(?![\d(])",
         "",
     ),
+    (r"\\(text|mathrm)\s*\{[\s~]*m\s*\}", " metres"),  # as a mere letter, it would be a variable
     (r"\\(text|textbf|textit|textnormal|mathrm|mathbf|mbox)\s*\{([^{}]*)\}", r"\2"),
     (r"\^\s*(\{\\circ\}|\\circ)|°", " degrees"),
     (r"\\([$%])", r"\1"),
@@ -35,7 +36,11 @@ ANNOUNCED = re.compile(
     re.IGNORECASE,
 )
 WORD = re.compile(r"[\u4e00-\u9fff]{1,2}|[^\s\u4e00-\u9fff]+")  # a Chinese word has about two characters
-SENTENCE_END = re.compile(r"[.!?](?=\s|$)|[。\n]")
+SENTENCE_END = re.compile(r"(?<!\b(?:Mt|St|Dr|Mr|Ms))(?<!\bMrs)[.!?](?=\s|$)|[。\n]")
+LINK = (
+    r"(?:\b(?:is|are|was|were|be|it's|in|by|called)\s|[是为在叫]\s?|(?<!\d):\s|(?<=[\u4e00-\u9fff]):)(?:(?:the|an?)\s)?"
+)
+AROUND = " \n$.。,;:!*\"'“”"
 REASON = re.compile(r"\b(because|since|which|as)\b|因为|由于")
 HEDGE = re.compile(
     r"\b(or|maybe|perhaps|possibly|either|alternatively|could be|might be)\b|或|也许|可能|还是", re.IGNORECASE
@@ -69,6 +74,16 @@ def normalised(text: str) -> str:
 def is_short(text: str) -> bool:
     """Whether it could be an answer and nothing else."""
     return len(WORD.findall(text)) <= 3
+
+
+def bare(text: str) -> str:
+    """Without the punctuation and the marks of mathematics around it."""
+    return re.sub(r"^\\[(\[]|\\[)\]]$", "", text.strip(AROUND.replace(".", "")).rstrip(AROUND)).strip()
+
+
+def is_denied(text: str, start: int, end: int) -> bool:
+    """Whether the text says that what stands there is not the answer."""
+    return bool(DENIED.search(text[max(0, start - 30) : start]) or RETRACTED.match(text, end))
 
 
 def _plain(text: str) -> str:
@@ -116,9 +131,7 @@ def claims_of(text: str) -> list[Claim]:
     claims: list[Claim] = []
     for content, start, end in marked:
         before = text[max(0, start - 40) : start]
-        claims.append(
-            Claim("" if DENIED.search(before) or RETRACTED.match(text, end) else content.strip(), is_exact=True)
-        )
+        claims.append(Claim("" if is_denied(text, start, end) else content.strip(), is_exact=True))
         others = list(_alternative_after(text, end))
         if hedge := HEDGE_BEFORE.search(before):
             others.append(Claim(before[: hedge.start()], is_exact=False))

@@ -5,13 +5,19 @@ from __future__ import annotations
 import functools
 import logging
 import os
+import re
 import threading
+from dataclasses import replace
 
 from minimind_ds.errors import RunError
+from minimind_ds.rewards.numbers import UNITS
 from minimind_ds.worker import CallFailed, Worker, time_limit
 
 TIMEOUT_SECONDS = 5
 MAX_CHARACTERS = 1000
+COMPARED_DIGITS = 1000  # with math-verify's 15, all very small numbers are equal
+_UNIT_NAMES = "|".join(name for name in UNITS if len(name) > 1 and name not in ("mg", "am", "pm"))
+UNIT = re.compile(rf"(?<=[\d}} ])(square |cubic )?({_UNIT_NAMES}|unit|degree|radian)s?(\^\{{?[23]\}}?)?$")
 _lock = threading.Lock()
 
 
@@ -20,9 +26,13 @@ def _compare(expected: str, given: str) -> bool:
     from math_verify import LatexExtractionConfig, parse, verify
 
     logging.disable(logging.WARNING)  # it would warn that its own time-outs are off
+    # It would also cut off variables that could be units, such as the h of x+2h.
+    config = LatexExtractionConfig(
+        normalization_config=replace(LatexExtractionConfig().normalization_config, units=False)
+    )
     # In a box, the whole text is the formula. Else math-verify would search it for one.
-    sides = (parse(f"\\boxed{{{text}}}", [LatexExtractionConfig()], parsing_timeout=None) for text in (expected, given))
-    return bool(verify(*sides, timeout_seconds=None))
+    sides = (parse(f"\\boxed{{{UNIT.sub('', text)}}}", [config], parsing_timeout=None) for text in (expected, given))
+    return bool(verify(*sides, numeric_precision=COMPARED_DIGITS, timeout_seconds=None))
 
 
 @functools.cache

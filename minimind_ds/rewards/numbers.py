@@ -35,7 +35,7 @@ UNITS = {
         "l 升 liter litre",
         "s second 秒",
         "min minute 分钟",
-        "h hour 小时",
+        "h hr hour 小时",
         "day 天",
         "week 周",
         "year 年",
@@ -45,7 +45,7 @@ UNITS = {
         "% percent",
     )
     for name in names.split()
-}
+} | {name: name for name in ("oz", "yd", "sq", "mph", "kph", "kb", "mb", "gb", "tb", "kw", "kwh", "hz", "am", "pm")}
 _CHINESE_UNITS = "|".join(sorted((name for name in UNITS if not name.isascii()), key=len, reverse=True))
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,400})(?:\.\d{1,400})?|(?<![\w.])\.\d{1,400}"
 NUMBER = re.compile(
@@ -59,8 +59,15 @@ NUMBER = re.compile(
     (?=\s?(?P<unit>%|{_CHINESE_UNITS}|[A-Za-z]+)|)""",
     re.VERBOSE,
 )
-CHINESE_DIGITS = dict(zip("零一二三四五六七八九两", [*range(10), 2], strict=True))
-CHINESE_NUMBER = re.compile(r"[零一二两三四五六七八九十][零一二两三四五六七八九十百千万亿]*")
+CHINESE_DIGITS = dict(zip("零一二三四五六七八九两0123456789", [*range(10), 2, *range(10)], strict=True))
+MEASURE_WORDS = "个只本条张件人次岁块辆棵支名位倍"
+_NUMERAL = f"(?!{_CHINESE_UNITS})[零一二两三四五六七八九十百千万亿]"
+_CHINESE = f"(?![百千万亿])[0-9]{{0,20}}{_NUMERAL}(?:{_NUMERAL}|[0-9]){{0,40}}"
+# Only a unit or a measure word may follow, since 三国 and 一般 are no numbers.
+CHINESE_NUMBER = re.compile(
+    rf"(?P<sign>负)?(?:(?P<percent>百分之)|(?P<below>{_CHINESE})分之)?(?P<whole>{_CHINESE})"
+    rf"(?:点(?P<decimals>[零一二三四五六七八九]+))?(?P<unit>{_CHINESE_UNITS}|[{MEASURE_WORDS}])?"
+)
 ENGLISH_NUMBERS = (  # noqa: SIM905
     "zero one two three four five six seven eight nine ten "
     "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen twenty"
@@ -78,8 +85,13 @@ class Number(NamedTuple):
     decimals: int
     is_division: bool  # such as 84/4, which only repeats the question of what 84 by 4 is
 
+    noun: str = ""  # what it counts, if the two are a whole answer
+
     def equals(self, expected: Number) -> bool:
         if (self.is_division and not expected.is_division) or len({self.unit, expected.unit} - {None}) > 1:
+            return False
+        nouns = {noun.removesuffix("s").lstrip(MEASURE_WORDS) for noun in (self.noun, expected.noun)}
+        if not (self.unit and expected.unit) and len(nouns - {""}) > 1:
             return False
         if {self.unit, expected.unit} == {"%", None}:
             percent, other = (self, expected) if self.unit else (expected, self)
@@ -88,6 +100,12 @@ class Number(NamedTuple):
         difference = abs(self.value - expected.value)
         is_rounded = max(self.decimals, expected.decimals) >= ROUNDED_DECIMALS
         return not difference or (is_rounded and difference * 10**6 < min(Fraction(1), 10 * abs(expected.value)))
+
+
+def unit_of(word: str) -> str | None:
+    """A value of UNITS. A capital letter is none, so that 5G is not five grams."""
+    word = word.lower() if len(word) > 1 or word == "L" else word
+    return UNITS.get(word) or (UNITS.get(word.removesuffix("s")) if len(word) > 2 else None)
 
 
 def _number(found: re.Match[str]) -> Number | None:
@@ -99,12 +117,11 @@ def _number(found: re.Match[str]) -> Number | None:
     value = (int(found["whole"] or 0) + above / below) * Fraction(10) ** int(found["exponent"] or 0)
     for magnitude in re.findall(r"[a-z]+|\S", found["magnitudes"] or ""):
         value *= MAGNITUDES[magnitude]
-    word = (found["unit"] or "").lower()
     return Number(
         value=-value if found["sign"] or found["inner_sign"] else value,
         start=found.start(),
         end=found.end(),
-        unit=UNITS.get(word) or (UNITS.get(word.removesuffix("s")) if len(word) > 2 else None),
+        unit=unit_of(found["unit"] or ""),
         decimals=len(digits.partition(".")[2]),
         is_division=below != 1 and (above / below).denominator == 1,
     )
@@ -125,6 +142,8 @@ def _chinese_value(text: str) -> int:
             total, section, digit = total * (character == "万") + below * MAGNITUDES[character], 0, 0
         else:
             section, digit = section + (digit or 1) * MAGNITUDES.get(character, 10), 0
+    if short := re.search("([百千万亿])[^零十百千万亿]$", text):  # 一万五 is 15,000
+        digit *= MAGNITUDES[short[1]] // 10
     return total + section + digit
 
 
@@ -133,7 +152,11 @@ def with_digits(answer: str) -> str:
     words = answer.strip(" .。!").lower()
     if words in ENGLISH_NUMBERS:
         return str(ENGLISH_NUMBERS.index(words))
-    found = CHINESE_NUMBER.match(words)
-    if found and len(found[0]) <= 40 and len(words) - found.end() <= 1:
-        return f"{_chinese_value(found[0])}{words[found.end() :]}"
-    return answer
+    if not (found := CHINESE_NUMBER.fullmatch(words)):
+        return answer
+    number = "-" * bool(found["sign"]) + str(_chinese_value(found["whole"]))
+    if found["decimals"]:
+        number += "." + "".join(str(CHINESE_DIGITS[digit]) for digit in found["decimals"])
+    if found["below"]:
+        number += f"/{_chinese_value(found['below'])}"
+    return number + ("%" if found["percent"] else found["unit"] or "")

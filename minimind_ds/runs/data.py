@@ -39,6 +39,7 @@ from minimind_ds.files import json_digest
 from minimind_ds.objectives.objective import ReplyBudget
 from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.runs.inputs import StartingModel, source_files
+from minimind_ds.runs.migrate import FROM_FILES
 from minimind_ds.runs.prompt_data import read_prompt_files
 from minimind_ds.runs.run_config import RunConfig
 
@@ -70,7 +71,7 @@ class Data:
     remarks: list[str]  # what else is not trained on
     not_trained: dict[str, Any]  # the whole account of --data; for a mixture, by source
     held_out_ids: dict[str, list[int]]  # by a source's fingerprint
-    is_from_files: bool = True  # and not from prepared stores alone
+    noticed: set[str] = field(default_factory=set)  # all that the reader counted of any files, and passed over
 
     @property
     def mixed_sources(self) -> list[Source]:
@@ -102,12 +103,6 @@ class Data:
     @property
     def distinct_share(self) -> float:
         return sum(source.share * source.distinct_share for source in self.sources)
-
-    @property
-    def dropped(self) -> set[str]:
-        """The reasons for which any records were dropped."""
-        accounts = self.not_trained.get("sources", {"": self.not_trained}).values()
-        return {reason for account in accounts for reason in account.get("records", {})}
 
     def target_share(self, source: Source) -> float:
         """Its share of the targets. The loss counts a pair once, however long it is."""
@@ -175,15 +170,25 @@ class _Loader:
     notes: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
 
-    def stores(self) -> Data:
+    @functools.cached_property
+    def _valid_names(self) -> list[str]:
+        """Those of --valid, or else those of --data that have a validation split. A mixture holds its own out."""
         settings = self.settings
-        names = source_files(settings, self.cache)
-        stores = [self.cache.store_for(files, self.start.tokenizer) for files in names]
+        if settings.valid or settings.data_weights or prepared_store_path(settings.data):
+            return settings.valid
+        return self.cache.corpus(settings.data).listing.with_validation
+
+    def stores(self) -> Data:
+        settings, tokenizer = self.settings, self.start.tokenizer
+        names = source_files(settings)
+        stores = [self.cache.for_purpose("train", settings.valid).store_for(files, tokenizer) for files in names]
         _require_alike([store.kind for store in stores], "the entries of --data")
         if not self.saved:
             for store in stores:
                 store.require_sound_reader()
-        given = [self.cache.store_for(settings.valid, self.start.tokenizer)] if settings.valid else []
+        given = (
+            [self.cache.for_purpose("validation").store_for(self._valid_names, tokenizer)] if self._valid_names else []
+        )
         for store in given:
             _require_alike([store.kind, stores[0].kind], "--data and --valid")
         length = self._length_for(stores, given)
@@ -200,16 +205,26 @@ class _Loader:
         valid = sources[0].held_out if len(sources) == 1 else None
         if given:
             valid = self._given_valid(given[0], stores, length)
+            self.remarks += self._validation_split()
         elif len(sources) == 1 and valid is None:
             self.notes.append(NOTHING_HELD_OUT)
-        is_from_files = not all(map(prepared_store_path, names))
-        return Data(sources, valid, self.notes, self.remarks, account, self.held_out_ids, is_from_files)
+        read_now = [store for store, files in zip(stores, names, strict=True) if not prepared_store_path(files)]
+        noticed = {
+            one for store in read_now for one in (FROM_FILES, *store.manifest.counts, *store.not_trained["files"])
+        }
+        return Data(sources, valid, self.notes, self.remarks, account, self.held_out_ids, noticed)
 
     def prompts(self, budget: ReplyBudget) -> Data:
         settings, cache, tokenizer = self.settings, self.cache, self.start.tokenizer
-        read = read_prompt_files(source_files(settings, cache)[0], settings, cache, tokenizer, budget)
+        read = read_prompt_files(
+            settings.data, cache.for_purpose("train", settings.valid), tokenizer, budget, settings.reward
+        )
         usual = max(2 * budget.tokens, self._usual_length(["prompts"]))
-        given = read_prompt_files(settings.valid, settings, cache, tokenizer, budget) if settings.valid else None
+        given = None
+        if self._valid_names:
+            given = read_prompt_files(
+                self._valid_names, cache.for_purpose("validation"), tokenizer, budget, settings.reward
+            )
         files = list(filter(None, [read, given]))
         most = self.start.shape.max_positions
         length = self._row_length(lambda length: max(one.lost_share(length) for one in files), usual, most, "prompts")
@@ -228,13 +243,21 @@ class _Loader:
         if given:
             given = given.within(length, "--valid")
             self.notes += given.notes
+            self.remarks += self._validation_split()
             overlap = self._overlap(occurrences_of(given.prompts) > 0)
             held_out = [prompt for prompt, is_trained in zip(given.prompts, overlap, strict=True) if not is_trained]
         elif not held_out:
             self.notes.append(NOTHING_HELD_OUT)
         valid = Prompts(held_out, length, budget.replies, budget.tokens) if held_out else None
         source = Source("--data", 1.0, Prompts(train, length, budget.replies, budget.tokens), None, len(counts) / count)
-        return Data([source], valid, self.notes, self.remarks, read.not_trained, self.held_out_ids)
+        return Data([source], valid, self.notes, self.remarks, read.not_trained, self.held_out_ids, read.noticed)
+
+    def _validation_split(self) -> list[str]:
+        return (
+            []
+            if self.settings.valid
+            else [f"the validation split of {', '.join(self._valid_names)} is the validation set"]
+        )
 
     def _usual_length(self, kinds: list[Kind]) -> int:
         length, base = max(KINDS[kind].max_seq_len for kind in kinds), self.start.base
@@ -313,7 +336,7 @@ class _Loader:
             chosen = np.array(self.saved.held_out.get(key, []), np.int64)
         elif self.saved:  # it has no list, so they are evenly spaced
             chosen = spaced if self.saved.held_out_count else chosen
-        elif not self.settings.valid or len(self.settings.data_weights) > 1:  # each source of a mixture gets a loss
+        elif not self._valid_names or len(self.settings.data_weights) > 1:  # each source of a mixture gets a loss
             chosen, copied = without_copies(scattered(spaced, among), among, have_copies)
             if copied:
                 are_many = copied > min(len(spaced) - 1, max(FEW_COPIES, MANY_COPIES * len(spaced)))

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from minimind_ds.config.settings import JobSettings
-from minimind_ds.data.store.cache import Cache, prepared_store_path
+from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.generation.loaded_model import tokenizer_of
@@ -91,7 +91,9 @@ def find_starting_model(
     elif teacher:
         tokenizer = teachers_tokenizer or tokenizer_of(teacher, None)
     else:
-        tokenizer = cache.tokenizer_for_sources(source_files(settings, cache), shape.vocab_size)
+        tokenizer = cache.for_purpose("train", settings.valid).tokenizer_for_sources(
+            source_files(settings), shape.vocab_size
+        )
     if not base and not saved and shape.architecture == "qwen2" and not tokenizer.splits_as_qwen2:
         raise InputError(
             "transformers loads every qwen2 model with Qwen2's own tokenizer class, which would garble text under "
@@ -158,17 +160,6 @@ def _require_same_tokens(
         )
 
 
-def source_files(settings: JobSettings, cache: Cache) -> list[list[str]]:
-    """The files of each source: each --data entry under --data-weights, or else all of them together."""
-    sources = [[name] for name in settings.data] if settings.data_weights else [settings.data]
-    return [_without_valid(names, settings.valid, cache) for names in sources]
-
-
-def _without_valid(names: list[str], valid: list[str], cache: Cache) -> list[str]:
-    """`--data corpus/ --valid corpus/valid.jsonl` means the folder without that file."""
-    if not valid or prepared_store_path(names) or prepared_store_path(valid):
-        return names
-    held_out = {file.resolve() for file in cache.corpus(valid).files}
-    files = cache.corpus(names).files
-    others = [str(file) for file in files if file.resolve() not in held_out]
-    return others if 0 < len(others) < len(files) else names
+def source_files(settings: JobSettings) -> list[list[str]]:
+    """The names of each source: each --data entry under --data-weights, or else all of them together."""
+    return [[name] for name in settings.data] if settings.data_weights else [settings.data]

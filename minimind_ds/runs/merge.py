@@ -22,7 +22,7 @@ from minimind_ds.config.settings_file import read_flags
 from minimind_ds.errors import InputError
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Recipe, stated_in
 from minimind_ds.run_files import RUN, read_run
-from minimind_ds.runs.migrate import settings_in_old_run_json
+from minimind_ds.runs.migrate import settings_in_old_run_json, settings_to_finish
 from minimind_ds.runs.run_config import RunConfig
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
 from minimind_ds.zero.lint import Finding, load_checked
@@ -126,7 +126,7 @@ def records_of(run: Path, checkpoint: RunConfig | None, given: Stated) -> list[S
     layers = [_layer_of(checkpoint)]
     with suppress(InputError):  # it may be lost. If not, it knows of changes since the checkpoint
         layers.append(recorded_in(run))
-    return layers
+    return [*layers, settings_to_finish(checkpoint.reader_version)]
 
 
 def recorded_in(run: Path) -> Stated:
@@ -184,7 +184,8 @@ def _seen_from(directory: Path, record: Stated) -> Stated:
         elif flag == "model":  # a folder may be called like a preset
             is_there = path.is_file() or (path / "config.json").is_file()
         else:
-            is_there = path.exists() or bool(glob.glob(name, root_dir=directory, recursive=True))
+            is_inside_file = any(parent.is_file() for parent in path.parents)  # such as a workbook's sheet
+            is_there = path.exists() or is_inside_file or bool(glob.glob(name, root_dir=directory, recursive=True))
         return str(path) if is_there else name
 
     record = {name: value for name, value in record.items() if value is not None and name not in OF_ONE_CALL}

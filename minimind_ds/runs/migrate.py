@@ -11,6 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from minimind_ds.config.settings import RunSettings
+from minimind_ds.data.read.corpus import READER_VERSION
+from minimind_ds.data.read.listing import OTHER_SPLIT
 from minimind_ds.data.sample.sampler import ORDER_VERSION
 from minimind_ds.errors import InputError
 from minimind_ds.recipe.recipe import Recipe
@@ -21,8 +23,12 @@ Record = dict[str, Any]
 SHAPE_PREFIX = "model "
 # run.json has the values that a machine made of these. Another machine should choose again, unless they were given.
 OF_ONE_MACHINE = ("micro_batch_size", "accumulation_steps", "precision", "compile", "gradient_checkpointing")
-# The records that reader 3 kept and today's drops, by the keys of the tally.
-DROPPED_SINCE_READER_3 = {"cut_off"}
+FROM_FILES = "read from files"  # and not from a prepared store
+# What today's reader notices, where the last release's made other tokens of the same files.
+NEW_SINCE_READER_3 = {
+    *("cut_off", "garbled", "formatted", "placeholder", "other_prompts", "scored_backwards"),
+    *("options", "class", "tool_turns", "unscored", OTHER_SPLIT),
+}
 
 
 def migrate(state: Record) -> Record:
@@ -86,9 +92,16 @@ def settings_in_old_run_json(run: Record) -> Record:
     return values
 
 
-def may_have_read_otherwise(reader_version: int, dropped: set[str]) -> bool:
-    """Whether that reader could have made other tokens of the same files, of which today's `dropped` some records."""
-    return reader_version < 3 or (reader_version == 3 and not dropped.isdisjoint(DROPPED_SINCE_READER_3))
+def may_have_read_otherwise(reader_version: int, noticed: set[str]) -> bool:
+    """Whether that reader could have made other tokens of the same files, given what today's has `noticed` in them."""
+    return reader_version < READER_VERSION and not noticed.isdisjoint(
+        {FROM_FILES} if reader_version < 3 else NEW_SINCE_READER_3
+    )
+
+
+def settings_to_finish(reader_version: int) -> Record:
+    """Today's reader refuses data that an earlier one took, and a run that began on it must be able to finish."""
+    return {"skip_bad": True} if reader_version < READER_VERSION else {}
 
 
 def _shape(identity: Record) -> Record:

@@ -5,8 +5,6 @@ from __future__ import annotations
 from contextlib import closing
 from typing import Any, NamedTuple
 
-from minimind_ds.config.settings import JobSettings
-from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.sample.prompts import TokenisedPrompt, tokenised
 from minimind_ds.data.store.cache import Cache, prepared_store_path
 from minimind_ds.data.tokenize.chat import ChatFormat
@@ -14,6 +12,7 @@ from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.objectives.objective import ReplyBudget
 from minimind_ds.rewards.expected import usable_prompts
+from minimind_ds.runs.migrate import FROM_FILES
 from minimind_ds.tools.calls import require_tool_template
 from minimind_ds.tools.toolbox import Toolbox
 
@@ -26,6 +25,7 @@ class PromptFiles(NamedTuple):
     remarks: list[str]
     not_trained: dict[str, Any]
     reply_tokens: int  # the most that a reply may have
+    noticed: set[str]  # all that the reader counted, and passed over
 
     def _fits(self, prompt: TokenisedPrompt, max_seq_len: int) -> bool:
         return len(prompt[1]) + self.reply_tokens - 1 <= max_seq_len  # a reply's last token is a target, and no input
@@ -49,22 +49,21 @@ class PromptFiles(NamedTuple):
 
 
 def read_prompt_files(
-    names: list[str], settings: JobSettings, cache: Cache, tokenizer: Tokenizer, budget: ReplyBudget
+    names: list[str], cache: Cache, tokenizer: Tokenizer, budget: ReplyBudget, rewards: list[str]
 ) -> PromptFiles:
     """Tokenised, with the tools' schemas."""
     if store := prepared_store_path(names):
         raise InputError(f"{store} is a prepared store, and --reward needs the records' fields. Pass the raw files.")
-    corpus = Corpus(names, settings, cache.on_progress, as_prompts=True)
+    corpus = cache.corpus(names, as_prompts=True)
     chat, schemas = ChatFormat(tokenizer, budget.thinking), []
     if budget.tools:
         require_tool_template(chat)
         with closing(Toolbox(budget.tools, should_stop=cache.on_progress)) as toolbox:
             schemas = toolbox.schemas
-    usable = tokenised(usable_prompts(corpus, settings.reward, schemas, "reading"), corpus, chat)
+    usable = tokenised(usable_prompts(corpus, rewards, schemas, "reading"), corpus, chat)
     if not usable:
         raise corpus.empty_error()
     files, tally = corpus.file_account(), corpus.tally
     account = tally.not_trained() | {"files": files.not_trained()["files"]}
-    return PromptFiles(
-        usable, tally.notes() + files.warnings, tally.remarks() + files.remarks(), account, budget.tokens
-    )
+    notes, remarks = tally.notes() + files.warnings, tally.remarks() + files.remarks()
+    return PromptFiles(usable, notes, remarks, account, budget.tokens, {FROM_FILES, *tally.counts, *files.files})

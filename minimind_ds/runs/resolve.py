@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import Kind
@@ -63,6 +64,8 @@ class Facts:
     held_out: dict[str, list[int]] = field(default_factory=dict)
     valid_fingerprint: str = ""
     code_digest: str = ""
+    revisions: dict[str, str] = field(default_factory=dict)  # of the data sets that are on a hub
+    earlier_stages: list[dict[str, Any]] = field(default_factory=list)  # of the model that it starts from
 
 
 @dataclass(frozen=True)
@@ -155,6 +158,8 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         distinct_share=saved.config.distinct_share if saved else facts.distinct_share,
         valid_fingerprint=facts.valid_fingerprint,
         code_digest=facts.code_digest,
+        revisions=facts.revisions,
+        earlier_stages=facts.earlier_stages,
         reader_version=READER_VERSION,
         data_order=ORDER_VERSION,
         settings=_other_settings(settings, method),

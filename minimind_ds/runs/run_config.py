@@ -44,6 +44,7 @@ class RunConfig(BaseModel):
     distinct_share: float = 1.0  # of the training examples; the others are copies
     valid_fingerprint: str = ""  # empty if there is no validation set
     code_digest: str = ""  # of the user's files of rewards and tools
+    revisions: dict[str, str] = {}  # of the data sets that are on a hub
     # Which release's rules made tokens of the files, and put those in order.
     reader_version: int
     data_order: int
@@ -54,6 +55,7 @@ class RunConfig(BaseModel):
     precision: Precision = "fp32"
     zero_stage: int = 2
     stage: str = ""
+    earlier_stages: list[dict[str, Any]] = []  # of the model that it starts from, for the model card
     reasons: list[str] = []  # for what nobody stated
 
     @property

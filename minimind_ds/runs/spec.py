@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 
 import torch
 
+from minimind_ds.data.read.hub_data import revisions_of
+from minimind_ds.data.read.listing import Selection
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
+from minimind_ds.model.folder import STAGES
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.transformer import initial_adapters
 from minimind_ds.objectives.balance import routing_weights
@@ -113,13 +116,14 @@ def read_and_resolve(
     code_digest = method.objective.code_digest()
     data = load_data(settings, cache, start, saved.config if saved else None, method.objective.reply_budget)
     sampler = data.sampler(settings.seed or 0)
+    base_notes = start.base.trained if start.base else {}
     facts = Facts(
         shape=start.shape,
         method=method.for_data(data.kinds, settings, from_model),
         epoch=data.epoch(sampler),
         kind=data.main_kind,
         distinct_share=data.distinct_share,
-        base=Base.from_notes(start.base.trained if start.base else {}) if from_model else None,
+        base=Base.from_notes(base_notes) if from_model else None,
         teacher=start.teacher.shape if start.teacher else None,
         tokenizer=start.tokenizer.fingerprint,
         initial_weights=start.base_digest,
@@ -129,6 +133,8 @@ def read_and_resolve(
         held_out=data.held_out_ids,
         valid_fingerprint=data.valid_fingerprint,
         code_digest=code_digest,
+        revisions=dict(cache.selection.revisions),
+        earlier_stages=saved.config.earlier_stages if saved else base_notes.get(STAGES, []),
     )
     return RunSpec(resolve(merged, facts, hardware, saved), start, data, sampler, hardware.memory_limit or 0)
 
@@ -141,6 +147,8 @@ def specify_run(
     check_shape = partial(require_host_memory, available=host_memory)
     method = Method.choose(merged.settings, own_objective)
     cluster.run_on_all(method.objective.code_digest)  # a file that is missing is found before any slow work
+    names, recorded = merged.settings.data + merged.settings.valid, resumed.state.config.revisions if resumed else {}
+    cache = replace(cache, selection=Selection(revisions=cluster.run_on_leader(lambda: revisions_of(names, recorded))))
     start = cluster.run_on_leader(lambda: find_starting_model(merged, cache, resumed, method, check_shape))
 
     limit = merged.settings.memory_limit  # up to 1, it is a share of the device
@@ -170,7 +178,7 @@ def specify_run(
 
 def _require_same_run(spec: RunSpec, resumed: Checkpoint) -> None:
     saved, now, then = resumed.state, spec.config, resumed.state.config
-    if spec.data.is_from_files and may_have_read_otherwise(then.reader_version, spec.data.dropped):
+    if may_have_read_otherwise(then.reader_version, spec.data.noticed):
         then = then.model_copy(update={"data": now.data})
     changes = now.forbidden_changes(then)
     is_checkable = not changes and saved.plan_hash and now.has_rows_of(saved.config)

@@ -102,20 +102,46 @@ def test_the_slurm_script_requeues_only_a_paused_run(tmp_path, trained, requeued
     assert "[train][--out][my run]" in result.stdout and "[--kill-on-bad-exit=0]" in result.stdout
 
 
-def test_the_3090_recipe_stops_on_a_signal_and_ends_in_a_gguf(corpus, chats, tmp_path):
+@pytest.fixture
+def minimind_data(hub, corpus, chats):
+    files = {"pretrain_t2t_mini.jsonl": corpus.read_bytes(), "sft_t2t_mini.jsonl": chats.read_bytes(), "dpo.jsonl": ""}
+    for owner in ("jingyaogong", "gongjy"):
+        hub.publish(f"{owner}/minimind_dataset", files)
+    return hub
+
+
+def test_the_3090_recipe_downloads_stops_on_a_signal_and_ends_in_a_gguf(minimind_data, tmp_path):
     small = "--max-seq-len 96 --micro-batch-size 2 --no-compile --report-to none"
-    command = [ROOT / "launch/rtx3090.sh", corpus, chats, tmp_path / "my model"]
-    with started(command, environment(PRETRAIN_FLAGS=f"{small} --model tiny --steps 10000")) as script:
+    command = [ROOT / "launch/rtx3090.sh", tmp_path / "my model"]
+    with started(command, environment(HUB="ms", PRETRAIN_FLAGS=f"{small} --model tiny --steps 10000")) as script:
         wait_for_step(tmp_path / "my model/pretrain", 2, script)
         script.terminate()
         assert script.wait(30) == 75
+        assert [line.split()[0] for line in script.output().splitlines()[1:3]] == ["disk", "time"]
     length = len(metrics(tmp_path / "my model/pretrain")) + 2
-    run(command, env=environment(PRETRAIN_FLAGS=f"{small} --steps {length}", CHAT_FLAGS=f"{small} --steps 2"))
+    run(command, env=environment(HUB="ms", PRETRAIN_FLAGS=f"{small} --steps {length}", CHAT_FLAGS=f"{small} --steps 2"))
+    assert minimind_data.downloads == ["pretrain_t2t_mini.jsonl", "sft_t2t_mini.jsonl"]
     assert (tmp_path / "my model/chat.gguf").read_bytes()[:4] == b"GGUF"
     assert (
         "<|im_start|>user\n{{ end }}{{ range $i, $message := .Messages }}"
         in (tmp_path / "my model/chat.Modelfile").read_text()
     )
+
+
+def test_the_notebook_runs(minimind_data, tmp_path, monkeypatch):
+    import nbclient
+    import nbformat
+
+    notebook = nbformat.read(ROOT / "examples/notebook.ipynb", as_version=4)
+    for cell in notebook.cells:
+        cell.source = cell.source.replace("--tokens 100M", "--steps 2 --model tiny --max-seq-len 96 --no-compile")
+        cell.source = cell.source.replace("--tokens 30M", "--steps 2 --max-seq-len 96 --no-compile")
+    for name in ("PATH", "PYTHONPATH"):
+        monkeypatch.setenv(name, environment()[name])
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+    nbclient.execute(notebook, cwd=str(tmp_path), timeout=240)
+    shown = "".join(output.get("text", "") for cell in notebook.cells for output in cell.get("outputs", []))
+    assert "error" not in shown and (tmp_path / "runs/chat.gguf").read_bytes()[:4] == b"GGUF", shown
 
 
 def test_the_3090_recipe_goes_on_through_dpo_and_grpo(corpus, tmp_path):

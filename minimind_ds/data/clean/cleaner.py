@@ -21,8 +21,8 @@ from minimind_ds.data.clean.words import folded, words_of
 from minimind_ds.data.read import records
 from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.read.formats import BadRecord
+from minimind_ds.data.read.listing import CLEANED, KEPT, REMOVED, Selection
 from minimind_ds.data.read.records import KNOWN_FIELDS
-from minimind_ds.data.read.sources import CLEANED, KEPT, REMOVED
 from minimind_ds.errors import InputError
 from minimind_ds.files import sync
 
@@ -49,7 +49,7 @@ class Output:
         bounds = [*verdicts.file_starts, len(verdicts.reasons)]
         with verdicts.spool.open("rb") as spool, (folder / REMOVED).open("wb") as removed:
             for number, source in enumerate(verdicts.file_starts.values()):
-                path = folder / KEPT / f"{number:0{digits}}-{source.name.partition('.')[0][:60]}.jsonl"
+                path = folder / KEPT / f"{number:0{digits}}-{Path(source.name).name.partition('.')[0][:60]}.jsonl"
                 with path.open("wb") as kept:
                     for record in range(bounds[number], bounds[number + 1]):
                         self._write_record(record, spool, kept, removed)
@@ -154,17 +154,22 @@ def clean(
     strips_boilerplate: bool,
     workers: int,
     warn: Callable[[str], None],
+    say: Callable[[str], None],
 ) -> dict[str, Any]:
     """Returns the summary. A folder that holds this very result stays, and another of ours is replaced if unedited."""
     reader = RecordReader(names, settings)
     # A test set is read as it stands, whatever the flags say of the corpus's fields.
     plainly = ReadSettings(encoding=settings.encoding, skip_bad=settings.skip_bad, text_split=settings.text_split)
-    tests = Corpus(against, plainly, table_columns=[*KNOWN_FIELDS, "premise", "sentence", "sentence_good"])
-    held_out = {file.resolve() for file in tests.files}
-    reader.files = [file for file in reader.files if file.resolve() not in held_out]
+    tests = Corpus(
+        against, plainly, Selection("held out"), table_columns=[*KNOWN_FIELDS, "premise", "sentence", "sentence_good"]
+    )
+    held_out = {file.identity for file in tests.files}
+    reader.files = [file for file in reader.files if file.identity not in held_out]
     if not reader.files:
         raise InputError("--against names all the files to clean, so nothing would be left")
-    _require_own_folder(out, names, [*reader.files, *tests.files])
+    _require_own_folder(out, names, [file.path for file in (*reader.files, *tests.files)])
+    for remark in reader.file_account().remarks() + tests.listing.remarks:
+        say(f"note: {remark}")
     key = files.json_digest([reader.identity(), tests.identity(), uses_rules, strips_boilerplate])
 
     with files.locked(out.resolve()):
@@ -177,7 +182,7 @@ def clean(
         test_sets = TestSets(tests.raw_records()) if against else None
         if test_sets and test_sets.too_short:
             warn(f"{test_sets.too_short:,} test questions have under {MIN_RUN_WORDS} words, too few to look for alone")
-        size = sum(file.stat().st_size for file in reader.files)
+        size = sum(file.size for file in reader.files)
         with files.naming(out), files.atomic_folder(out) as folder:
             verdicts = Verdicts(folder / "work")
             verdicts.folder.mkdir()

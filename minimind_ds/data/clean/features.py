@@ -33,6 +33,7 @@ class Parts(NamedTuple):
 
     texts: list[str]
     setting: str = ""  # the system prompt and the tools. Copies have the same, but that alone makes no copy
+    replies: Sequence[str] = ()  # each one that is learnt, if there are several
 
 
 def _said(messages: Sequence[Message], by_model: bool) -> str:
@@ -59,6 +60,7 @@ def parts_of(document: Document) -> Parts:
     return Parts(
         [_said(first.messages, by_model=False), *replies],
         folded(f"{' '.join(setting)} {json.dumps(first.tools or '', ensure_ascii=False)}"),
+        [_said([first.messages[place]], by_model=True) for place in first.replies] if len(first.replies) > 1 else (),
     )
 
 
@@ -83,25 +85,26 @@ class Examiner:
 
     def features(self, documents: Sequence[Parts]) -> Features:
         exact, shingles, broken_rules, searched = [], [], [], []
-        for texts, setting in documents:
+        for texts, setting, replies in documents:
             plain = list(map(folded, texts))
             words = list(map(words_of, plain))
             hashes = list(map(hashed, words))
             # White space counts only where it parts two words, which the words' hashes show.
             exact.append(_digest([setting, *("".join(text.split()) for text in plain)], *hashes))
-            salt = exact[-1] if _has_no_near_copies(words) else _digest([setting, *_deciding_words(words)])
+            # However alike two long conversations are, one may have a turn that exists nowhere else.
+            salt = exact[-1] if replies or _has_no_near_copies(words) else _digest([setting, *_deciding_words(words)])
             shingles += [_shingles(own) ^ np.frombuffer(salt, np.uint64) for own in hashes]
-            broken_rules.append(_broken_rule(texts, words, hashes) if self.uses_rules else None)
+            broken_rules.append(_broken_rule(texts, words, hashes, replies) if self.uses_rules else None)
             searched.append([*hashes, hashed(words_of(setting))] if self.test_sets else [])
         by_text = iter(self.test_sets.items_in([one for own in searched for one in own]) if self.test_sets else [])
-        parts = np.array([len(texts) for texts, _ in documents], np.uint8)
+        parts = np.array([len(one.texts) for one in documents], np.uint8)
         return Features(
             exact=np.frombuffer(b"".join(exact), np.uint64),
             bands=_bands(shingles, parts),
             parts=parts,
             broken_rules=broken_rules,
             test_items=[[item for _ in own for item in next(by_text)] for own in searched],
-            lines=[line_hashes(texts[0] if len(texts) == 1 else "") for texts, _ in documents],
+            lines=[line_hashes(one.texts[0] if len(one.texts) == 1 else "") for one in documents],
         )
 
 
@@ -140,11 +143,14 @@ def _bands(shingles: list[Hashes], parts: NDArray[np.uint8]) -> Hashes:
     return np.ascontiguousarray(lanes.transpose(0, 2, 1)).view(np.uint64)[:, :, 0]
 
 
-def _broken_rule(texts: list[str], words: list[list[str]], hashes: list[Hashes]) -> str | None:
+def _broken_rule(texts: list[str], words: list[list[str]], hashes: list[Hashes], replies: Sequence[str]) -> str | None:
     """Only the reply that is learnt must not repeat itself. A rejected one may be as bad as it likes."""
     learnt = min(1, len(texts) - 1)
     if any(map(rules.is_mojibake, texts[: learnt + 1])):
         return rules.MOJIBAKE
     if len(texts) == 1 and rules.has_hardly_any_text(texts[0], words[0]):
         return rules.NO_TEXT
-    return rules.REPETITION if rules.is_repetitive(texts[learnt], words[learnt], hashes[learnt]) else None
+    judged = [(texts[learnt], words[learnt], hashes[learnt])]
+    if replies:  # they may well be alike, as when each confirms an order
+        judged = [(reply, own := words_of(folded(reply)), hashed(own)) for reply in replies]
+    return rules.REPETITION if any(rules.is_repetitive(*one) for one in judged) else None

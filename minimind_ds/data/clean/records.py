@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from minimind_ds.data.read import records
@@ -14,12 +13,13 @@ from minimind_ds.data.read.documents import Document
 from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.data.read.plain_text import split_at_markers
 from minimind_ds.data.read.records import Reading, WrongFields
+from minimind_ds.data.read.sources import DataFile
 
 
 class Record(NamedTuple):
     """One record of the input."""
 
-    file: Path
+    file: DataFile
     place: str
     value: Any  # for one that cannot be read, what is wrong with it
     document: Document | None  # None if there is nothing to train on
@@ -56,7 +56,7 @@ class RecordReader(Corpus):
         super().reject(place, problem)
         self._skipped.append((place, {"problem": str(problem), "record": self._value}))
 
-    def _bad_records(self, file: Path) -> Iterator[Record]:
+    def _bad_records(self, file: DataFile) -> Iterator[Record]:
         while self._skipped:
             place, account = self._skipped.pop(0)
             yield Record(file, place, account, None, is_bad=True)

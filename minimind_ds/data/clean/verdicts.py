@@ -20,6 +20,7 @@ from minimind_ds.data.clean.duplicates import NONE, Signatures, first_with_same_
 from minimind_ds.data.clean.features import Examiner, Features, Parts, parts_of
 from minimind_ds.data.clean.records import Record, as_line
 from minimind_ds.data.clean.words import Hashes
+from minimind_ds.data.read.sources import DataFile
 from minimind_ds.worker import end_with_parent
 
 BAD, EMPTY, OVERLAP, EXACT, NEAR = "bad record", "nothing to train on", "test overlap", "exact copy", "near copy"
@@ -51,7 +52,7 @@ class Verdicts:
     reasons: NDArray[np.uint8] = field(init=False)  # for each record, a place in REASONS
     causes: NDArray[np.int64] = field(init=False)  # the record that it copies, or the test item that it overlaps
     offsets: array[int] = field(default_factory=lambda: array("q", [0]))  # in the spool
-    file_starts: dict[int, Path] = field(default_factory=dict)  # by each file's first record
+    file_starts: dict[int, DataFile] = field(default_factory=dict)  # by each file's first record
     test_items: set[int] = field(default_factory=set)  # all that were found
     recurring_lines: dict[bytes, int] = field(default_factory=dict)
 

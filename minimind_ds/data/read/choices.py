@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 import re
-import string
 from typing import Any, NamedTuple
 
 from minimind_ds.config.settings import ReadSettings
 from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.read.fields import Fields, as_list, as_words
 from minimind_ds.data.read.formats import BadRecord
+from minimind_ds.data.read.listing import Selection
+from minimind_ds.data.read.options import LETTERS
 from minimind_ds.errors import InputError
 
 MAX_ITEMS = 200_000
-LETTERS = string.ascii_uppercase
 CHINESE = re.compile("[\u4e00-\u9fff]")
 CONNECTORS = {"cause": (" because ", "，因为"), "effect": (" therefore ", "，所以")}  # English, Chinese
 
@@ -29,7 +29,10 @@ class Item(NamedTuple):
 def read_items(name: str, settings: ReadSettings) -> list[Item]:
     """From a file in any of the formats that training reads."""
     # A table's header is found by a column that it must have.
-    corpus, items = Corpus([name], settings, table_columns=["sentence_good", "premise", "question"]), []
+    corpus, items = (
+        Corpus([name], settings, Selection("test"), table_columns=["sentence_good", "premise", "question"]),
+        [],
+    )
     for place, value in corpus.raw_records():
         try:
             items.append(_item(Fields(value, "a test item")))

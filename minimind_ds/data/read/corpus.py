@@ -5,27 +5,38 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
-from pathlib import Path
+from functools import cached_property
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
-from minimind_ds.data.read import formats, messages, plain_text, records, sources
-from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord, texts_of
+from minimind_ds.data.read import formats, messages, plain_text, records, sources, tables
+from minimind_ds.data.read.documents import KIND_OF, Conversation, Document, PromptRecord, texts_of
+from minimind_ds.data.read.flaws import flaw_of, is_garbled
 from minimind_ds.data.read.formats import BadRecord, WrapperField
+from minimind_ds.data.read.listing import UNKNOWN_ENDING, Listing, Selection
 from minimind_ds.data.read.records import Reading, WrongFields
-from minimind_ds.data.read.tally import Tally, is_garbled, name_some
-from minimind_ds.errors import InputError
+from minimind_ds.data.read.sources import DataFile
+from minimind_ds.data.read.tally import Tally
+from minimind_ds.errors import InputError, name_some
 from minimind_ds.privacy import shut_out
 
 # Raise this whenever the same files would give other tokens. It is part of the cache's keys.
-READER_VERSION = 4
+READER_VERSION = 5
 EARLY_VERDICT_RECORDS = 1000
 Documents = Iterator[tuple[str, Document]]  # each with the words that say where it stands
+
+
+ASIDES = (WrapperField, tables.Title, tables.BlankRow)  # what a file holds besides its records
+FLAGS = ("true", "false")
+
+
+class Paragraph(str):
+    """A text whose lines were kept together because they look wrapped."""
 
 
 class Corpus:
@@ -35,14 +46,18 @@ class Corpus:
         self,
         names: Sequence[str],
         settings: ReadSettings,
+        selection: Selection | None = None,
         on_progress: Callable[[], None] = lambda: None,
         as_prompts: bool = False,
         table_columns: Sequence[str] = (),
     ) -> None:
         self._table_columns = list(table_columns)
         self._as_prompts = as_prompts
-        self._listing = sources.expand(names)
-        self.files = self._listing.files
+        self._rewards_read_fields = any(".py" in reward for reward in getattr(settings, "reward", []))
+        self.listing = Listing(names, selection or Selection())
+        self.files = self.listing.files
+        # It is shown each record as it stands in its file, also those that give no document.
+        self.on_record: Callable[[Any], None] = lambda value: None
         self.settings = settings.reading()
         self.on_progress = on_progress
         self.kind: Kind | None = None
@@ -54,31 +69,45 @@ class Corpus:
 
     def stamps(self) -> object:
         """Changes with the files, with who may read them, and with this reader."""
-        stats = [(file.resolve(), file.stat()) for file in self.files]
-        return [[str(path), stat.st_size, stat.st_mtime_ns, shut_out(path)] for path, stat in stats], READER_VERSION
+        stamps = [(file.identity, file.path.stat(), shut_out(file.path)) for file in self.files]
+        return [[name, stat.st_size, stat.st_mtime_ns, access] for name, stat, access in stamps], READER_VERSION
 
     def file_account(self) -> Tally:
         """Of the files alone. It is made anew each time, since files that are not read are no part of `identity`."""
         tally = Tally()
-        tally.files = {why: list(map(str, files)) for why, files in self._listing.passed_over.items()}
-        if unknown := tally.files.get(sources.UNKNOWN_ENDING):
+        tally.files, tally.taken = self.listing.passed_over, self.listing.remarks
+        if unknown := tally.files.get(UNKNOWN_ENDING):
             tally.warnings.append(f"to train on {name_some(unknown)}, name them in --data or give them a known ending")
         return tally
 
     def documents(self, activity: str | None) -> Documents:
         """`activity` labels the progress bar, and None hides it."""
-        self.tally = Tally()
-        found = False
+        self.tally = Tally(self._rewards_read_fields)
+        found = 0
         with self._progress_bar(activity) as bar:
             for file in self.files:
                 for found_here in self._documents_of(file, bar):
-                    found = True
+                    found += 1
+                    if found == EARLY_VERDICT_RECORDS and not self.settings.skip_bad:
+                        self._refuse_faults(file, is_early=True)
                     yield found_here
+        self._refuse_faults(", ".join(map(str, self.files[:3])) + (", ..." if len(self.files) > 3 else ""))
         if not found:
             raise self.empty_error()
 
+    def _refuse_faults(self, place: object, is_early: bool = False) -> None:
+        for fault in self.tally.faults(has_template=bool(self.settings.named_fields), is_early=is_early):
+            self.refuse(str(place), fault)
+
+    def refuse(self, place: str, fault: str) -> None:
+        """Stop at what would make the result wrong. With --skip-bad, warn of it once."""
+        if not self.settings.skip_bad:
+            raise InputError(f"{place}: {fault}. To go on all the same, pass --skip-bad.")
+        if not any(warning.endswith(fault) for warning in self.tally.warnings):
+            self.tally.warnings.append(f"{place}: {fault}")
+
     def _progress_bar(self, activity: str | None) -> tqdm:
-        total, is_off = sum(file.stat().st_size for file in self.files), None if activity else True
+        total, is_off = sum(file.size for file in self.files), None if activity else True
         return tqdm(total=total, desc=activity, unit="B", unit_scale=True, leave=False, disable=is_off)
 
     def raw_records(self) -> Iterator[tuple[str, Any]]:
@@ -88,15 +117,16 @@ class Corpus:
                 for line, value in self._values(file, bar):
                     if isinstance(value, BadRecord):
                         self.reject(self._place(file, line), value)
-                    elif not isinstance(value, WrapperField):
+                    elif not isinstance(value, ASIDES):
                         yield self._place(file, line), value
 
     def check_first_record(self) -> None:
         """Raise at once what reading would raise at its very start."""
         with tqdm(disable=True) as bar, closing(self._values(self.files[0], bar)) as values:
             for line, value in values:
-                next(self._readings(self._place(self.files[0], line), value), None)
-                return
+                if not isinstance(value, ASIDES):
+                    next(self._readings(self._place(self.files[0], line), value), None)
+                    return
 
     def empty_error(self) -> InputError:
         """For when nothing is left to train on."""
@@ -113,10 +143,10 @@ class Corpus:
             raise InputError(f"{place}: {problem}. To count such records and go on, pass --skip-bad.")
 
     @staticmethod
-    def _place(file: Path, number: int) -> str:
-        return f"{file}, {'row' if sources.data_suffix(file) in sources.COLUMNAR_SUFFIXES else 'line'} {number}"
+    def _place(file: DataFile, number: int) -> str:
+        return f"{file}, {'row' if file.suffix in sources.SEEKING_SUFFIXES else 'line'} {number}"
 
-    def _documents_of(self, file: Path, bar: tqdm) -> Documents:
+    def _documents_of(self, file: DataFile, bar: tqdm) -> Documents:
         records_seen = prompts = 0
         for line, value in self._values(file, bar):
             for place, reading in self._readings(self._place(file, line), value):
@@ -130,8 +160,13 @@ class Corpus:
 
     def _readings(self, place: str, value: Any) -> Iterator[tuple[str, Reading]]:
         """One for a record, several for a list of them inside an object, and none for a bad one."""
-        if isinstance(value, WrapperField):
-            self.tally.count_fields([value])
+        if isinstance(value, ASIDES):
+            if isinstance(value, WrapperField):
+                self.tally.fields.add([value])
+            elif isinstance(value, tables.Title):
+                self.tally.count("title", place)
+            else:
+                self.on_record({})
             return
         try:
             if isinstance(value, BadRecord):
@@ -141,17 +176,47 @@ class Corpus:
             wrapped = formats.wrapped_list(value) if isinstance(problem, WrongFields) else None
             if wrapped is None:
                 self.reject(place, problem)
+                self.on_record({} if value is problem else value)
                 return
-            self.tally.count_fields([(name, item) for name, item in value.items() if name != wrapped])
+            self.tally.fields.add([(name, item) for name, item in value.items() if name != wrapped])
             for number, record in enumerate(value[wrapped], 1):
                 yield from self._readings(f"{place}, record {number}", record)
         else:
+            self.on_record(value)
             yield place, reading
 
     def _interpret(self, value: Any) -> Reading:
+        reading = self._interpret_alone(value)
+        if reading.dropped_as == "labelled_bad" and _label_of(value) not in (None, *FLAGS) and self._has_classes:
+            reading = self._interpret_alone(_without_label(value))
+            reading.changes.add("class")
+        if isinstance(value, Paragraph):
+            reading.changes.add("wrapped")
+        return reading
+
+    def _interpret_alone(self, value: Any) -> Reading:
         if not self.settings.named_fields:
             value = messages.with_turns(value)
         return (records.interpret_as_prompt if self._as_prompts else records.interpret)(value, self.settings)
+
+    @cached_property
+    def _has_classes(self) -> bool:
+        """Whether `label` is a class, where 0 is no verdict: it has other values too, or each always has one reply."""
+        replies: dict[str, set[str]] = {}
+        count = 0
+        with tqdm(disable=True) as bar:
+            for _, value in (found for file in self.files for found in self._values(file, bar)):
+                for record in value[wrapped] if (wrapped := formats.wrapped_list(value)) else [value]:
+                    if (label := _label_of(record)) is None:
+                        continue
+                    if label not in ("0", "1", *FLAGS):
+                        return True
+                    count += 1
+                    if len(own := replies.setdefault(label, set())) < 2:
+                        with suppress(BadRecord):
+                            document = self._interpret_alone(_without_label(record)).document
+                            own.add(texts_of(document)[-1] if isinstance(document, Conversation) else "")
+        return count > 2 and replies.keys() == {"0", "1"} and all(len(own) == 1 for own in replies.values())
 
     def _accept(self, place: str, reading: Reading) -> Sequence[Document]:
         """Count the record, and return its documents."""
@@ -161,7 +226,10 @@ class Corpus:
             if self.settings.encoding not in (None, "utf-8-sig") and is_garbled(texts_of(document)):
                 self.reject(place, BadRecord(f"the text looks garbled. {formats.ONE_ENCODING}"))
                 return []
-            kind = KIND_OF[type(document)]
+            if flaw := flaw_of(document):
+                self.tally.count(flaw, place)
+                return []
+            kind = "text" if isinstance(document, str) else KIND_OF[type(document)]
             if self.kind not in (None, kind):
                 earlier = next(iter(self.tally.styles))
                 raise InputError(
@@ -181,11 +249,15 @@ class Corpus:
                 return parts
         return [document]
 
-    def _values(self, file: Path, bar: tqdm) -> formats.Values:
-        head, done_before, suffix = sources.read_head(file), bar.n, sources.data_suffix(file)
+    def _values(self, file: DataFile, bar: tqdm) -> formats.Values:
+        head, done_before, suffix = sources.read_head(file), bar.n, file.suffix
         with sources.open_bytes(file) as (stream, bytes_read):
             if head.startswith((b"PAR1", b"ARROW1")) or suffix in sources.COLUMNAR_SUFFIXES:
-                values = formats.read_columnar(stream, head, file)
+                values = formats.read_columnar(stream, head, str(file))
+            elif suffix in sources.WORKBOOK_SUFFIXES:
+                from minimind_ds.data.read.workbook import read_workbook
+
+                values = read_workbook(stream, self._wanted_header, file)
             else:
                 encoding = self.settings.encoding or json.detect_encoding(head)
                 opening = re.sub("\r\n?", "\n", head.decode(encoding, "replace"))
@@ -197,32 +269,49 @@ class Corpus:
                     self.on_progress()
                     bar.update(done_before + bytes_read() - bar.n)
                 yield value
-        bar.update(done_before + file.stat().st_size - bar.n)
+        bar.update(done_before + file.size - bar.n)
 
-    def _parse(self, file: Path, text: TextIO, head: str) -> formats.Values:
-        suffix, settings = sources.data_suffix(file), self.settings
+    @property
+    def _wanted_header(self) -> tables.Wanted:
+        named = [name.strip().lower() for name in self.settings.named_fields] or self._table_columns
+        return tables.Wanted(named or records.KNOWN_FIELDS, records.advice_for)
+
+    def _parse(self, file: DataFile, text: TextIO, head: str) -> formats.Values:
+        suffix, settings = file.suffix, self.settings
         if not head.strip() and len(head) < 1000:
             return
         if suffix in (".csv", ".tsv"):
-            named = [name.strip().lower() for name in settings.named_fields] or self._table_columns
-            yield from formats.read_table(text, head, named or records.KNOWN_FIELDS, file, records.advice_for)
+            yield from tables.read_delimited(text, head, self._wanted_header, str(file))
         elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head):
-            yield from formats.read_json(text, head, file)
+            yield from formats.read_json(text, head, str(file))
         elif settings.split_markers and plain_text.has_marker_lines(head):
             # The file says itself where its documents end, so lines do not.
             split = "paragraph" if settings.text_split == "paragraph" else "file"
             yield from formats.read_text(text, split, last_line=plain_text.END_OF_TEXT)
-        else:
-            is_new = not any("--text-split" in warning for warning in self.tally.warnings)
-            if settings.text_split == "line" and is_new and plain_text.looks_wrapped(head):
-                self.tally.warnings.append(
-                    f"the lines of {file} look wrapped, and each is taken as a document. "
-                    "--text-split paragraph or --text-split file keeps them together."
+        elif settings.text_split == "auto" and not self._as_prompts and plain_text.looks_wrapped(head):
+            if file.size > sources.HEAD_BYTES and not plain_text.has_paragraphs(head):
+                raise InputError(
+                    f"{file}: its lines look wrapped, but no empty line ends a paragraph. Say what one document is, "
+                    "with --text-split line or --text-split file."
                 )
-            yield from formats.read_text(text, settings.text_split)
+            for line, value in formats.read_text(text, "paragraph"):
+                yield line, Paragraph(value) if isinstance(value, str) else value
+        else:
+            yield from formats.read_text(text, "line" if settings.text_split == "auto" else settings.text_split)
 
 
-def _refuse_prompts(file: Path, prompts: int, records_seen: int) -> None:
+def _label_of(record: Any) -> str | None:
+    values = (
+        [value for name, value in record.items() if name.strip().lower() == "label"] if isinstance(record, dict) else []
+    )
+    return str(values[0]).strip().lower().removesuffix(".0") if values and values[0] not in (None, "") else None
+
+
+def _without_label(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if name.strip().lower() != "label"}
+
+
+def _refuse_prompts(file: DataFile, prompts: int, records_seen: int) -> None:
     """One conversation may lack its last reply by accident. When most do, the file is not for fine-tuning."""
     if prompts > records_seen / 2:
         raise InputError(

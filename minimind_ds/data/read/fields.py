@@ -104,8 +104,17 @@ def as_lines(value: Any, what: str) -> str:
 
 
 def as_words(value: Any, what: str) -> str:
-    """As `as_lines`, where numbers and flags are written as JSON writes them."""
-    return json.dumps(value) if isinstance(value, int | float) else as_lines(value, what)
+    """As `as_lines`, where numbers, flags, objects and other lists are written as JSON."""
+    has_parts = isinstance(value, list) and not all(line is None or isinstance(line, str) for line in value)
+    return json_text(value, what) if has_parts or isinstance(value, int | float | dict) else as_lines(value, what)
+
+
+def json_text(value: Any, what: str) -> str:
+    """`value`, written as JSON."""
+    try:
+        return as_text(json.dumps(value, ensure_ascii=False), what)
+    except TypeError as error:
+        raise BadRecord(f"{what}: {error}") from None
 
 
 def as_list(value: Any, what: str) -> list[Any]:
@@ -121,8 +130,5 @@ def as_list(value: Any, what: str) -> list[Any]:
 
 def as_json(value: Any, what: str) -> Any:
     """`value` itself, if a chat template can write it as JSON."""
-    try:
-        as_text(json.dumps(value, ensure_ascii=False), what)
-    except TypeError as error:
-        raise BadRecord(f"{what}: {error}") from None
+    json_text(value, what)
     return value

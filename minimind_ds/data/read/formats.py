@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import csv
 import itertools
 import json
 import re
-from collections.abc import Callable, Collection, Generator, Iterator
-from pathlib import Path
+from collections.abc import Generator
 from typing import IO, Any, NamedTuple, TextIO
 
 from minimind_ds.errors import InputError, missing_extra
 
 MAX_RECORD_CHARACTERS = 16_000_000
 MAX_NESTING = 64
-MAX_TITLE_LINES = 20
 READ_CHARACTERS = 1 << 18
 TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} characters; split it"
 TOO_DEEP = f"the record is nested over the limit of {MAX_NESTING} levels"
@@ -23,7 +20,6 @@ NOT_UNICODE = (
     "the text is not valid Unicode. For a file from Excel, pass --encoding gbk if it is Chinese, and --encoding cp1252 "
     f"if it is Western. {ONE_ENCODING}"
 )
-NO_SEPARATOR = "\x1f"
 
 Values = Generator[tuple[int, Any], None, None]
 WRAPPERS = ("data", "records", "rows", "items", "examples", "instances", "samples", "dataset", "train")
@@ -58,7 +54,8 @@ def wrapped_list(value: Any) -> str | None:
     return lists[0] if len(value) == len(lists) == 1 and isinstance(value[lists[0]][0], dict) else None
 
 
-def _lines(stream: TextIO) -> Values:
+def numbered_lines(stream: TextIO) -> Values:
+    """A line that is too long is a `BadRecord`."""
     for number in itertools.count(1):
         line = stream.readline(MAX_RECORD_CHARACTERS + 1)
         if not line:
@@ -75,7 +72,7 @@ def read_text(stream: TextIO, split: str, last_line: str | None = None) -> Value
     """Plain text, as one document for each line, paragraph or file. A `last_line` also ends the one that it is in."""
     held: list[str] = []
     first = size = 0
-    for number, line in itertools.chain(_lines(stream), [(0, None)]):
+    for number, line in itertools.chain(numbered_lines(stream), [(0, None)]):
         if isinstance(line, BadRecord):
             yield number, line
             continue
@@ -118,7 +115,7 @@ def _invalid_json(error: ValueError) -> BadRecord:
     return BadRecord(f"not valid JSON ({getattr(error, 'msg', error)}); the record may be cut off")
 
 
-def read_json(stream: TextIO, head: str, path: Path) -> Values:
+def read_json(stream: TextIO, head: str, path: str) -> Values:
     """JSON Lines, one array, or pretty-printed objects one after another."""
     # A wrapper that ends within the head is read as one value, and unwrapped only if it proves to be no record.
     if (opening := _WRAPPER_OPENING.match(head)) and not _first_value_ends_in(head):
@@ -133,7 +130,7 @@ def read_json(stream: TextIO, head: str, path: Path) -> Values:
         return _JsonStream(stream, is_array, path).values()
     return (
         (number, line if isinstance(line, BadRecord) else parse_json(line.strip().removesuffix(",")))
-        for number, line in _lines(stream)
+        for number, line in numbered_lines(stream)
         if isinstance(line, BadRecord) or line.strip()
     )
 
@@ -149,7 +146,7 @@ def _first_value_ends_in(head: str) -> bool:
 class _JsonStream:
     """Values that span lines, read through a bounded buffer."""
 
-    def __init__(self, stream: TextIO, is_array: bool, path: Path) -> None:
+    def __init__(self, stream: TextIO, is_array: bool, path: str) -> None:
         self.stream, self.is_array, self.path = stream, is_array, path
         self.buffer, self.offset, self.line = "", 0, 1
 
@@ -232,64 +229,7 @@ class _JsonStream:
         return True
 
 
-def read_table(
-    stream: TextIO, head: str, columns: Collection[str], path: Path, advice_for: Callable[[list[str]], str]
-) -> Values:
-    """CSV or TSV. The header is the first line that names one of `columns`, under any usual separator."""
-    csv.field_size_limit(MAX_RECORD_CHARACTERS)
-    title_lines, separator, header = _find_header(head, columns, path, advice_for)
-
-    def lines() -> Iterator[str]:
-        for number, line in itertools.islice(_lines(stream), title_lines + 1, None):
-            if isinstance(line, BadRecord):
-                raise InputError(f"{path}, line {number}: {line}")
-            yield line
-
-    rows = csv.reader(lines(), delimiter=separator, strict=True, skipinitialspace=_spaced(header))
-    names = [name.strip().strip('"') for name in header]
-    while True:
-        line = title_lines + rows.line_num + 2
-        try:
-            row = next(rows)
-        except StopIteration:
-            return
-        except csv.Error as error:
-            yield line, BadRecord(f"not valid CSV ({error}); check the quotes")
-            continue
-        if not any(cell.strip() for cell in row) or row == header:
-            continue
-        if any(row[len(names) :]) or len(row) < len([name for name in names if name]):
-            yield (
-                line,
-                BadRecord(f"{len(row)} fields under a header of {len(names)}; quote texts that hold {separator!r}"),
-            )
-        else:
-            yield line, dict(zip(names, row, strict=False))
-
-
-def _spaced(header: list[str]) -> bool:
-    return len(header) > 1 and all(name.startswith(" ") for name in header[1:])
-
-
-def _find_header(
-    head: str, columns: Collection[str], path: Path, advice_for: Callable[[list[str]], str]
-) -> tuple[int, str, list[str]]:
-    lines = head.split("\n")[:MAX_TITLE_LINES]
-    for number, line in enumerate(lines):
-        for separator in (NO_SEPARATOR, "\t", ",", ";", "|"):
-            cells = next(csv.reader([line.replace("\0", "")], delimiter=separator), [])
-            if any(cell.strip().strip('"').lower() in columns for cell in cells):
-                return number, separator, cells
-    if "\ufffd" in lines[0]:  # the head is decoded with replacement
-        raise InputError(f"{path}, line 1: {NOT_UNICODE}")
-    seen = [name.strip(' "') for name in re.split(r"[\t,;|]", lines[0][:200])]
-    raise InputError(
-        f"{path}: no column is called {' or '.join(columns)}; the first line is {lines[0][:80]!r}. "
-        f"{advice_for(seen[-2:])}."
-    )
-
-
-def read_columnar(stream: IO[bytes], head: bytes, path: Path) -> Values:
+def read_columnar(stream: IO[bytes], head: bytes, path: str) -> Values:
     """Parquet or Arrow, one record a row."""
     try:
         import pyarrow
@@ -297,7 +237,7 @@ def read_columnar(stream: IO[bytes], head: bytes, path: Path) -> Values:
         import pyarrow.parquet
     except ImportError:
         raise missing_extra("pyarrow", f"reading {path}") from None
-    is_parquet = head.startswith(b"PAR1") or ".parquet" in path.name.lower()
+    is_parquet = head.startswith(b"PAR1") or ".parquet" in path.lower()
     try:
         if is_parquet:
             batches = pyarrow.parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False).iter_batches(256)

@@ -9,6 +9,7 @@ from typing import Any
 from minimind_ds.data.read.documents import Conversation, Message
 from minimind_ds.data.read.fields import Fields, as_json, as_list, as_text, as_words
 from minimind_ds.data.read.formats import BadRecord, parse_json
+from minimind_ds.data.read.options import has_options, option_lines
 
 ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -30,6 +31,11 @@ USER_SIDES = ("human", "user", "input", "question", "query", "prompt")
 ASSISTANT_SIDES = ("assistant", "gpt", "bot", "output", "answer", "response")
 
 
+# Hermes' records have these tags in their text, and a chat template would add its own.
+TAGGED_RESULT = re.compile(r"\s*<tool_response>\s*(.*?)\s*</tool_response>\s*", re.DOTALL)
+TAGGED_TOOLS = re.compile(r"\s*<tools>\s*[\[{].*?</tools>", re.DOTALL)
+
+
 class ConversationBuilder:
     """Collects messages in order. `left_out` counts the turns that are not trained on, by the reason."""
 
@@ -38,6 +44,9 @@ class ConversationBuilder:
         self.messages: list[Message] = []
         self._untrained: set[int] = set()
         self._tools: list[Any] = []
+        self.changes: set[str] = set()  # keys of tally.RECORD_COUNTERS
+        self._call_ids: list[Any] = []  # of the last reply's calls
+        self._answered: list[int] = []  # for each result since, the place of its call among those
 
     def add(self, message: Message, untrained_because: str | None = None) -> None:
         """The reason matters only for a reply."""
@@ -70,13 +79,48 @@ class ConversationBuilder:
             # MiniMind keeps the tools on the system message, the other styles beside the conversation.
             self._tools += as_list(turn.take(*TOOL_FIELDS), "tools")
             if turn.has(*ROLE_FIELDS):
-                self.add(_message(turn), untrained_because if trained else "marked")
+                self._add_turn(turn, untrained_because if trained else "marked")
             elif turn.first(USER_SIDES) and turn.first(ASSISTANT_SIDES):
                 if system := turn.take_text(*SYSTEM_FIELDS):
                     self.add({"role": "system", "content": system})
                 self.add_exchange(turn.take_text(*USER_SIDES), turn.take_text(*ASSISTANT_SIDES), trained=trained)
             else:
                 raise BadRecord(f"a message has no 'role' or 'from'; it has {', '.join(map(repr, turn.names[:10]))}")
+
+    def add_calls(self, record: Fields, calls: list[Any]) -> None:
+        """A reply that is nothing but these tool calls."""
+        parsed = [_tool_call(record.inner(call, "a tool call", "tool_calls")) for call in calls]
+        self.add({"role": "assistant", "content": "", "tool_calls": parsed})
+
+    def _add_turn(self, turn: Fields, untrained_because: str | None) -> None:
+        message, last = _message(turn), len(self.messages) - 1
+        if message["role"] == "tool":
+            self._add_results(message["content"], turn.take("tool_call_id"))
+        elif _speaker(turn) in CALLING_ROLES and self.messages and self.messages[last]["role"] == "assistant":
+            # ms-swift has a turn for each call. Trained so, a model would end its reply before it calls.
+            earlier = self.messages.pop()
+            was_marked = last in self._untrained and any(earlier.get(key) for key in ("content", "tool_calls"))
+            self._untrained.discard(last)
+            calls = earlier.get("tool_calls", []) + message.get("tool_calls", [])
+            self.add(earlier | {"tool_calls": calls}, "marked" if was_marked else untrained_because)
+            self.changes.add("tool_turns")
+        else:
+            self.add(message, untrained_because)
+            calls = as_list(turn.peek("tool_calls"), "tool calls")
+            self._call_ids, self._answered = [call.get("id") for call in calls], []
+
+    def _add_results(self, content: str, call_id: Any) -> None:
+        """Templates write no ids, so results must stand in the order of their calls."""
+        results = [content]
+        if content and not TAGGED_RESULT.sub("", content):
+            results = TAGGED_RESULT.findall(content)
+            self.changes.add("tool_turns")
+        rank = self._call_ids.index(call_id) if call_id and call_id in self._call_ids else len(self._call_ids)
+        for result in results:
+            if later := sum(other > rank for other in self._answered):
+                self.changes.add("tool_turns")
+            self.messages.insert(len(self.messages) - later, {"role": "tool", "content": result})
+            self._answered.append(rank)
 
     def add_request(self, request: Fields) -> None:
         """The messages and tools of a request to OpenAI's API."""
@@ -90,6 +134,9 @@ class ConversationBuilder:
             messages = [{"role": "system", "content": system}, *messages]
             untrained = {place + 1 for place in untrained}
         tools = as_json(as_list(record.take(*TOOL_FIELDS), "tools") or self._tools, "tools")
+        if tools and messages and messages[0]["role"] == "system" and TAGGED_TOOLS.search(messages[0]["content"]):
+            messages = [messages[0] | {"content": TAGGED_TOOLS.sub("", messages[0]["content"])}, *messages[1:]]
+            self.changes.add("tool_turns")
         return Conversation(messages, tools or None, frozenset(untrained))
 
     def finish(self, record: Fields) -> Conversation | None:
@@ -113,12 +160,19 @@ def holds_turns(value: Any) -> bool:
     return bool(value) and any(isinstance(turn, dict) for turn in (value if isinstance(value, list) else [value]))
 
 
+def _speaker(turn: Fields) -> str:
+    return str(turn.take(*ROLE_FIELDS)).strip().lower()
+
+
 def _is_reply(turn: Fields) -> bool:
-    return ROLES.get(str(turn.peek(str(turn.first(ROLE_FIELDS)))).strip().lower()) == "assistant"
+    return ROLES.get(_speaker(turn)) == "assistant"
 
 
 def _message(turn: Fields) -> Message:
-    speaker = str(turn.take(*ROLE_FIELDS)).strip().lower()
+    speaker = _speaker(turn)
+    for span in as_list(turn.take("train_detail"), "'train_detail'"):
+        if Fields(span, "a part of 'train_detail'").take_verdict("train") is False:
+            raise BadRecord("'train_detail' leaves out a part of a reply, and only whole replies can be left out")
     if speaker not in ROLES:
         raise BadRecord(f"unknown role {speaker[:40]!r}; use system, user, assistant or tool")
     if not turn.first((*CONTENT_FIELDS, *CALL_FIELDS)):
@@ -159,6 +213,7 @@ def _content(turn: Fields) -> tuple[str, str]:
 
 def _tool_call(call: Fields) -> Message:
     call.take("type")
+    call.take("id")
     function = call.inner(call.take("function"), "a tool call", "function") if call.has("function") else call
     name = function.take_text("name")
     if not name:
@@ -182,10 +237,15 @@ def add_history(builder: ConversationBuilder, record: Fields) -> None:
         builder.add_exchange(as_text(pair[0], "a question in 'history'"), as_text(pair[1], "an answer in 'history'"))
 
 
-def question_of(record: Fields) -> str:
-    """The question, with Alpaca's input or Dolly's context below it."""
+def question_of(builder: ConversationBuilder, record: Fields) -> str:
+    """The question, with Alpaca's input or Dolly's context below it, and then any options."""
     parts = dict.fromkeys((str(record.first(QUESTION_FIELDS)), "input", "context"))
-    return "\n".join(filter(None, (as_words(record.take(name), f"'{name}'") for name in parts)))
+    question = "\n".join(filter(None, (as_words(record.take(name), f"'{name}'") for name in parts)))
+    options = option_lines(record) if has_options(record) else []
+    if all(option in question for option in options):
+        return question
+    builder.changes.add("options")
+    return "\n".join([question, *options])
 
 
 def add_context(builder: ConversationBuilder, record: Fields) -> None:
@@ -196,7 +256,7 @@ def add_context(builder: ConversationBuilder, record: Fields) -> None:
         builder.add_turns(record, str(record.first(CHAT_FIELDS)))
     elif record.has(*QUESTION_FIELDS):
         add_history(builder, record)
-        builder.add({"role": "user", "content": question_of(record)})
+        builder.add({"role": "user", "content": question_of(builder, record)})
 
 
 ASKING = ("prompt", "instruction", "question", "query", "input")

@@ -41,4 +41,10 @@ def looks_wrapped(text: str) -> bool:
         len(line) >= 0.8 * margin and bool(following) and not SENTENCE_END.search(line)
         for line, following in pairwise(lines)
     )
-    return margin <= MAX_WRAP_WIDTH and wrapped >= len(widths) / 4
+    # Where no empty line ends a paragraph, the lines may just be of like length. So that takes more of them.
+    return margin <= MAX_WRAP_WIDTH and wrapped >= len(widths) * (0.25 if has_paragraphs(text) else 0.65)
+
+
+def has_paragraphs(text: str) -> bool:
+    """Whether an empty line stands between any others."""
+    return bool(re.search(r"\n[ \t]*\n", text.strip()))

@@ -73,22 +73,19 @@ def read_pair(record: Fields, chosen_name: str, rejected_name: str) -> Pair | No
     return Pair(first, second) if all(set(side.replies) - side.untrained for side in (first, second)) else None
 
 
-def doubts_about(pair: Pair, record: Fields) -> list[str]:
-    """What looks wrong with a pair that is kept, as keys of the tally's counters."""
-    doubts = []
-    chosen, rejected = (
-        side.messages[: min(set(side.replies) - side.untrained)] for side in (pair.chosen, pair.rejected)
-    )
-    if chosen != rejected:
-        doubts.append("other_prompts")
+def fault_of(pair: Pair, record: Fields) -> str | None:
+    """Why the pair would teach the wrong preference, as a key of the tally's counters."""
     for names in SCORE_FIELDS:
         with suppress(TypeError, ValueError):
             chosen_score, rejected_score = (float(record.peek(name)) for name in names)
             for name in names:
                 record.take(name)
             if chosen_score < rejected_score:
-                doubts.append("scored_backwards")
-    return doubts
+                return "scored_backwards"
+    chosen, rejected = (
+        side.messages[: min(set(side.replies) - side.untrained)] for side in (pair.chosen, pair.rejected)
+    )
+    return "other_prompts" if chosen != rejected else None
 
 
 def _after(shared: int, side: Conversation) -> Conversation:

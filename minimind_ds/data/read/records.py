@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from minimind_ds.config import field_template
 from minimind_ds.config.settings import ReadSettings
 from minimind_ds.data.read.documents import Conversation, Document, PromptRecord
-from minimind_ds.data.read.fields import Fields, as_lines, as_text, as_words
+from minimind_ds.data.read.fields import Fields, as_lines, as_list, as_text, as_words, json_text
 from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.data.read.messages import (
     CHAT_FIELDS,
@@ -24,16 +24,18 @@ from minimind_ds.data.read.messages import (
     holds_turns,
     question_of,
 )
-from minimind_ds.data.read.preferences import doubts_about, read_pair, side_fields
+from minimind_ds.data.read.options import answer_letter
+from minimind_ds.data.read.preferences import fault_of, read_pair, side_fields
 
 TEXT_FIELDS = ("text", "content")
-ANSWER_FIELDS = ("output", "response", "completion", "solution", "answer", "target", "targets", "assistant")
+OUTPUT_FIELDS = ("output", "response", "completion")  # what these hold is the reply, even if it is a list
+ANSWER_FIELDS = (*OUTPUT_FIELDS, "solution", "answer", "answerkey", "target", "targets", "assistant")
 REWARD_FIELDS = ("gt", "ground_truth", "reward_model")  # what a reward function checks a reply against
-FOR_REWARDS = (*REWARD_FIELDS, *ANSWER_FIELDS, *REASONING_FIELDS)
+FOR_REWARDS = ("answers", *REWARD_FIELDS, *ANSWER_FIELDS, *REASONING_FIELDS)
 PLACEHOLDER_REPLIES = ("", "空")  # what ends MiniMind's prompts for RL
 GENERATED_FIELDS = ("prompt_index", "source", "reward", "chosen_reward", "rejected_reward")  # `generate` writes them
 RECORD_MARKS = ("label", "kto_tag")  # false or 0 marks the reply as a bad one
-KNOWN_FIELDS = (*TEXT_FIELDS, *CHAT_FIELDS, *QUESTION_FIELDS, "chosen")
+KNOWN_FIELDS = (*TEXT_FIELDS, *QUESTION_FIELDS, *CHAT_FIELDS, "chosen")
 
 
 class WrongFields(BadRecord):
@@ -50,7 +52,7 @@ class Reading:
     turns_left_out: Counter[str] = field(default_factory=Counter)
     unread: list[tuple[str, Any]] = field(default_factory=list)
     is_prompt: bool = False  # whether it looks like a prompt for reinforcement learning
-    doubts: list[str] = field(default_factory=list)  # about a record that is kept; keys of tally.RECORD_COUNTERS
+    changes: set[str] = field(default_factory=set)  # to a record that is kept; keys of tally.RECORD_COUNTERS
 
 
 def _chat_reading(style: str, builder: ConversationBuilder, record: Fields) -> Reading:
@@ -60,7 +62,7 @@ def _chat_reading(style: str, builder: ConversationBuilder, record: Fields) -> R
     conversation = builder.finish(record)
     if conversation is None:
         return Reading(style, None, dropped_as="all_marked" if builder.left_out["marked"] else "empty")
-    return Reading(style, conversation, turns_left_out=builder.left_out)
+    return Reading(style, conversation, turns_left_out=builder.left_out, changes=builder.changes)
 
 
 def _text(record: Fields, name: str) -> Reading:
@@ -88,14 +90,42 @@ def _exchange(record: Fields) -> Reading:
         raise WrongFields(f"a record with 'instruction' needs 'output'. {template_advice(record)}")
     builder = ConversationBuilder()
     add_history(builder, record)
-    question = question_of(record)
-    if isinstance(record.peek(answer_name), list | dict):
-        raise WrongFields(f"'{answer_name}' holds several answers, or parts of one. {template_advice(record)}")
-    answer = as_words(record.take(answer_name), f"'{answer_name}'")
+    question, value = question_of(builder, record), record.take(answer_name)
+    is_object = isinstance(value, dict) and value.keys().isdisjoint(("aliases", "text", "role", "from"))
+    if is_object or (isinstance(value, list) and answer_name in OUTPUT_FIELDS and not any(map(_is_turn, value))):
+        answer = json_text(value, f"'{answer_name}'")
+    elif isinstance(value, list | dict):
+        raise WrongFields(
+            f"'{answer_name}' holds several answers, or parts of one. {_advice_to_pick(record, answer_name)}"
+        )
+    else:
+        answer = (answer_name == "answer" and answer_letter(record)) or as_words(value, f"'{answer_name}'")
     builder.add_exchange(question, answer, record.take_text(*REASONING_FIELDS))
     is_alpaca = "instruction" in record.names
     style = "Alpaca instructions" if is_alpaca else f"exchanges in '{question_name}' and '{answer_name}'"
     return _chat_reading(style, builder, record)
+
+
+def _is_turn(value: Any) -> bool:
+    return isinstance(value, dict) and "role" in value
+
+
+def _advice_to_pick(record: Fields, answer_name: str) -> str:
+    value, path = record.peek(answer_name), answer_name
+    while value and isinstance(value, list | dict):
+        parts = dict(enumerate(value)) if isinstance(value, list) else value
+        step = next(key for key in ("value", "text", "content", *parts) if key in parts)
+        value, path = parts[step], f"{path}.{step}"
+    question = shlex.quote(f"{{{record.first(QUESTION_FIELDS)}}}")
+    return f"Say which to learn, as with --prompt-template {question} --reply-template {shlex.quote(f'{{{path}}}')}"
+
+
+def _calls(record: Fields) -> Reading:
+    """xLAM's form: a question, the tools, and the calls that answer it."""
+    builder = ConversationBuilder()
+    add_context(builder, record)
+    builder.add_calls(record, as_list(record.take("answers"), "'answers'"))
+    return _chat_reading("tool calls in 'answers'", builder, record)
 
 
 def _prompt_and_completion(record: Fields) -> Reading:
@@ -119,7 +149,8 @@ def _preference_pair(record: Fields) -> Reading:
     style, pair = f"pairs in '{sides[0]}' and '{sides[1]}'", read_pair(record, *sides)
     if pair and pair.chosen.messages == pair.rejected.messages:
         return Reading(style, None, dropped_as="same_sides")
-    return Reading(style, pair, dropped_as="one_sided", doubts=doubts_about(pair, record) if pair else [])
+    fault = fault_of(pair, record) if pair else "one_sided"
+    return Reading(style, None, dropped_as=fault) if fault else Reading(style, pair)
 
 
 def _lone_message(record: Fields) -> Reading:
@@ -148,6 +179,7 @@ STYLES = (
     Style(lambda r: _has_turns_as_prompt(r) and r.has("completion"), _prompt_and_completion),
     Style(_has_turns_as_prompt, _prompt_alone),
     Style(lambda r: r.first(QUESTION_FIELDS) and r.first(ANSWER_FIELDS), _exchange),
+    Style(lambda r: r.has(*QUESTION_FIELDS) and r.has("tools") and "answers" in r.names, _calls),
     Style(lambda r: r.first([*CHAT_FIELDS, *TEXT_FIELDS, "instruction"]), lambda r: Reading("empty", None)),
     Style(lambda r: r.has("prompt") and (len(r.names) == 1 or r.has(*REWARD_FIELDS)), _prompt_alone),
 )
@@ -239,10 +271,13 @@ def interpret_as_prompt(value: Any, settings: ReadSettings) -> Reading:
         columns["gt"] = field_template.fill(settings.reply_template, lambda path: _value_at(record, path))
     elif has_reply and whole.messages[-1]["content"].strip() not in PLACEHOLDER_REPLIES:
         columns.setdefault("completion", whole.messages[-1]["content"])
+    elif "options" in builder.changes and (letter := answer_letter(record)):
+        columns.setdefault("gt", letter)
     as_given = messages[-1]["content"] if is_plain else messages
     # Rewards get every field, but the model sees none of these.
     unread = [(name, item) for name, item in record.unread() if isinstance(item, str) and name not in FOR_REWARDS]
-    return Reading("prompts", PromptRecord(Conversation(messages, whole.tools), as_given, columns), unread=unread)
+    prompt = PromptRecord(Conversation(messages, whole.tools), as_given, columns)
+    return Reading("prompts", prompt, unread=unread, changes=builder.changes)
 
 
 def _listing(record: Fields) -> str:

@@ -1,14 +1,16 @@
-"""The account of a corpus: every record, turn, field and file that is not trained on, and what looks wrong."""
+"""The account of a corpus: every record, turn, field and file that is not trained on, and what must stop a command."""
 
 from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from minimind_ds.data.read.documents import Conversation, Document, texts_of
+from minimind_ds.data.read.documents import Conversation, PromptRecord, texts_of
 from minimind_ds.data.read.records import Reading, advice_for
+from minimind_ds.data.read.unread import JUDGING_FIELD, UnreadFields
+from minimind_ds.errors import MAX_NAMED, name_some
 
 
 class Meaning(NamedTuple):
@@ -17,6 +19,11 @@ class Meaning(NamedTuple):
     words: str
     warns: bool = True
     dropped: bool = True
+    cure: str = ""  # if many such records are a reason to stop
+
+
+def _kept(words: str) -> Meaning:
+    return Meaning(words, warns=False, dropped=False)
 
 
 RECORD_COUNTERS = {
@@ -26,19 +33,27 @@ RECORD_COUNTERS = {
     "all_marked": Meaning("have only replies that are marked as not to be trained on, and were dropped"),
     "one_sided": Meaning("are pairs in which a side has no reply of its own, and were dropped"),
     "same_sides": Meaning("are pairs whose two sides are the same, and were dropped"),
+    "other_prompts": Meaning("are pairs whose sides answer different prompts, and were dropped"),
+    "scored_backwards": Meaning("are pairs whose rejected side has the higher score, and were dropped"),
     "prompt": Meaning("are prompts with no reply, and were dropped"),
     "template": Meaning("have no reply that the chat template writes whole, and were dropped"),
+    "cut_off": Meaning("are replies that `generate` cut off, and were dropped", warns=False),
+    "garbled": Meaning("look garbled by a wrong encoding, and were dropped", cure="Get the text again from its source"),
+    "formatted": Meaning(
+        "hold a chat template's markers already, and were dropped", cure="Give their turns as messages"
+    ),
+    "placeholder": Meaning(
+        "have a placeholder such as {{name}} in their reply, and were dropped", cure="Fill the placeholders in"
+    ),
     "marked": Meaning(
         "held document markers, taken as boundaries (--no-split-markers keeps them as text)", dropped=False
     ),
-    "garbled": Meaning("look garbled by a wrong encoding, and were kept", dropped=False),
-    "cut_off": Meaning("are replies that `generate` cut off, and were dropped", warns=False),
-    "other_prompts": Meaning("are pairs whose sides answer different prompts, and were kept", dropped=False),
-    "scored_backwards": Meaning("are pairs whose rejected side has the higher score, and were kept", dropped=False),
-    "formatted": Meaning(
-        "hold a chat template's markers, so the template would be applied twice; give their turns as messages",
-        dropped=False,
-    ),
+    "title": _kept("stand above a table's header, and were taken for its title"),
+    "wrapped": _kept("are paragraphs of wrapped lines (--text-split line takes each line alone)"),
+    "options": _kept("have options, which follow their question"),
+    "class": _kept("have a `label` that is a class, and no verdict on the reply"),
+    "tool_turns": _kept("have tool calls or results that were put into the chat template's form"),
+    "unscored": _kept("have an empty `gt`, so --reward answer does not score them"),
 }
 TURN_COUNTERS = {
     "marked": Meaning("are marked as not to be trained on, and are only context", warns=False),
@@ -46,58 +61,31 @@ TURN_COUNTERS = {
     "after the last reply": Meaning("come after the last reply, so nothing is learnt from them", warns=False),
     "empty exchange": Meaning("are exchanges with nothing on either side, dropped", warns=False),
     "empty reply": Meaning("are empty replies, and are not trained on"),
+    "earlier reasoning": Meaning("have reasoning that the chat template writes only for the last question"),
     "lost tool call": Meaning("are tool calls that the chat template does not write, and are not trained on"),
     "lost reasoning": Meaning("have reasoning that the chat template does not write"),
     "lost content": Meaning("have content that the chat template does not write"),
     "lost tools": Meaning("offer tools that the chat template does not write"),
 }
-# Lost bytes, and UTF-8 that was once read as GBK or as Latin-1.
-GARBLED = re.compile(
-    "\ufffd{2}|锟斤拷|烫烫烫|鐨[勬勫勭勪]|锛[屾屼屽岃]|銆[傘傛傚]|浣犲|鎴戜|â€[™œ“”]|(?:[ä-é][\x80-\xbf€-™Œ-ž]{2}){2}|Ã[©¨¤¶¼]|\0"
-)
-FORMATTED = re.compile(
-    r"\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(\[INST\]|<start_of_turn>|<\|(im_start|start_header_id|system|user)\|>)"
-)
-JUDGING_FIELD = re.compile(
-    r"(.*[._])?(labels?|scores?|ratings?|rewards?|rank|weight|loss|masked|mask|quality|correct|correctness|helpful"
-    r"|helpfulness|good|bad|accepted|verified|preferred|preference|chosen|rejected|winner)(_.*)?"
-)
-MEDIA_FIELD = re.compile(r"(.*\.)?(image|video|audio)s?(_url|_path)?")
-UNFILLED = re.compile(r"\{\{\s*\w+\s*\}\}")
-MUCH_TEXT_SHARE = 0.2  # of what is trained on
-UNFILLED_SHARE = 0.1  # of the records
-MAX_FIELDS, MAX_REMEMBERED_REPLIES, MAX_NAMED = 200, 10_000, 10
-
-
-def is_garbled(texts: Sequence[str]) -> bool:
-    """Whether any was once decoded with the wrong encoding."""
-    return any("\0" in text if text.isascii() else GARBLED.search(text) for text in texts)
-
-
-def _characters(value: Any) -> int:
-    """How much text a value holds. Ids, URLs and dates, which are ASCII without a space, count as none."""
-    if isinstance(value, str):
-        return len(value) if " " in value or not value.isascii() else 0
-    if isinstance(value, dict | list):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return 0
+MANY_SHARE, FEW_RECORDS = 0.1, 2  # flawed records are many if they are over both
+MIN_SAME_REPLIES = 20
+FILLER = re.compile(r"\W+|n/?a|none|null|nan|x+|无|空|略", re.IGNORECASE)  # among other replies, these may be labels
 
 
 class Tally:
     """Counts, each with the first place where it happened."""
 
-    def __init__(self) -> None:
+    def __init__(self, rewards_read_fields: bool = False) -> None:
         self.styles: Counter[str] = Counter()
         self.counts: Counter[str] = Counter()  # by the keys of RECORD_COUNTERS
         self.turns: Counter[str] = Counter()  # by the keys of TURN_COUNTERS
+        self.fields = UnreadFields()
         self.files: dict[str, list[str]] = {}  # those passed over, by the reason
         self.warnings: list[str] = []  # whatever else a reader has noticed
+        self.taken: list[str] = []  # which split or revision is read
+        self._rewards_read_fields = rewards_read_fields
         self._first: dict[Meaning, str] = {}
-        self._field_records: Counter[str] = Counter()
-        self._field_characters: Counter[str] = Counter()
-        self._trained_characters = 0
-        self._last_replies: Counter[str] = Counter()
-        self._unfilled: Counter[str] = Counter()
+        self._replies: Counter[str] = Counter()  # only until two differ
 
     def count(self, name: str, place: str) -> None:
         """A record."""
@@ -110,44 +98,50 @@ class Tally:
             self.turns[name] += count
             self._first.setdefault(TURN_COUNTERS[name], place)
 
-    def count_fields(self, unread: list[tuple[str, Any]]) -> None:
-        """One record's unread fields."""
-        names = set()
-        for name, value in unread:
-            if name not in self._field_records and len(self._field_records) >= MAX_FIELDS:
-                name = "(others)"
-            self._field_characters[name] += _characters(value)
-            self._field_records[name] += name not in names
-            names.add(name)
-
     def add(self, reading: Reading, place: str) -> None:
         """All that there is to count of a record."""
-        self.count_fields(reading.unread)
-        if reading.document is None:
+        document = reading.document
+        if document is None:
+            self.fields.add(reading.unread)
             self.count(reading.dropped_as, place)
             return
         self.styles[reading.style] += 1
         if reading.turns_left_out:
             self.count_turns(reading.turns_left_out, place)
-        for doubt in reading.doubts:
-            self.count(doubt, place)
-        self._inspect(reading.document, place)
+        for change in reading.changes:
+            self.count(change, place)
+        texts, question = texts_of(document), None
+        if isinstance(document, Conversation | PromptRecord):
+            question = "\n".join(texts[:-1] if isinstance(document, Conversation) else texts)
+        if isinstance(document, Conversation) and len(self._replies) < 2:
+            self._replies[texts[document.replies[-1]]] += 1
+        self.fields.add(reading.unread, texts, question)
 
-    def _inspect(self, document: Document, place: str) -> None:
-        texts = texts_of(document)
-        self._trained_characters += sum(map(len, texts))
-        if is_garbled(texts):
-            self.count("garbled", place)
-        if not isinstance(document, str) and any(map(FORMATTED.match, texts)):
-            self.count("formatted", place)
-        if isinstance(document, Conversation):
-            reply = texts[document.replies[-1]]
-            if 0 < len(reply) < 200 and (
-                reply in self._last_replies or len(self._last_replies) < MAX_REMEMBERED_REPLIES
-            ):
-                self._last_replies[reply] += 1
-            if (found := UNFILLED.search(reply)) and (found[0] in self._unfilled or len(self._unfilled) < MAX_FIELDS):
-                self._unfilled[found[0]] += 1
+    def faults(self, has_template: bool, is_early: bool) -> Iterator[str]:
+        """Why the records so far are not fit to be used. With a template, the user has said which fields matter."""
+        for name, meaning in RECORD_COUNTERS.items():
+            count, records = self.counts[name], self.styles.total() + self.counts[name]
+            if meaning.cure and count > max(FEW_RECORDS, MANY_SHARE * records):
+                what = meaning.words.removesuffix(", and were dropped")
+                yield f"{count:,} of {records:,} records {what}; first: {self._first[meaning]}. {meaning.cure}"
+        # A table may be sorted by its labels, so its first rows do not tell.
+        if not is_early and FILLER.fullmatch(reply := self._only_reply()):
+            yield f"all {self._replies.total():,} replies are the placeholder {reply!r}. These are prompts for --reward"
+        for name in [] if has_template or self._rewards_read_fields else self.fields.records:
+            if reason := self.fields.why_needed(name):
+                yield f"the field {name!r} is not read, and {reason}. {self._advice_on(name)}"
+
+    def _only_reply(self) -> str:
+        """Empty unless many conversations all end in the same one."""
+        return (
+            next(iter(self._replies)) if len(self._replies) == 1 and self._replies.total() >= MIN_SAME_REPLIES else ""
+        )
+
+    def _advice_on(self, field: str) -> str:
+        if text_fields := [style.split("'")[1] for style in self.styles if style.startswith("text in '")]:
+            return advice_for([text_fields[0], field])
+        flags = "--prompt-template" if "prompts" in self.styles else "--prompt-template and --reply-template"
+        return f"Say which fields to read with {flags}, naming it as {{{field}}} if it belongs there"
 
     def not_trained(self) -> dict[str, Any]:
         """The whole account, for --json and the store."""
@@ -155,39 +149,41 @@ class Tally:
             "records": {name: count for name, count in self.counts.items() if RECORD_COUNTERS[name].dropped},
             "turns": dict(self.turns),
             "fields": {
-                name: {"records": records, "characters": self._field_characters[name]}
-                for name, records in self._field_records.items()
+                name: {"records": records, "characters": self.fields.characters[name]}
+                for name, records in self.fields.records.items()
             },
             "files": {why: {"count": len(names), "first": names[:MAX_NAMED]} for why, names in self.files.items()},
         }
 
     def notes(self) -> list[str]:
         """The warnings."""
-        lines = [*self._counted(warns=True), *self.warnings]
-        lines += filter(None, map(self._field_warning, self._field_records))
-        records = sum(self.styles.values())
-        for _, count in self._last_replies.most_common(1):
-            if count > max(1, records / 2):
-                lines.append(
-                    f"{count:,} of {records:,} conversations end in the same reply. If that is a "
-                    "placeholder, as in prompts for reinforcement learning, do not fine-tune on them."
-                )
-        for mark, count in self._unfilled.most_common(1):
-            if count >= UNFILLED_SHARE * records:
-                lines.append(f"{count:,} replies hold {mark}, which would be learnt as it stands. Fill it in first.")
-        return lines
+        lines = [*self.counted(warns=True), *self.warnings]
+        if self._only_reply():
+            lines.append(
+                f"all {self._replies.total():,} conversations end in the same reply, so a model learns only that"
+            )
+        return lines + [
+            f"the field {name!r}, in {count:,} records, is not read, though it may say which replies are good. "
+            "If it does, filter the file first."
+            for name, count in self.fields.records.items()
+            if self._may_judge(name)
+        ]
 
     def remarks(self) -> list[str]:
         """The rest of the account: what is left out, and probably meant to be."""
-        lines = self._counted(warns=False)
-        if quiet := [name for name in self._field_records if not self._field_warning(name)]:
-            listing = ", ".join(f"{name!r} ({self._field_records[name]:,})" for name in quiet)
+        lines = self.counted(warns=False)
+        if quiet := [name for name in self.fields.records if not self._may_judge(name)]:
+            listing = ", ".join(f"{name!r} ({self.fields.records[name]:,})" for name in quiet)
             use = "only reward functions see" if "prompts" in self.styles else "are not trained on"
             lines.append(f"fields that {use}, with their numbers of records: {listing}")
-        lines += [f"{len(names):,} files {why}: {name_some(names)}" for why, names in self.files.items()]
-        return lines
+        return (
+            lines
+            + self.taken
+            + [f"{len(names):,} files {why}: {name_some(names)}" for why, names in self.files.items()]
+        )
 
-    def _counted(self, warns: bool) -> list[str]:
+    def counted(self, warns: bool) -> list[str]:
+        """The counts in words: those that are warnings, or the others."""
         lines = []
         for unit, meanings, counts in (("records", RECORD_COUNTERS, self.counts), ("turns", TURN_COUNTERS, self.turns)):
             for name, meaning in meanings.items():
@@ -195,23 +191,6 @@ class Tally:
                     lines.append(f"{counts[name]:,} {unit} {meaning.words}; first: {self._first[meaning]}")
         return lines
 
-    def _field_warning(self, name: str) -> str | None:
-        opening = f"the field {name!r}, in {self._field_records[name]:,} records, is not read"
-        text_fields = [style.split("'")[1] for style in self.styles if style.startswith("text in '")]
-        is_text = any("text" in style.partition("'")[0] for style in self.styles)
-        if MEDIA_FIELD.fullmatch(name):
-            return f"{opening}: only text is trained on, so the model would learn to speak of what it cannot see"
-        if JUDGING_FIELD.fullmatch(name) and not is_text and "prompts" not in self.styles:
-            return f"{opening}, though it may say which replies are good. If it does, filter the file first."
-        characters = self._field_characters[name]
-        if characters and characters >= MUCH_TEXT_SHARE * self._trained_characters:
-            advice = advice_for([*text_fields[:1], name]) if text_fields else "A template flag can name it"
-            if "prompts" in self.styles:
-                advice = "Only rewards get it. If it is part of the question, name it in --prompt-template"
-            return f"{opening}, though it holds {characters:,} characters. {advice}."
-        return None
-
-
-def name_some(names: list[str]) -> str:
-    """The first few."""
-    return ", ".join(names[:MAX_NAMED]) + (", ..." if len(names) > MAX_NAMED else "")
+    def _may_judge(self, field: str) -> bool:
+        has_replies = not any("text" in style.partition("'")[0] or style == "prompts" for style in self.styles)
+        return has_replies and bool(JUDGING_FIELD.fullmatch(field)) and not (field == "label" and self.counts["class"])

@@ -5,12 +5,15 @@ from __future__ import annotations
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.data.read.corpus import Corpus
+from minimind_ds.data.read.hub_data import is_address
+from minimind_ds.data.read.listing import Selection
+from minimind_ds.data.read.splits import Purpose
 from minimind_ds.data.store.token_store import (
     FORMAT_VERSION,
     MANIFEST,
@@ -46,6 +49,13 @@ class Cache:
     # Called often during long work; it may raise to stop that work.
     on_progress: Callable[[], None] = lambda: None
 
+    selection: Selection = field(default_factory=Selection)
+
+    def for_purpose(self, purpose: Purpose, without: Sequence[str] = ()) -> Cache:
+        """The same cache, which takes that split of a data set, `without` the files that those names stand for."""
+        without = () if prepared_store_path(without) else without
+        return replace(self, selection=replace(self.selection, purpose=purpose, without=without))
+
     @property
     def folder(self) -> Path:
         return self.settings.cache_dir or default_cache_dir()
@@ -63,7 +73,7 @@ class Cache:
         corpora = [self.corpus(names) for names in sources]
         path = cache_entry(
             self.folder / "tokenizers",
-            origin=list(map(_resolved, sources)),
+            origin=list(map(self._origin, sources)),
             version=[corpus.stamps() for corpus in corpora],
             variant=[corpora[0].settings.model_dump(), vocabulary_size],
             suffix=".model",
@@ -88,7 +98,7 @@ class Cache:
             tokenizer.separator,
         ]
         key = json_digest(inputs)[:24]
-        path = out or cache_entry(self.folder / "stores", _resolved(names), corpus.stamps(), key)
+        path = out or cache_entry(self.folder / "stores", self._origin(names), corpus.stamps(), key)
         store = self._current_store(path, key)  # with no lock, so that a read-only cache serves too
         if store is None:
             with self._building(path, "--out" if out else "--cache-dir"):
@@ -101,9 +111,13 @@ class Cache:
         store.not_trained["files"] = files.not_trained()["files"]
         return store
 
-    def corpus(self, names: Sequence[str]) -> Corpus:
+    def corpus(self, names: Sequence[str], as_prompts: bool = False) -> Corpus:
         """The files, as this cache reads them."""
-        return Corpus(names, self.settings, self.on_progress)
+        return Corpus(names, self.settings, self.selection, self.on_progress, as_prompts)
+
+    def _origin(self, names: Sequence[str]) -> object:
+        """One folder gives a store for each of its splits, and none of them replaces another."""
+        return [_resolved(names), self.selection.purpose, _resolved(self.selection.without)]
 
     def _train_tokenizer(self, corpora: list[Corpus], vocabulary_size: int, path: Path) -> bytes:
         self.say(f"training a tokenizer of {vocabulary_size:,} tokens")
@@ -165,7 +179,7 @@ class Cache:
 
 
 def _resolved(names: Sequence[str]) -> list[str]:
-    return [str(Path(name).expanduser().resolve()) for name in names]
+    return [name if is_address(name) else str(Path(name).expanduser().resolve()) for name in names]
 
 
 def _read_with_digest(path: Path) -> bytes | None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,16 +13,19 @@ import numpy as np
 from numpy.typing import NDArray
 
 from minimind_ds.data.read.corpus import READER_VERSION, Corpus
-from minimind_ds.data.read.documents import conversations_of
+from minimind_ds.data.read.documents import conversations_of, texts_of
 from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.data.store.checksums import file_checksums
 from minimind_ds.data.store.token_store import ARRAYS, CHECKSUMS, MANIFEST, Manifest, fingerprint_of
 from minimind_ds.data.tokenize.chat import ChatFormat, Rendered
 from minimind_ds.data.tokenize.chat_audit import ChatAudit
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.errors import name_some
 from minimind_ds.files import atomic_folder, write_json
 
 BATCH_CHARACTERS = 500_000
+MAX_UNKNOWN_SHARE = 0.001
+LOST = {"lost tool call": "tool calls", "lost reasoning": "reasoning", "lost content": "text", "lost tools": "tools"}
 NO_MASK = np.zeros(0, np.bool_)
 Batch = list[tuple[str, Any]]  # documents, each with where it stands
 Encoded = tuple[NDArray[np.int32], NDArray[np.bool_]]  # a document's ids, and which are targets
@@ -44,6 +48,12 @@ def _chat_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
                 continue
             for _, losses in sides:
                 corpus.tally.count_turns(losses, place)
+                for loss in filter(LOST.__contains__, losses):
+                    corpus.refuse(
+                        place,
+                        f"the chat template does not write this conversation's {LOST[loss]}. Start from a model whose "
+                        "template does, or take that out of the data",
+                    )
             texts = [text for text, _ in sides if text]
             if len(texts) == len(sides):  # a pair is stored whole or not at all
                 yield from texts
@@ -57,22 +67,11 @@ def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: st
     """`source_key` lets the cache tell later whether the store is still current."""
     dtype: Literal["<u2", "<u4"] = "<u2" if tokenizer.size <= 1 << 16 else "<u4"
     with atomic_folder(path) as folder:
-        documents, tokens, unknown = _write_arrays(folder, _encoded_batches(corpus, tokenizer), dtype, tokenizer)
+        documents, tokens = _write_arrays(folder, _encoded_batches(corpus, tokenizer), dtype)
         if not documents or corpus.kind is None:
             raise corpus.empty_error()
         (folder / CHECKSUMS).write_bytes(b"".join(file_checksums(folder / name) for name in ARRAYS))
         tokenizer.save(folder, with_sentencepiece=True)
-        notes = corpus.tally.notes()
-        if unknown:
-            notes.append(
-                f"{unknown / tokens:.1%} of the tokens ({unknown:,}) are {tokenizer.decode([tokenizer.unknown_id])}: "
-                "the tokenizer cannot spell that text. Choose one that knows its script, or that falls back to bytes."
-            )
-        if tokenizer.drops_unknown_text:
-            notes.append(
-                "this tokenizer leaves out every character that it does not know. Look at the text with "
-                "`prepare --show 3`, or choose a tokenizer that falls back to bytes."
-            )
         manifest = Manifest(
             kind=corpus.kind,
             documents=documents,
@@ -84,7 +83,7 @@ def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: st
             sources=sources,
             records=corpus.tally.styles,
             counts=corpus.tally.counts,
-            notes=notes,
+            notes=corpus.tally.notes(),
             reader_version=READER_VERSION,
             has_checksums=True,
             remarks=corpus.tally.remarks(),
@@ -93,11 +92,9 @@ def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: st
         write_json(folder / MANIFEST, manifest.model_dump())
 
 
-def _write_arrays(
-    folder: Path, batches: Iterable[list[Encoded]], dtype: str, tokenizer: Tokenizer
-) -> tuple[int, int, int]:
-    """Returns the numbers of documents, of tokens, and of unknown tokens."""
-    documents = tokens = unknown = 0
+def _write_arrays(folder: Path, batches: Iterable[list[Encoded]], dtype: str) -> tuple[int, int]:
+    """Returns the numbers of documents and of tokens."""
+    documents = tokens = 0
     with ExitStack() as stack:
         tokens_file, offsets_file, masks_file = (stack.enter_context((folder / name).open("wb")) for name in ARRAYS)
         offsets_file.write(np.zeros(1, "<i8").data)
@@ -109,8 +106,7 @@ def _write_arrays(
             masks_file.write(np.concatenate([mask for _, mask in batch]).data)
             documents += len(batch)
             tokens += len(ids)
-            unknown += int(np.count_nonzero(ids == tokenizer.unknown_id))
-    return documents, tokens, unknown
+    return documents, tokens
 
 
 def _batches(documents: Iterable[tuple[str, Any]]) -> Iterator[Batch]:
@@ -130,7 +126,22 @@ def _batches(documents: Iterable[tuple[str, Any]]) -> Iterator[Batch]:
 
 def _encoded_batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[list[Encoded]]:
     encode: Encoder | None = None
+    tokens = unknown = 0
     for batch in _batches(corpus.documents("tokenising")):
         # The first document has decided the kind.
         encode = encode or (_text_encoder if corpus.kind == "text" else _chat_encoder)(corpus, tokenizer)
-        yield encode(batch)
+        yield (encoded := encode(batch))
+        tokens += sum(len(ids) for ids, _ in encoded)
+        unknown += sum(int(np.count_nonzero(ids == tokenizer.unknown_id)) for ids, _ in encoded)
+        if tokenizer.drops_unknown_text:
+            characters = Counter("".join(text for _, document in batch for text in texts_of(document)))
+            unknown += sum(count for one, count in characters.items() if one.strip() and not len(tokenizer.encode(one)))
+    if unknown:
+        fault = (
+            f"the tokenizer cannot spell {unknown / tokens:.1%} of the text ({unknown:,} times), which is lost. Choose "
+            "one that knows its script, or that falls back to bytes"
+        )
+        if unknown > MAX_UNKNOWN_SHARE * tokens:
+            corpus.refuse(name_some(list(map(str, corpus.files))), fault)
+        else:
+            corpus.tally.warnings.append(fault)

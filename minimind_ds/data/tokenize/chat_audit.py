@@ -49,6 +49,9 @@ class ChatAudit:
             losses["lost tools"] += 1
         for place, message in enumerate(conversation.messages):
             loss = self._loss_of(message, rendered.text)
+            # Qwen3's template, for one, means a model to see no thoughts from before the last question.
+            if loss == "lost reasoning" and any(later["role"] == "user" for later in conversation.messages[place:-1]):
+                loss = "earlier reasoning"
             if loss:
                 losses[loss] += 1
             if loss in ("lost tool call", "lost content"):

@@ -20,6 +20,7 @@ from minimind_ds.files import atomic_folder
 from minimind_ds.model.adapters import merged
 from minimind_ds.model.folder import (
     BASE,
+    STAGES,
     START,
     TEMPLATES,
     SavedModel,
@@ -34,6 +35,7 @@ from minimind_ds.recipe.recipe import Pretraining
 from minimind_ds.recipe.stages import HELD_RATE_NOTE, NOTE
 from minimind_ds.runs.inputs import lasting_name
 from minimind_ds.runs.spec import RunSpec
+from minimind_ds.runs.state import RunState
 
 
 @dataclass(frozen=True)
@@ -43,23 +45,23 @@ class ModelFiles:
     spec: RunSpec
     out: Path
 
-    def write_trained(self, folder: Path, weights: Weights, context: int) -> None:
+    def write_trained(self, folder: Path, weights: Weights, state: RunState) -> None:
         """What training changes: the whole model or, under LoRA, a PEFT folder."""
         start, lora = self.spec.start, self.spec.job.method.lora
         if lora is None:
-            self._write_model(folder, weights, self._trained(context))
+            self._write_model(folder, weights, self._trained(state))
         else:
-            trained = self._trained(context) | {"base_digest": start.base_digest}
+            trained = self._trained(state) | {"base_digest": start.base_digest}
             write_adapter_folder(folder, lora, weights, start.tokenizer, self._base_name(), trained)
 
-    def final_folders(self, weights: Weights, context: int) -> dict[str, Callable[[Path], None]]:
+    def final_folders(self, weights: Weights, state: RunState) -> dict[str, Callable[[Path], None]]:
         """What writes each, by name. `model` comes last, since it marks a run as complete."""
-        trained, lora = partial(self.write_trained, weights=weights, context=context), self.spec.job.method.lora
+        trained, lora = partial(self.write_trained, weights=weights, state=state), self.spec.job.method.lora
         if lora is None:
             return {"model": trained}
         return {
             "adapter": trained,
-            "model": lambda folder: self._write_model(folder, merged(weights, lora.scale), self._trained(context)),
+            "model": lambda folder: self._write_model(folder, merged(weights, lora.scale), self._trained(state)),
         }
 
     def keep_base(self) -> None:
@@ -101,8 +103,21 @@ class ModelFiles:
                 return str(origin)
         return str((self.out / BASE).absolute())
 
-    def _trained(self, context: int) -> dict[str, Any]:
-        row_length = self.spec.config.max_seq_len
+    def _stage(self, state: RunState) -> dict[str, Any]:
+        """This run, for the model card."""
+        scores = state.latest_figures if state.evaluated_step == state.step else {}
+        return {
+            "stage": self.spec.config.stage,
+            "from_model": self.spec.start.base_digest is not None,
+            "steps": state.step,
+            "tokens": None
+            if self.spec.job.method.objective.reply_budget
+            else state.tokens,  # of replies it has no count
+            "scores": {name: float(f"{value:.4g}") for name, value in scores.items()},
+        }
+
+    def _trained(self, state: RunState) -> dict[str, Any]:
+        row_length, context = self.spec.config.max_seq_len, state.context
         trained: dict[str, Any] = {"row_length": row_length, "kind": self.spec.data.model_kind}
         # Another's model states only the most positions that it takes, which is no length for later stages' rows.
         if context <= row_length or context < self.spec.start.shape.max_positions:
@@ -115,6 +130,7 @@ class ModelFiles:
             trained[HELD_RATE_NOTE] = own.lr
         if templates := templates_among(dict(self.spec.config.settings)):
             trained[TEMPLATES] = templates
+        trained[STAGES] = [*self.spec.config.earlier_stages, self._stage(state)]
         return trained | self.spec.job.method.objective.model_notes()
 
     def _write_model(self, folder: Path, weights: Weights, trained: dict[str, Any]) -> None:

@@ -127,9 +127,11 @@ class Saver:
         """Write `base/`, if the run needs it and does not have it."""
         self._must_write(self._out / BASE, self._model_files.keep_base)
 
-    def save_final_model(self, state: RunState) -> None:
-        """Write `model/` and, under LoRA, `adapter/`."""
-        for name, write in self._model_files.final_folders(self._engine.weights(), state.context).items():
+    def save_final_model(self, state: RunState, step: int) -> None:
+        """Write `model/` and, under LoRA, `adapter/`. The engine has the weights of `step`."""
+        if step != state.step and (earlier := self.newest(lambda saved: saved.step == step)):
+            state = earlier.state
+        for name, write in self._model_files.final_folders(self._engine.weights(), state).items():
             self._must_write(self._out / name, partial(_replace_model, self._out / name, write))
 
     def _must_write(self, path: Path, write: Callable[[], None]) -> None:
@@ -151,7 +153,7 @@ class Saver:
         moments = self._engine.moments() | {RANDOM_STATE: torch.get_rng_state()}
 
         def write_model(folder: Path) -> None:
-            self._model_files.write_trained(folder, weights, state.context)
+            self._model_files.write_trained(folder, weights, state)
 
         return self._write(lambda: self._checkpoints.save(state, write_model, moments))
 

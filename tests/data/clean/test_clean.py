@@ -70,6 +70,18 @@ def test_the_first_of_its_copies_stays(verdicts, chinese):
     assert verdicts(records) == [None, None, "exact copy", "near copy", None]
 
 
+def test_no_turn_of_a_long_conversation_is_lost(verdicts):
+    def talk(*exchanges):
+        return {"messages": [turn for exchange in exchanges for turn in chat(*exchange)["messages"][1:]]}
+
+    shared = [(text(number), text(-number - 1)) for number in range(6)]
+    longer = [talk(*shared, (text(seed, words=10), text(seed + 1, words=10))) for seed in (20, 30)]
+    orders = talk(*((f"Add item {number}.", "Done, I have put that on your shopping list.") for number in range(8)))
+    looping = talk(shared[0], ("Go on.", "and so on " * 40))
+    records = [talk(*shared), *longer, orders, longer[0], looping]
+    assert verdicts(records) == [None, None, None, None, "exact copy", "repetition"]
+
+
 def test_conversations_pairs_and_prompts_are_copies_only_if_every_part_is(verdicts):
     question, reply = text(1, words=400), text(2)
     pair = {"prompt": question, "chosen": reply, "rejected": "No."}

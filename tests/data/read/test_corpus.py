@@ -97,8 +97,9 @@ def test_field_names_in_gbk_are_an_error_of_the_encoding(tmp_path, name, content
 
 
 @pytest.mark.parametrize("text", ["锟斤拷锟斤拷", "你好世界".encode().decode("latin-1"), "a\ufffd\ufffd"])
-def test_garbled_text_is_reported(tmp_path, text):
-    assert "look garbled" in read(tmp_path, "a.jsonl", json.dumps({"text": text}))[1].tally.notes()[0]
+def test_garbled_text_is_dropped(tmp_path, text):
+    documents, corpus = read(tmp_path, "a.jsonl", JSONL + json.dumps({"text": text}))
+    assert documents == TEXTS and "look garbled" in corpus.tally.notes()[0]
 
 
 @pytest.mark.parametrize(
@@ -187,7 +188,7 @@ def test_every_conversation_style_means_the_same(tmp_path):
 
 
 @given(
-    texts=st.lists(st.text(min_size=1).filter(lambda t: t.strip() and "\r" not in t), min_size=1),
+    texts=st.lists(st.text(min_size=1).filter(lambda t: t.strip() and not {*"\r\0"} & {*t}), min_size=1),
     indent=st.sampled_from([None, 1]),
 )
 def test_values_survive_any_buffer_boundary(tmp_path_factory, texts, indent):

@@ -53,13 +53,9 @@ def test_a_transcripts_replies_stay_whole_when_they_begin_alike(tmp_path):
     [
         ({"chosen": [ASKED, YES], "rejected": [ASKED | {"content": "Is 8?"}, NO]}, "answer different prompts"),
         ({"prompt": "Hi", "chosen": "a", "rejected": "b", "score_chosen": 1, "score_rejected": 2}, "the higher score"),
-        ({"prompt": "[INST] Hi [/INST]", "chosen": "a", "rejected": "b"}, "applied twice"),
+        ({"prompt": "[INST] Hi [/INST]", "chosen": "a", "rejected": "b"}, "markers already"),
     ],
 )
-def test_doubtful_pairs_are_named(tmp_path, record, warning):
-    assert warning in read(tmp_path, [record])[1]
-
-
-def test_a_field_that_a_prompt_leaves_out_is_named(tmp_path):
-    records = [{"body": "A shelf holds 2 jars, and another holds 3.", "question": "How many?", "answer": 5}]
-    assert "the field 'body'" in read(tmp_path, records, as_prompts=True)[1]
+def test_pairs_that_would_mislead_are_dropped(tmp_path, record, warning):
+    pairs, notes = read(tmp_path, [record, {"prompt": "Hi", "chosen": "a", "rejected": "b"}])
+    assert len(pairs) == 1 and warning in notes

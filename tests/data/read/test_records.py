@@ -51,7 +51,7 @@ def exchange_styles(question, answer):
     ]
 
 
-WORDS = st.text(min_size=1, max_size=20).filter(lambda text: text.strip() not in ("", "空") and "\r" not in text)
+WORDS = st.text(min_size=1, max_size=20).filter(lambda text: text.strip() not in ("", "空") and not {*"\r\0"} & {*text})
 
 
 @given(question=WORDS, answer=WORDS)
@@ -133,16 +133,18 @@ def test_one_unfinished_conversation_among_others_is_only_counted(read):
 @pytest.mark.parametrize(
     ("record", "warning"),
     [
-        ({"content": "hat#red", "summary": "A bright red hat."}, "'summary'.*--prompt-template '{content}' --reply-t"),
         ({"question": "?", "answer": "a", "score": 0.1}, "'score'.*which replies are good"),
         ({"messages": [user("?"), reply("a", weight=0.5)]}, "'messages.weight'.*which replies are good"),
-        ({"messages": [user("<image>What?"), reply("A cat.")], "images": ["a.jpg"]}, "'images'.*cannot see"),
-        ({"instruction": "hi", "output": "I am {{name}}."}, "hold {{name}}"),
-        ({"messages": [user("?"), reply("TODO")]}, "end in the same reply. If"),
+        ({"messages": [user("?"), reply("Hello.")]}, "all 20 conversations end in the same reply"),
     ],
 )
 def test_what_looks_wrong_is_a_warning(read, record, warning):
-    assert re.search(warning, "\n".join(read(record, record)[1].notes()))
+    assert re.search(warning, "\n".join(read(*[record] * 20)[1].notes()))
+
+
+def test_the_error_for_an_unread_text_suggests_templates(read):
+    with pytest.raises(InputError, match=r"'summary'.*--prompt-template '\{content\}' --reply-template '\{summary\}'"):
+        read({"content": "hat#red", "summary": "A bright red hat."})
 
 
 def test_ids_urls_and_class_labels_beside_a_text_are_no_warning(read):
@@ -250,7 +252,10 @@ def test_plain_text_with_markers_or_wrapped_lines(tmp_path):
     assert read_path(path)[0] == ["Tom had a cat.\nIt was grey.", "Sue had a dog.", "The end."]
     assert "<|endoftext|>" in read_path(path, split_markers=False)[0]
     path.write_text("The old ferry left the harbour before\ndawn and did not come back.\n\nNobody asked why.\n")
-    assert "--text-split paragraph" in read_path(path)[1].notes()[0]
-    assert read_path(path, text_split="paragraph")[1].notes() == []
+    assert read_path(path)[0] == path.read_text().strip().split("\n\n")
+    assert len(read_path(path, text_split="line")[0]) == 3
+    path.write_text("Dawn came.\n" + "and the ferry left. So did we, before\n" * 3000)
+    with pytest.raises(InputError, match="look wrapped, but no empty line ends a paragraph"):
+        read_path(path)
     path.write_text("One whole sentence.\nAnother of them.\n")
     assert read_path(path)[1].notes() == []

@@ -23,8 +23,8 @@ PLAIN = (
 QUESTION, CALL = {"role": "user", "content": "?"}, {"name": "weather", "arguments": {"city": "Oslo"}}
 
 
-def stored(folder, tokenizer, *records):
-    return Cache(CacheSettings()).store_for([str(write_jsonl(folder / "a.jsonl", records))], tokenizer)
+def stored(folder, tokenizer, *records, **options):
+    return Cache(CacheSettings(**options)).store_for([str(write_jsonl(folder / "a.jsonl", records))], tokenizer)
 
 
 def test_only_unmarked_replies_are_targets(tmp_path, tokenizer):
@@ -33,14 +33,16 @@ def test_only_unmarked_replies_are_targets(tmp_path, tokenizer):
     assert (shown.count("⟦"), shown.count("⟦4<|im_end|>⟧")) == (1, 1)
 
 
-def test_dropped_calls_thoughts_results_and_tools_are_counted(tmp_path, tokenizer):
+def test_dropped_calls_thoughts_results_and_tools_are_refused_or_counted(tmp_path, tokenizer):
     call = {"role": "assistant", "tool_calls": [CALL]}
     answer = {"role": "assistant", "content": "Sunny.", "reasoning_content": "It says so."}
     records = [{"messages": [QUESTION, call], "tools": [{"name": "weather"}]}, {"messages": [QUESTION, call, answer]}]
     assert stored(tmp_path, tokenizer, *records).notes == []
-    store = stored(tmp_path, replace(tokenizer, own_chat_template=PLAIN), *records)
+    with pytest.raises(InputError, match="line 1: the chat template does not write this conversation's tools"):
+        stored(tmp_path, replace(tokenizer, own_chat_template=PLAIN), *records)
+    store = stored(tmp_path, replace(tokenizer, own_chat_template=PLAIN), *records, skip_bad=True)
     assert store.not_trained["turns"] == {"lost tools": 1, "lost tool call": 2, "lost reasoning": 1}
-    assert (len(store), store.not_trained["records"], len(store.notes)) == (1, {"template": 1}, 4)
+    assert (len(store), store.not_trained["records"], len(store.notes)) == (1, {"template": 1}, 7)
     assert with_mask(store, 0).partition("⟦")[2] == "Sunny.<|endoftext|>⟧"
 
 
@@ -87,18 +89,13 @@ def test_every_export_stops_where_replies_end(chats, tokenizer, tmp_path, cli):
     assert gguf.GGUFReader(tmp_path / "a.gguf").fields["tokenizer.ggml.eot_token_id"].contents() == closer
 
 
-def test_text_that_the_tokenizer_cannot_spell_is_a_warning(tmp_path):
+@pytest.mark.parametrize("unknown", ["<unk>", None])
+def test_text_that_the_tokenizer_cannot_spell_is_refused(tmp_path, unknown):
     from tokenizers import Tokenizer, models
 
-    engine = Tokenizer(models.BPE({"<unk>": 0, "</s>": 1, "a": 2}, [], unk_token="<unk>"))
-    engine.save(str(tmp_path / "tokenizer.json"))
-    store = stored(tmp_path, tokenizer_module.load_tokenizer(tmp_path), "aaaa你好")
-    assert store.notes[0].startswith("25.0% of the tokens (2) are <unk>")
-
-
-def test_a_tokenizer_that_drops_unknown_text_is_a_warning(tmp_path):
-    from tokenizers import Tokenizer, models
-
-    Tokenizer(models.BPE({"</s>": 0, "a": 1}, [])).save(str(tmp_path / "tokenizer.json"))
-    store = stored(tmp_path, tokenizer_module.load_tokenizer(tmp_path), "aaaa你好")
-    assert "leaves out every character that it does not know" in store.notes[0]
+    vocabulary = {"</s>": 0, "a": 1} | ({unknown: 2} if unknown else {})
+    Tokenizer(models.BPE(vocabulary, [], unk_token=unknown)).save(str(tmp_path / "tokenizer.json"))
+    tokenizer = tokenizer_module.load_tokenizer(tmp_path)
+    assert stored(tmp_path, tokenizer, "aaaa").notes == []
+    with pytest.raises(InputError, match=r"cannot spell [\d.]+% of the text \(2 times\)"):
+        stored(tmp_path, tokenizer, "aaaa你好")
