@@ -10,7 +10,7 @@ from minimind_ds.rewards.numbers import Number, numbers_in, unit_of, with_digits
 # Words that may follow a number. Letters with no vowel may be variables, so they must be a unit that we know.
 UNIT_WORDS = re.compile(r"\)?\s?(%|\(?[^\W\d_π]+(\^\{?[23]\}?)?([ /][^\W\d_π]+(\^\{?[23]\}?)?){0,3}\)?)?")
 NOUN = re.compile(r"(?!(?:squared|cubed)$)(?=.*[aeiouy])[a-z]{3,}|in|of", re.IGNORECASE)
-NUMBERED_LABEL = re.compile(r"(?!.*[是为有剩共约于了得])(?=.*\d)[\w./:#-]{2,8}")  # such as 星期1, which is no sentence
+NUMBERED_LABEL = re.compile(r"(?!.*[是为有剩共约于了得])(?=.*\d)[\w/:#-]{2,8}")  # such as 星期1, which is no sentence
 ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
 OPERATOR_BEFORE = re.compile(
     r"([\d)}a-z]\s?[-+*/×÷]|-\(|\d\s?x|[\^√<>≤≥±{]=?|\\[a-z]+|sqrt"
