@@ -29,6 +29,7 @@ from minimind_ds.rewards.results import judge_number, last_results, only_number
 CODE = re.compile(r"[\w./:#-]+")
 # Digits that are no amount, such as the postal code 00501; or one letter joined to them, as in 5g.
 NO_AMOUNT = re.compile(r"0\d+|\d+[A-Za-z]")
+TERM = r"([\d.]*[a-zπ]|\d+)"
 CALCULATION = re.compile(r"[\d)}] ?=")
 
 
@@ -46,10 +47,10 @@ def _is_formula(text: str) -> bool:
     if re.search(r"\\[A-Za-z]|\^", text):
         return True
     has_words = re.search(r"[A-Za-z]{3}|[^\x00-\x7fπ√∞±×÷≤≥∪]", re.sub("sqrt|sin|cos|tan|log|exp", "", text))
-    if has_words or re.search(r"[-+*/=<>,]$", text):
+    if has_words or re.search(r"[-+*/=<>,]$|^[\d.]+ - [\d.]+$", text):  # such as C++, or a range
         return False
     if CODE.fullmatch(text):  # such as x-1 or a/b, where each letter stands alone
-        return bool(re.fullmatch(r"-?(\d*[a-zπ]|\d+)([-/](\d*[a-zπ]|\d+))*", text) and re.search("[a-zπ]", text))
+        return bool(re.fullmatch(rf"-?{TERM}([-/]{TERM})*", text) and re.search(".[a-zπ]|[a-zπ].", text))
     return bool(re.search(r"[+*=<>,(\[{π√∞±×÷≤≥]| [-/] ", text))
 
 
@@ -97,6 +98,8 @@ def _by_kind(text: str, is_marked: bool, prompt: str) -> Expected:
     # What stands before an equals sign is a mere name, unless it makes the answer an equation.
     is_equation = "=" in plain and not re.match(r"\w+\s?=", plain) and re.search("[a-z]", plain.partition("=")[0])
     if not is_equation and not NO_AMOUNT.fullmatch(plain) and (number := only_number(plain)):
+        if text.startswith("$") and text.count("$") == 1:
+            number = number._replace(unit=number.unit or "dollar")
         return Expected(plain, partial(judge_number, number))
     words = len(re.findall(r"(?<![\\\w])[A-Za-z]{2,} |[\u4e00-\u9fff]", plain))
     is_sentence = words >= (2 if CALCULATION.search(plain) else 4)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 
 from minimind_ds.rewards.final_answer import HEDGE, LINK, Claim, bare, is_denied, is_short
-from minimind_ds.rewards.results import is_operand
+from minimind_ds.rewards.results import NAMED_BY_A_WORD, is_operand
 
 # It stands in a reply for the right answer, whose own full stops and words could be taken for the reply's.
 STAND_IN = "ǂ"
@@ -24,7 +24,7 @@ def spelling(text: str) -> str:
         text = re.sub(r"(?<=[^.。!,\s])[.。!,]$", "", text.strip())
         if (wrapped := WRAPPERS.fullmatch(text)) and re.search(r"\w", text):
             text = wrapped[wrapped.lastindex or 0]
-    text = re.sub(r"^([Tt]he|an?) (?=\w\w)", "", " ".join(text.split()))
+    text = re.sub(rf"^([Tt]he|an?) (?=\w\w|{STAND_IN})", "", " ".join(text.split()))
     return re.sub(r" (?=[\u4e00-\u9fff])|(?<=[\u4e00-\u9fff]) ", "", text).casefold()
 
 
@@ -56,6 +56,8 @@ def judge_choice(letter: str, claim: Claim) -> bool | None:
     text = claim.text.upper() if len(bare(claim.text).strip("()")) == 1 else claim.text
     if re.fullmatch(r"[\w:/.]{2,4}", text) and not re.fullmatch(r"(选项|是)?[A-J](\..*|项|正确)?", text):
         return False  # another label, such as A股
+    if NAMED_BY_A_WORD.fullmatch(text):
+        return False
     found = list(CHOICE.finditer(text))
     chosen = {None if is_operand(text, *one.span()) else one[0] for one in found if not is_denied(text, *one.span())}
     return chosen == {letter} if found else None

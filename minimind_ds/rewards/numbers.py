@@ -40,12 +40,14 @@ UNITS = {
         "week 周",
         "year 年",
         "cent",
+        "euro 欧元",
         "dollar 美元",
         "yuan 元",
         "% percent",
     )
     for name in names.split()
 } | {name: name for name in ("oz", "yd", "sq", "mph", "kph", "kb", "mb", "gb", "tb", "kw", "kwh", "hz", "am", "pm")}
+CURRENCIES = {"€": "euro", "£": "lb", "¥": "yuan"}  # "pound" is filed under the weight, and $ also opens a formula
 _CHINESE_UNITS = "|".join(sorted((name for name in UNITS if not name.isascii()), key=len, reverse=True))
 _DIGITS = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d{1,400})(?:\.\d{1,400})?|(?<![\w.])\.\d{1,400}"
 NUMBER = re.compile(
@@ -87,11 +89,15 @@ class Number(NamedTuple):
 
     noun: str = ""  # what it counts, if the two are a whole answer
 
+    def _counted(self, other: Number) -> str:
+        """Its noun in the singular. Of a unit that both have, only what follows, such as /kg."""
+        noun = re.sub(rf"^({_CHINESE_UNITS}|[a-z]+|%)", "", self.noun) if self.unit and other.unit else self.noun
+        return re.sub(r"e?s?$|[{}]", "", noun.strip().lstrip(MEASURE_WORDS))
+
     def equals(self, expected: Number) -> bool:
         if (self.is_division and not expected.is_division) or len({self.unit, expected.unit} - {None}) > 1:
             return False
-        nouns = {noun.removesuffix("s").lstrip(MEASURE_WORDS) for noun in (self.noun, expected.noun)}
-        if not (self.unit and expected.unit) and len(nouns - {""}) > 1:
+        if len({self._counted(expected), expected._counted(self)} - {""}) > 1:
             return False
         if {self.unit, expected.unit} == {"%", None}:
             percent, other = (self, expected) if self.unit else (expected, self)
@@ -121,7 +127,8 @@ def _number(found: re.Match[str]) -> Number | None:
         value=-value if found["sign"] or found["inner_sign"] else value,
         start=found.start(),
         end=found.end(),
-        unit=unit_of(found["unit"] or ""),
+        unit=unit_of(found["unit"] or "")
+        or next((name for sign, name in CURRENCIES.items() if sign in found[0]), None),
         decimals=len(digits.partition(".")[2]),
         is_division=below != 1 and (above / below).denominator == 1,
     )

@@ -11,6 +11,11 @@ from minimind_ds.rewards.numbers import Number, numbers_in, unit_of, with_digits
 UNIT_WORDS = re.compile(r"\)?\s?(%|\(?[^\W\d_π]+(\^\{?[23]\}?)?([ /][^\W\d_π]+(\^\{?[23]\}?)?){0,3}\)?)?")
 NOUN = re.compile(r"(?!(?:squared|cubed)$)(?=.*[aeiouy])[a-z]{3,}|in|of", re.IGNORECASE)
 NUMBERED_LABEL = re.compile(r"(?!.*[是为有剩共约于了得])(?=.*\d)[\w/:#-]{2,8}")  # such as 星期1, which is no sentence
+# Such as Type 2 and Hepatitis B, as against Option B.
+NAMED_BY_A_WORD = re.compile(
+    r"(?!(?i:option|choice|answer|result|total|about|only|exactly|just|so|thus|therefore|is|its) )[A-Za-z]+ (\d+|[A-J])"
+)
+BOUND = r"以[上下内外前后]|\b(ago|later)\b"  # after an amount, it makes another answer of it
 ORDINAL_ENDINGS = ("st", "nd", "rd", "th")
 OPERATOR_BEFORE = re.compile(
     r"([\d)}a-z]\s?[-+*/×÷]|-\(|\d\s?x|[\^√<>≤≥±{]=?|\\[a-z]+|sqrt"
@@ -20,7 +25,7 @@ OPERATOR_BEFORE = re.compile(
 OPERATOR_AFTER = re.compile(
     r"\)?( +[a-z]+(\^\d)?)?\s?[+*×÷]\s?[\d(\\]"
     r"|\s?([-/]\s?[\d(\\]|[\^π{}]|\\(pi|sqrt|frac|times|cdot|div)|pi\b)"
-    r"|[:.年月]\d|_|\+|-[A-Za-z]\b"
+    r"|\s?[^\W\d]{0,3}以[上下内外]|[:.年月]\d|_|\+|-[A-Za-z]\b"
 )
 LISTED = re.compile(r"[\s,、;/|()\[\]$~-]*((and|to|和|到|至)[\s($]*)?([a-z]\s?=\s?)?")
 COUNTED = re.compile(r"(\s?[^\W\d]+)[,、/]\s?")  # such as the " apples, " of "17 apples, 18 apples"
@@ -36,7 +41,7 @@ def only_number(text: str) -> Number | None:
     """If that is all there is, but for a unit, or a name or a calculation and "=" before it."""
     left, _, text = text.rpartition("=")
     is_more = re.search(r"[<>!]|=.*(,\s?[a-z]|\band\b)|\A[\d\s.]+\Z", left)  # an inequality, or several values
-    if is_more or HEDGE.search(left + text):
+    if is_more or HEDGE.search(left + text) or re.search(BOUND, text):
         return None
     text = with_digits(bare(text)).lstrip("(+")
     numbers = numbers_in(text)
@@ -82,7 +87,7 @@ def judge_number(expected: Number, claim: Claim) -> bool | None:
         return False  # a factorial
     if number := only_number(claim.text):
         return number.equals(expected)
-    if NUMBERED_LABEL.fullmatch(claim.text):
+    if NUMBERED_LABEL.fullmatch(claim.text) or NAMED_BY_A_WORD.fullmatch(claim.text):
         return False
     if claim.is_exact and not re.search(r"[A-Za-z]{3} [A-Za-z]{2}|[\u4e00-\u9fff]", claim.text):
         return False  # a formula, which is not yet a result

@@ -10,8 +10,8 @@ from typing import Any
 # Excel shows these in the order of the reader's country, which a file does not record.
 LOCAL_DATES = {"mm-dd-yy": "yyyy-mm-dd", "m/d/yy h:mm": "yyyy-mm-dd hh:mm"}
 LITERAL = r'"[^"]*"|\\.|[_*].|\[[^\]]*\]'
-NUMBER_PARTS = re.compile(rf"{LITERAL}|General|[#0?][#0?,]*(?:\.[#0?]*)?(?:E[-+]0+)?|.", re.IGNORECASE)
-DATE_PARTS = re.compile(rf"{LITERAL}|AM/PM|y+|m+|d+|h+|s+|.", re.IGNORECASE)
+NUMBER_PARTS = re.compile(rf"{LITERAL}|General|(?=\.?[#0?])[#0?,]*(?:\.[#0?]*)?(?:E[-+]0+)?|.", re.IGNORECASE)
+DATE_PARTS = re.compile(rf"{LITERAL}|AM/PM|y+|m+|d+|h+|s+|\.0+|.", re.IGNORECASE)
 
 
 class Cell(str):
@@ -53,6 +53,10 @@ def _moment(value: date | time, number_format: str) -> str:
     names = {"mmm": "%b", "mmmm": "%B", "ddd": "%a", "dddd": "%A", "yy": "%y", "am/pm": "%p"}
     order = "".join(code[0] for code in codes.values())
     texts = [moment.strftime(names[part.lower()]) if part.lower() in names else _literal(part) for part in parts]
+    texts = [
+        f".{moment.microsecond:06}"[: len(part)] if part[:2] == ".0" else text
+        for part, text in zip(parts, texts, strict=True)
+    ]
     for rank, (place, code) in enumerate(codes.items()):
         # Beside hours or seconds, m stands for minutes.
         is_minute = order[max(0, rank - 1)] == "h" or order[rank + 1 : rank + 2] == "s"
@@ -67,9 +71,11 @@ def _number(value: float, number_format: str) -> str:
     sections = number_format.split(";")
     has_own_sign = number < 0 and len(sections) > 1
     parts = NUMBER_PARTS.findall(sections[has_own_sign])
-    places = [place for place, part in enumerate(parts) if part[0] in "#0?"]
+    places = [place for place, part in enumerate(parts) if re.match(r"\.?[#0?]", part)]
     texts = [_literal(part) for part in parts]
-    if not places or "/" in parts or "[<" in number_format or "[>" in number_format or parts[places[0]].endswith(","):
+    # A comma after the digits divides by a thousand, which loses most of the number.
+    is_scaled = "," in parts or any(parts[place].endswith(",") for place in places)
+    if not places or is_scaled or "/" in parts or re.search(r"\[[<>=]", number_format):
         return str(value) if isinstance(value, int) else f"{number:f}"  # general, or a format that we do not imitate
     digits = _digits(abs(number) * 100 ** parts.count("%"), "".join(parts[place] for place in places))
     for place in reversed(places[1:]):  # such as 000-0000, which is filled from the right
@@ -87,4 +93,4 @@ def _digits(number: Decimal, pattern: str) -> str:
         context.rounding = ROUND_HALF_UP
         before, _, after = f"{number:{',' * (',' in whole)}.{len(decimals)}f}".partition(".")
     after = after.rstrip("0").ljust(decimals.count("0"), "0")
-    return before.zfill(whole.count("0")) + f".{after}" * bool(after)
+    return ("" if before == "0" and after else before).zfill(whole.count("0")) + f".{after}" * bool(after)

@@ -226,7 +226,7 @@ class Corpus:
             if self.settings.encoding not in (None, "utf-8-sig") and is_garbled(texts_of(document)):
                 self.reject(place, BadRecord(f"the text looks garbled. {formats.ONE_ENCODING}"))
                 return []
-            if flaw := flaw_of(document):
+            if flaw := flaw_of(document, has_template=bool(self.settings.named_fields)):
                 self.tally.count(flaw, place)
                 return []
             kind = "text" if isinstance(document, str) else KIND_OF[type(document)]

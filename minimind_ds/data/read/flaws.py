@@ -14,7 +14,8 @@ GARBLED = re.compile(
 FORMATTED = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(\[INST\]|<start_of_turn>|<\|(im_start|start_header_id|system|user)\|>)"
 )
-PLACEHOLDER = re.compile(r"\s*(TODO|TBD|(?i:placeholder)|占位符?|待补充|#(N/A|REF!|VALUE!|DIV/0!|NAME\?))\s*")
+PLACEHOLDER = re.compile(r"\s*((?i:placeholder)|占位符?|#(N/A|REF!|VALUE!|DIV/0!|NAME\?))\s*")
+UNWRITTEN = ("TODO", "TBD", "待补充")  # in a column that a template names, these may be labels
 UNFILLED = re.compile(r"\{\{\s*\w+\s*\}\}")
 ABOUT_TEMPLATES = re.compile(r"[`<]|\{%|template|模板", re.IGNORECASE)  # in code, such braces are meant
 
@@ -24,7 +25,7 @@ def is_garbled(texts: Sequence[str]) -> bool:
     return any("\0" in text if text.isascii() else GARBLED.search(text) for text in texts)
 
 
-def flaw_of(document: Document) -> str | None:
+def flaw_of(document: Document, has_template: bool) -> str | None:
     """A key of the tally's counters, or None for a sound document."""
     texts = texts_of(document)
     if is_garbled(texts):
@@ -34,6 +35,7 @@ def flaw_of(document: Document) -> str | None:
     if isinstance(document, Conversation):
         reply, others = texts[document.replies[-1]], "".join(texts[: document.replies[-1]])
         unfilled = [mark for mark in UNFILLED.findall(reply) if mark not in others]
-        if PLACEHOLDER.fullmatch(reply) or (unfilled and not ABOUT_TEMPLATES.search(others + reply)):
+        is_unwritten = reply.strip() in UNWRITTEN and not has_template
+        if is_unwritten or PLACEHOLDER.fullmatch(reply) or (unfilled and not ABOUT_TEMPLATES.search(others + reply)):
             return "placeholder"
     return None

@@ -122,8 +122,7 @@ class Listing:
             return [wanted]
         is_pattern = bool(PATTERN.search(wanted))
         folder = "" if is_pattern or not wanted else f"{wanted}/"
-        patterns = {wanted, wanted.replace("**/", ""), f"{wanted}/*"}
-        inner = [file[len(folder) :] for file in files if not wanted or any(fnmatchcase(file, one) for one in patterns)]
+        inner = [file[len(folder) :] for file in files if not wanted or _is_matched(file.split("/"), wanted.split("/"))]
         if not inner:
             raise InputError(f"{name} has no {wanted or 'files'}. It has {name_some(files) or 'nothing'}.")
         if is_on_hub and not is_pattern:
@@ -171,17 +170,35 @@ class Listing:
         return list(taken)
 
 
+def _is_matched(parts: list[str], pattern: list[str]) -> bool:
+    """As a shell would match the file, or one of its folders."""
+    if not pattern or not parts:
+        return not pattern
+    if pattern[0] == "**":
+        return any(_is_matched(parts[depth:], pattern[1:]) for depth in range(len(parts)))
+    return fnmatchcase(parts[0], pattern[0]) and _is_matched(parts[1:], pattern[1:])
+
+
+def _are_shards(files: list[str]) -> bool:
+    """Their names differ only in numbers. In sft_512 and sft_1024, or in v1 and v2, those do not count parts."""
+    names = [PurePosixPath(file).name.lower() for file in files]
+    if re.search(r"-of-\d|part|shard|chunk|(?<!\d)00", names[0]):
+        return True
+    numbers = sorted(int("".join(re.findall(r"\d+", name)) or 0) for name in names)
+    return numbers[-1] - numbers[0] == len(files) - 1 and not re.search(r"(?<![a-z])v\d", names[0])
+
+
 def _require_one_table(name: str, sizes: dict[str, int]) -> None:
     """A data set may hold several subsets, or the same one in several forms. Only shards belong together."""
-    tables: dict[str, list[str]] = {}
+    alike: dict[str, list[str]] = {}
     for file in sizes:
         path = PurePosixPath(file)
-        tables.setdefault(str(path.with_name(SHARD_NUMBERS.sub("*", path.name))), []).append(file)
-    if len(tables) > 1 and len({splits.split_of(table) for table in tables}) < len(tables):
-        choices = {
-            files[0] if len(files) == 1 else table: sum(map(sizes.__getitem__, files))
-            for table, files in tables.items()
-        }
+        alike.setdefault(str(path.with_name(SHARD_NUMBERS.sub("*", path.name))), []).append(file)
+    tables: dict[str, list[str]] = {}
+    for pattern, files in alike.items():
+        tables |= {pattern: files} if len(files) > 1 and _are_shards(files) else {file: [file] for file in files}
+    if len(set(splits.marks_of(list(tables)).values())) < len(tables):
+        choices = {table: sum(map(sizes.__getitem__, files)) for table, files in tables.items()}
         listed = name_some([f"{choice} ({show_bytes(size)})" for choice, size in choices.items()], most=30)
         raise InputError(
             f"{name} holds several kinds of file: {listed}. Name the one to read, as in {name}/{next(iter(choices))}, "

@@ -12,13 +12,19 @@ from minimind_ds.data.read.formats import BadRecord, parse_json
 
 LETTERS = string.ascii_uppercase
 LIST_FIELDS = ("choices", "options")
+COLUMN_PREFIXES = ("", "option", "option_", "option ", "choice", "choice_", "op", "选项")
 
 
-def _lettered_columns(record: Fields) -> list[str]:
-    """Columns a, b and c may also be a sum's numbers, so the answer must be one of the letters."""
-    letters = list(itertools.takewhile(record.has, string.ascii_lowercase))
-    answer = str(record.peek("answer") or "").strip().lower()
-    return letters if len(letters) > 1 and (set(answer) <= set(letters) if answer else len(letters) > 3) else []
+def _lettered_columns(record: Fields) -> dict[str, str]:
+    """The name of each option's column, by its letter or its number."""
+    for prefix, marks in itertools.product(COLUMN_PREFIXES, (string.ascii_lowercase, "123456789")):
+        if record.has(prefix + marks[1]) and (prefix or marks[0] == "a"):
+            own = list(itertools.takewhile(record.has, (prefix + mark for mark in marks)))
+            # Columns a, b and c may also be a sum's numbers, so then the answer must be among the letters.
+            answer = set(re.findall(r"\w", str(record.peek("answer") or "").lower()))
+            if len(own) > 1 and (prefix or len(own) > 3 or (answer and answer <= set(own))):
+                return {name[-1].upper(): name for name in own}
+    return {}
 
 
 def has_options(record: Fields) -> bool:
@@ -34,7 +40,7 @@ def _listed(record: Fields) -> Any:
 
 def option_lines(record: Fields) -> list[str]:
     """Each option after its letter."""
-    listed = _listed(record) or {letter.upper(): record.take(letter) for letter in _lettered_columns(record)}
+    listed = _listed(record) or {letter: record.take(name) for letter, name in _lettered_columns(record).items()}
     if isinstance(listed, dict) and isinstance(listed.get("text"), list):  # ARC's and CommonsenseQA's
         listed = dict(zip(listed.get("label") or LETTERS, listed["text"], strict=False))
     if isinstance(listed, list):
@@ -52,5 +58,12 @@ def option_lines(record: Fields) -> list[str]:
 def answer_letter(record: Fields) -> str | None:
     """If the answer is an option's number from 0, as in MMLU. The prompt shows only letters."""
     answer, listed = record.peek("answer"), _listed(record)
-    is_number = type(answer) is int and isinstance(listed, list) and answer in range(min(len(listed), len(LETTERS)))
-    return LETTERS[answer] if is_number else None
+    if type(answer) is not int or not isinstance(listed, list):
+        return None
+    if answer in listed:
+        raise BadRecord(f"the answer {answer} could be an option or an option's number. Give the option's letter")
+    if answer not in range(min(len(listed), len(LETTERS))):
+        if str(answer) in listed:
+            return None
+        raise BadRecord(f"the answer {answer} is no option's number from 0. If the file counts from 1, give letters")
+    return LETTERS[answer]

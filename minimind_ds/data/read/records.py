@@ -33,7 +33,14 @@ ANSWER_FIELDS = (*OUTPUT_FIELDS, "solution", "answer", "answerkey", "target", "t
 REWARD_FIELDS = ("gt", "ground_truth", "reward_model")  # what a reward function checks a reply against
 FOR_REWARDS = ("answers", *REWARD_FIELDS, *ANSWER_FIELDS, *REASONING_FIELDS)
 PLACEHOLDER_REPLIES = ("", "空")  # what ends MiniMind's prompts for RL
-GENERATED_FIELDS = ("prompt_index", "source", "reward", "chosen_reward", "rejected_reward")  # `generate` writes them
+GENERATED_FIELDS = (
+    "prompt_index",
+    "source",
+    "confidence",
+    "reward",
+    "chosen_reward",
+    "rejected_reward",
+)  # by `generate`
 RECORD_MARKS = ("label", "kto_tag")  # false or 0 marks the reply as a bad one
 KNOWN_FIELDS = (*TEXT_FIELDS, *QUESTION_FIELDS, *CHAT_FIELDS, "chosen")
 

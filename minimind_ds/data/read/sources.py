@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import functools
 import io
 import os
 import re
@@ -86,11 +87,19 @@ def open_archive(source: Path | IO[bytes], name: str, most_bytes: int = MAX_UNPA
     return archive
 
 
+@functools.lru_cache(maxsize=1)
+def _kept_open(path: Path, version: object) -> ZipFile:
+    """Opening an archive reads its whole index, which must not happen for each of its files."""
+    return ZipFile(path)
+
+
 def _stored_bytes(file: DataFile, cleanup: ExitStack, is_whole: bool) -> IO[bytes]:
     if not file.member:
         # Opened by descriptor, so that xopen goes by the content: browsers unpack a download and keep its name.
         return cleanup.enter_context(os.fdopen(os.open(file.path, os.O_RDONLY), "rb"))
-    member = cleanup.enter_context(cleanup.enter_context(ZipFile(file.path)).open(file.member))
+    status = file.path.stat()
+    archive = _kept_open(file.path, (status.st_ino, status.st_size, status.st_mtime_ns, os.getpid()))
+    member = cleanup.enter_context(archive.open(file.member))
     if not is_whole or file.suffix not in SEEKING_SUFFIXES:
         return member
     # Each step back in an archive would unpack it from the start.

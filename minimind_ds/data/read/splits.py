@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Sequence
-from pathlib import PurePosixPath
 from typing import Literal
 
 from minimind_ds.errors import InputError, name_some
@@ -24,31 +24,47 @@ PREFERENCES: dict[Purpose, tuple[Split, ...]] = {
     "validation": ("validation", "test", "train"),
     "test": ("test", "validation", "train"),
 }
-PROSE = re.compile(r"\.(md|txt|text)(\.\w+)?$", re.IGNORECASE)
+TEXT_FILE = re.compile(r"\.(txt|text)(\.\w+)?$", re.IGNORECASE)
+HELD_OUT_TEXT = re.compile(r"(.*[/.])?(test|valid|validation|val|dev|eval)\.te?xt(\.\w+)?", re.IGNORECASE)
 
 
-def split_of(file: str) -> Split | None:
-    """By its folders' names, and else by its own. A name with two of the words goes by the last."""
-    for part in PurePosixPath(file.lower()).parts:
-        for word in reversed(re.split(r"[-._ \d]+", part)):
-            if split := next((split for split, words in WORDS.items() if re.fullmatch(words, word)), None):
-                return split
-    return None
+def _named_by(part: str) -> Split | None:
+    """A name with two of the words goes by the last."""
+    words = [] if part.lower().endswith(".md") else re.split(r"[-._ \d]+", part.lower())  # testing.md is a manual
+    found = (split for word in reversed(words) for split, own in WORDS.items() if re.fullmatch(own, word))
+    return next(found, None)
+
+
+def marks_of(files: Sequence[str]) -> dict[str, Split | None]:
+    """Each file's split. Where a train split and another lie side by side, that decides; else the outermost name."""
+    paths = {file: re.split(r"[/\\]", file) for file in files}
+    shared = len(os.path.commonprefix([parts[:-1] for parts in paths.values()]))  # type: ignore[type-var, misc]
+    inside: dict[tuple[str, ...], set[Split | None]] = {}  # the splits that each folder's entries are named by
+    for parts in paths.values():
+        for depth, part in enumerate(parts):
+            inside.setdefault(tuple(parts[:depth]), set()).add(_named_by(part))
+    divided = {folder for folder, marks in inside.items() if "train" in marks and marks - {"train", None}}
+
+    def mark(parts: list[str]) -> Split | None:
+        deciding = [part for depth, part in enumerate(parts) if tuple(parts[:depth]) in divided]
+        return next(filter(None, map(_named_by, deciding[:1] + parts[shared:])), None)
+
+    return {file: mark(parts) for file, parts in paths.items()}
 
 
 def splits_among(name: str, files: Sequence[str], is_pattern: bool) -> dict[Split, list[str]]:
     """Empty if the files are all one. They are given by their paths within the data set `name`."""
-    marks = {file: split_of(file) for file in files}
+    marks = marks_of(files)
     if "train" not in marks.values():
         if is_pattern:  # it asks for these very files
             return {}
-        # In a folder of manuals, testing.md is only another manual.
-        marks = {file: None if PROSE.search(file) else mark for file, mark in marks.items()}
-        marks = {file: mark or "train" for file, mark in marks.items()}
+        # Among manuals, dev-guide.txt is only another one.
+        manuals = {file for file in files if TEXT_FILE.search(file) and not HELD_OUT_TEXT.fullmatch(file)}
+        marks = {file: "train" if mark is None or file in manuals else mark for file, mark in marks.items()}
     if set(marks.values()) <= {"train", None}:
         return {}
     others = [file for file, mark in marks.items() if mark is None]
-    if 2 * len(others) > len(files):
+    if len(others) >= len(files) - len(others):
         raise InputError(
             f"{name} has files that are named like splits ({name_some([file for file in files if marks[file]])}), "
             f"and {len(others):,} that are not. Name the files or the folders to read."

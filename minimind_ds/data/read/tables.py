@@ -14,6 +14,8 @@ from minimind_ds.errors import InputError
 MAX_TITLE_LINES = 20
 NO_SEPARATOR = "\x1f"
 SEPARATORS = (NO_SEPARATOR, "\t", ",", ";", "|")
+NAME = re.compile(r"[A-Za-z\d_.-]{0,30}|\w{1,6}")
+QUOTED_QUOTE = re.compile(r'(^|\t)"[^"\t\n]*""', re.MULTILINE)
 SENTENCE = re.compile(r"(\S+ ){3,}\S+[.!]|.{4,}[。！]")
 
 Row = Sequence[str]
@@ -41,8 +43,10 @@ class Wanted(NamedTuple):
         """One cell may be such a word by chance, in a row that looks like those above it or holds a sentence."""
         if (count := self.count_in(row)) != 1:
             return count > 1
+        if all(NAME.fullmatch(cell.strip()) for cell in row):
+            return True
         is_like_the_last = bool(above) and 1 < _width(row) <= _width(above[-1])
-        return not is_like_the_last and not any(SENTENCE.fullmatch(cell.strip()) for cell in row)
+        return not is_like_the_last and not SENTENCE.fullmatch(row[0].strip())
 
     def no_header(self, name: str, rows: Sequence[Row]) -> InputError:
         widest = [cell.strip(' "')[:60] for cell in max(rows, key=_width) if cell.strip()]
@@ -97,12 +101,17 @@ def read_delimited(stream: TextIO, head: str, wanted: Wanted, name: str) -> Valu
     parsed = {one: [next(csv.reader([line], delimiter=one), []) for line in lines] for one in SEPARATORS}
     for number, (separator, rows) in itertools.product(range(len(lines)), parsed.items()):
         if wanted.is_header(header := rows[number], rows[:number]):
-            below = _rows(itertools.islice(numbered_lines(stream), number + 1, None), separator, header, name)
+            # Most programs that write tabs quote nothing, so there a quote may be only text.
+            may_be_unquoted = separator == "\t" and not QUOTED_QUOTE.search(head)
+            after = itertools.islice(numbered_lines(stream), number + 1, None)
+            below = _rows(after, separator, header, name, may_be_unquoted)
             return records_below(header, rows[:number], below, f"quote texts that hold {separator!r}")
     raise wanted.no_header(name, max(parsed.values(), key=lambda rows: min(map(_width, rows[:2])))[:2])
 
 
-def _rows(lines: Iterable[tuple[int, str | BadRecord]], separator: str, header: Row, name: str) -> Rows:
+def _rows(
+    lines: Iterable[tuple[int, str | BadRecord]], separator: str, header: Row, name: str, may_be_unquoted: bool
+) -> Rows:
     taken: list[tuple[int, str]] = []  # the lines of the row that is being parsed
 
     def texts() -> Iterator[str]:
@@ -123,9 +132,11 @@ def _rows(lines: Iterable[tuple[int, str | BadRecord]], separator: str, header: 
             return
         except csv.Error as error:
             row = BadRecord(f"not valid CSV ({error}); check the quotes")
-        # Most programs that write tabs quote nothing. So if each line is a whole row, its quotes are only text.
-        is_doubtful = separator == "\t" and (isinstance(row, BadRecord) or len(taken) > 1)
-        if is_doubtful and all(line.count("\t") == len(header) - 1 and not line[0].isspace() for _, line in taken):
-            yield from ((number, line.rstrip("\n").split("\t")) for number, line in taken)
+        is_doubtful = (separator == "\t" and isinstance(row, BadRecord)) or (may_be_unquoted and len(taken) > 1)
+        are_rows = [line.count("\t") == len(header) - 1 for _, line in taken if line.strip()] if is_doubtful else []
+        if are_rows and all(are_rows):
+            yield from ((number, line.rstrip("\n").split("\t")) for number, line in taken if line.strip())
+        elif sum(are_rows) > 1:
+            yield taken[0][0], BadRecord("a quote joins lines that look like rows; close it, or save the table as CSV")
         else:
             yield taken[0][0], row

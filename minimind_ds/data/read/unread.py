@@ -13,7 +13,7 @@ JUDGING_FIELD = re.compile(
 )
 MEDIA_FIELD = re.compile(r"(.*\.)?(image|video|audio)s?(_url|_path)?")
 BOOKKEEPING_FIELD = re.compile(
-    r"(.*[._ ])?(u?u?id|idx|index|url|hash|seed|date|time|timestamp|at)|序号|编号|unnamed.*|"
+    r"(.*[._ ])?(u?u?id|idx|index|url|hash|seed|date|time|timestamp|at)|序号|编号|(unnamed|original_).*|"
 )
 MUCH_TEXT_SHARE = 0.2  # of what is trained on
 FEW_CHARACTERS = 10  # in a record. That is a name or a category, however short the record is
@@ -55,7 +55,9 @@ class UnreadFields:
             texts = [text for text in _strings(value) if " " in text or not text.isascii()]
             self.characters[name] += sum(map(len, texts))
             known, key = self._values.setdefault(name, set()), hash(str(value))
-            if read and key not in known:
+            # Some data sets also have each record written out as one text.
+            is_whole_record = any(all(line in text for one in read for line in one.split("\n")) for text in texts)
+            if read and key not in known and not (is_whole_record and question):
                 self._new_characters[name] += sum(len(text) for text in texts if not any(text in one for one in read))
                 if len(known) < MAX_REMEMBERED:
                     known.add(key)

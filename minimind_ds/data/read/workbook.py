@@ -91,7 +91,7 @@ def _rows(sheet: Any, merged: dict[int, dict[int, int]]) -> Iterator[tuple[int, 
             for cell in cells
         ]
         carried = {column: held for column, held in carried.items() if held[0] >= number}
-        for column, (_, text) in carried.items():
+        for column, (_, text) in carried.items() if any(row) else ():  # else the row above only takes more room
             row += [""] * (column + 1 - len(row))
             row[column] = text
         carried |= {column: (last, row[column]) for column, last in merged.get(number, {}).items() if column < len(row)}

@@ -43,11 +43,14 @@ def test_errors_say_what_to_do(hub, scheme, monkeypatch):
         "a/subsets", {f"{one}/{split}.jsonl": lines(one) for one in ("en", "zh") for split in ("train", "test")}
     )
     hub.publish("a/gated", {"all.jsonl": lines("secret")})
+    hub.publish("a/sizes", {"sft_512.jsonl": lines("s"), "sft_1024.jsonl": lines("l"), "more/x.jsonl": lines("x")})
     hub.gated.add("a/gated")
     token = {"hf": "HF_TOKEN", "ms": "MODELSCOPE_API_TOKEN"}[scheme]
     for name, message in {
         "a/many": r"several kinds of file: pretrain.jsonl \(0 MB\), sft.jsonl .*a/many/pretrain.jsonl",
         "a/subsets": "several kinds of file: en/train.jsonl .* zh/train.jsonl",
+        "a/sizes": "sft_1024.jsonl .* sft_512.jsonl",
+        "a/sizes/*x.jsonl": "has no",
         "a/many/dpo.jsonl": "has no dpo.jsonl. It has pretrain.jsonl, sft.jsonl",
         "a/missing": f"has no {scheme}://datasets/a/missing.*{token}",
         "a/many@v9/sft.jsonl": "Check the name and any revision",

@@ -62,6 +62,11 @@ def rewritten(path, change):
         (12, '0" kg"', "12 kg"),
         (12345, "0.00E+00", "1.23E+04"),
         (0.75, "# ?/?", "0.75"),
+        (0.312, ".000", ".312"),
+        (12.34, ".00", "12.34"),
+        (123456, '0\\.0,"万"', "123456"),
+        (1500000, '#,##0.0,,"M"', "1500000"),
+        (datetime.time(14, 5, 7, 123000), "hh:mm:ss.000", "14:05:07.123"),
         (True, "General", "TRUE"),
         (MOMENT, "mm-dd-yy", "2024-03-05"),
         (MOMENT, "yyyy/m/d h:mm:ss", "2024/3/5 14:07:09"),
@@ -95,7 +100,8 @@ def test_a_sheet_with_a_title_gaps_and_merged_cells(tmp_path):
 
     def edit(book):
         book["data"]["C4"].number_format = "0%"
-        book["data"].merge_cells("C6:C7")
+        for cells in ("C6:C7", "B4:B5", "C4:C5"):
+            book["data"].merge_cells(cells)
         book["notes"].sheet_state = "hidden"
 
     path = workbook(tmp_path / "a.xlsx", edit, data=rows, notes=[["x"]])
@@ -145,6 +151,7 @@ def test_a_damaged_workbook(tmp_path):
     [
         ('"Chat" means?\tCat.\nb\tc', [['"Chat" means?', "Cat."], ["b", "c"]]),
         ('a\t"Dear all\nb\tIt is 12"\nc\td', [["a", '"Dear all'], ["b", 'It is 12"'], ["c", "d"]]),
+        ('"Best\tx\n\n nice\ty\nend 5"\tz', [['"Best', "x"], [" nice", "y"], ['end 5"', "z"]]),
         ('a\t"never closed\nb\tc', [["a", '"never closed'], ["b", "c"]]),
         ('a\t"two\nlines, ""quoted"""\n"b\tb"\tc', [["a", 'two\nlines, "quoted"'], ["b\tb", "c"]]),
     ],
@@ -161,6 +168,12 @@ def test_a_row_is_not_taken_for_the_header(tmp_path, body):
     (tmp_path / "a.csv").write_text(body)
     with pytest.raises(InputError, match="found no header"):
         rows_of(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("top", ["Exported,2024-03-01\ntext,label", 'text,"Rate how happy you are."'])
+def test_a_header_that_could_be_doubted(tmp_path, top):
+    (tmp_path / "a.csv").write_text(f"{top}\na,b\n")
+    assert rows_of(tmp_path / "a.csv") == [["a", "b"]]
 
 
 def test_columns_of_one_name_are_both_kept(tmp_path):

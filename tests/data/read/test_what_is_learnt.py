@@ -39,6 +39,7 @@ def call(port):
         {"options": {"A": "wool", "B": "tin"}, "answer": "B"},
         {"choices": {"label": ["A", "B"], "text": ["wool", "tin"]}, "answerKey": "B"},
         {"A": "wool", "B": "tin", "answer": "B"},
+        {"option_a": "wool", "option_b": "tin", "answer": "B"},
     ],
 )
 def test_options_are_in_the_prompt(read, options):
@@ -46,6 +47,12 @@ def test_options_are_in_the_prompt(read, options):
     assert texts_of(read([record])[0]) == [prompt, "B"]
     [asked] = read([record], as_prompts=True)
     assert asked.as_given == prompt and "B" in asked.columns.values()
+
+
+@pytest.mark.parametrize(("choices", "message"), [([2, 3, 4], "could be an option"), (["x", "y"], "counts from 1")])
+def test_an_answers_number_must_be_clear(read, choices, message):
+    with pytest.raises(InputError, match=message):
+        read([{"question": "Which?", "choices": choices, "answer": 2}])
 
 
 def test_a_sums_numbers_are_no_options(read):
@@ -117,6 +124,11 @@ def test_fields_that_do_not_matter(read):
         len(read([{"id": n, "instruction": "Write a poem.", "output": f"Poem {n}", "by": "me"} for n in range(4)])) == 4
     )
     assert len(read([one | {"topic": "simple sums", "original": one["question"]} for one in SOUND])) == 40
+
+
+def test_a_record_that_is_also_written_out_as_one_text(read):
+    parts = {"instruction": "Name a fish.", "input": "A small one.", "output": "A sprat."}
+    assert len(read([parts | {"text": "Below is a task.\n\n" + "\n\n### ".join(parts.values())}])) == 1
 
 
 def test_a_part_of_a_reply_that_is_not_to_be_learnt(read):
