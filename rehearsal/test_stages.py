@@ -131,3 +131,11 @@ def test_experts_with_changing_shapes_in_fp16_and_at_stage_3(machine):
     runs = machine.train({str(number): flags for number, flags in enumerate(engines)})
     for run, engine in zip(runs.values(), engines.values(), strict=True):
         run.assert_smooth(engine)
+
+
+def test_choosing_among_labels(machine):
+    prompts = write_jsonl(machine.folder / "prompts.jsonl", [{"prompt": text} for text in sentences(8)])
+    (machine.folder / "labels.txt").write_text("the row\nthe model\n词\n")
+    words = ["--data", prompts, "--choices", machine.folder / "labels.txt", "--out", machine.folder / "out.jsonl"]
+    machine.run([*CLI, "generate", model_folder(machine), *words], "t4")
+    assert (machine.folder / "out.jsonl").read_text().count('"confidence"') == 8

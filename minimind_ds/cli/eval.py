@@ -93,8 +93,15 @@ def _print_judgement(flags: Flags, figures: dict[str, Any]) -> None:
         rows += [(f"  {name}", f"{value:.3f}") for name, value in figures["rewards"].items()]
     if flags.samples > 1:
         rows.append((f"pass@{flags.samples}", with_interval("pass_at_k", ".1%")))
-    rows.append(("tokens a reply", f"{figures['reply_tokens']:.1f}"))
-    rows += [("cut off", f"{figures['cut_share']:.1%}"), ("looping", f"{figures['loop_share']:.1%}")]
+    if "majority_label" in figures:
+        rows.append(
+            ("majority class", f"{figures['majority_share']:.3f}  by always saying {figures['majority_label']}")
+        )
+        for one in figures["confusions"]:
+            rows.append(("confused", f"{one['prompts']:,} of {one['expected']}, taken for {one['reply']}"))
+    else:
+        rows.append(("tokens a reply", f"{figures['reply_tokens']:.1f}"))
+        rows += [("cut off", f"{figures['cut_share']:.1%}"), ("looping", f"{figures['loop_share']:.1%}")]
     if flags.tools:
         rows.append(
             ("tool calls", f"{figures['tool_calls']:.2f} a reply, of which {figures['tool_error_share']:.1%} failed")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
@@ -15,6 +16,7 @@ from minimind_ds.config.replies import TABLE_SUFFIXES, ReplySettings, Sampling, 
 from minimind_ds.config.settings import flag_name
 from minimind_ds.data.read.documents import Conversation, Message
 from minimind_ds.errors import RunError
+from minimind_ds.generation.episode import Request, Responder
 from minimind_ds.terminal import printable
 
 FOR_FILES = ("samples", "reward", "keep", "min_reward", "as_json")
@@ -105,7 +107,6 @@ def _chat(flags: Flags, reply: Callable[[list[Message]], list[Message]]) -> None
 def _chat_in_episodes(flags: Flags) -> None:
     """With tools or a server, each reply is printed once it is whole."""
     from minimind_ds.evaluation.answerer import Answerer, Ranks
-    from minimind_ds.generation.episode import Request
 
     with ExitStack() as cleanup:
         answerer = Answerer(flags, Sampling(), Ranks(), note, cleanup)
@@ -124,7 +125,19 @@ def _chat_in_episodes(flags: Flags) -> None:
         _chat(flags, reply)
 
 
+def _print_choice(chooser: Responder, messages: list[Message]) -> list[Message]:
+    """Each question stands alone, as a table's rows do."""
+    asked = [*(message for message in messages if message["role"] == "system"), messages[-1]]
+    [(_, episode)] = chooser.episodes([Request(Conversation(asked))])
+    if episode.failure:
+        raise RunError(f"no reply: {episode.failure}")
+    print(printable(episode.messages[0]["content"]), flush=True)
+    note(f"confidence {episode.confidence:.0%}")
+    return episode.messages
+
+
 def _stream(flags: Flags) -> None:
+    from minimind_ds.generation.choosing import chooser_for
     from minimind_ds.generation.loaded_model import LoadedModel, may_chat
 
     model = LoadedModel(flags.model, flags.tokenizer, warn, flags.thinking, precision=flags.precision)
@@ -133,6 +146,9 @@ def _stream(flags: Flags) -> None:
     chats = flags.chat
     if chats is None:  # a .pth does not tell how it was trained
         chats = bool(flags.system) or flags.thinking is not None or (is_chat_model and model.saved.path.is_dir())
+    if (chats or flags.choices) and (chooser := chooser_for(model, flags)):
+        _chat(flags, partial(_print_choice, chooser))
+        return
     if chats:
         if not is_chat_model:
             note("note: this model was not fine-tuned to chat")

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, fields, replace
+from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import (
@@ -70,6 +71,10 @@ class ReplySettings(EpisodeSettings, ReadSettings):
     """Above 1, such as 1.2, tokens that have occurred become less likely. This cures many loops."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     """Makes the sampling repeatable. Default: 0 with --data."""
+    choices: Path | None = None
+    """Reply with one of this file's lines. Default: with one of the model's labels, if it was trained on some."""
+    no_choices: bool = False
+    """Let a model that was trained on labels write freely."""
     api_model: str | None = None
     """The model's name on a server. The key, if it needs one, is read from OPENAI_API_KEY."""
     api_extra: str | None = None
@@ -85,6 +90,13 @@ class ReplySettings(EpisodeSettings, ReadSettings):
     def models(self) -> list[str]:
         """All that the command names."""
         return [self.model]
+
+    @property
+    def asks_for_sampling(self) -> bool:
+        """Whether any flag says that replies are to be drawn at random."""
+        return bool(self.temperature) or (
+            self.temperature is None and any(map(self.is_changed, ("top_k", "top_p", "samples")))
+        )
 
     @property
     def api_fields(self) -> dict[str, Any]:
@@ -104,6 +116,10 @@ class ReplySettings(EpisodeSettings, ReadSettings):
             yield "a server's address, such as http://127.0.0.1:8080/v1, and --api-model NAME go together"
         if self.api_extra and not self.api_model:
             yield "--api-extra has no effect without a server as the model"
+        if self.choices and self.no_choices:
+            yield "--choices and --no-choices contradict each other"
+        if self.choices and (self.tools or self.api_model):
+            yield "--choices needs a model on this machine, and no --tools"
         if self.precision and all(map(is_server, self.models)):
             yield "--precision has no effect on a server"
 

@@ -35,7 +35,8 @@ PrecisionFlag = Literal["auto", "bf16", "fp16", "fp32"]
 Model = TypeVar("Model", bound=BaseModel)
 
 MIN_DATA_SHARE = 1e-12
-INPUTS = ("data", "valid", "paths", "against", "model", "init_from", "teacher", "tokenizer", "runs")  # of all commands
+# Of all commands.
+INPUTS = ("data", "valid", "paths", "against", "model", "init_from", "teacher", "tokenizer", "runs", "choices")
 # Each group sets one thing.
 RIVALS = (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step"))
 WAYS_TO_READ = ("text_field", "text_template", "prompt_template")

@@ -159,6 +159,7 @@ class Answerer:
             responder = RemoteResponder(name, settings, sampling, self.toolbox, turns, self._warn)
             # Not by its address: a server that was started again may have another.
             return responder, lambda: str(settings.api_model)
+        from minimind_ds.generation.choosing import chooser_for
         from minimind_ds.generation.loaded_model import LoadedModel, may_chat
         from minimind_ds.generation.local import LocalResponder
         from minimind_ds.runtime import device as devices
@@ -174,6 +175,8 @@ class Answerer:
         device = loaded.model.device
         room = int(CACHE_SHARE[device.type] * devices.total_memory(device, cluster.local_size if cluster else 1))
         self._length_warning = loaded.saved.length_warning
+        if chooser := chooser_for(loaded, settings):
+            return chooser, loaded.saved.digest
         decoder = loaded.decoder(sampling, loaded.chat.stop_ids)
         return LocalResponder(decoder, loaded.chat, room, self.toolbox, turns), loaded.saved.digest
 

@@ -15,6 +15,7 @@ from minimind_ds.errors import InputError
 from minimind_ds.evaluation.answerer import Answerer, PromptFiles, joined_ranks, watched
 from minimind_ds.evaluation.reply_file import Note, ReplyFile
 from minimind_ds.evaluation.reply_table import ReplyTable
+from minimind_ds.files import file_digest
 from minimind_ds.generation.episode import DEFAULT_MAX_TURNS
 from minimind_ds.objectives.groups import Group, GroupFigures
 
@@ -57,6 +58,7 @@ def kept_lines(
     return [
         {"messages": prompt + episode.messages}
         | ({"reward": reward} if group.scores.each else {})
+        | ({} if episode.confidence is None else {"confidence": round(episode.confidence, 4)})
         | ({"cut": True} if episode.is_cut else {})
         | shared
         for reward, episode in kept
@@ -75,6 +77,8 @@ def _deciding(settings: ReplySettings, defaults: Sampling, model: str, files: Pr
         "tools": [Path(name).name for name in settings.tools],
         "max_turns": settings.max_turns or DEFAULT_MAX_TURNS,
         "api_extra": settings.api_fields or None,
+        "choices": settings.choices and file_digest(settings.choices),
+        "no_choices": settings.no_choices or None,
     }
 
 
@@ -84,8 +88,7 @@ def write_replies(
     """Under a launcher every rank calls it, and the first one writes the file and gets a summary."""
     is_table = out.suffix.lower() in TABLE_SUFFIXES
     # A table holds predictions, which should be the likeliest ones.
-    asks_for_sampling = any(map(settings.is_changed, ("top_k", "top_p", "samples")))
-    defaults = Sampling(temperature=0.0) if is_table and not asks_for_sampling else Sampling()
+    defaults = Sampling(temperature=0.0) if is_table and not settings.asks_for_sampling else Sampling()
     with joined_ranks() as ranks, ExitStack() as cleanup:
         say = note if ranks.is_leader else lambda message: None
         answerer = ranks.run_on_all(lambda: Answerer(settings, defaults, ranks, say, cleanup))

@@ -109,5 +109,5 @@ class ReplyTable:
 
 
 def _cells_of(line: Line) -> dict[str, Any]:
-    others: dict[str, Any] = {key: line[key] for key in ("reward", "cut") if key in line}
+    others: dict[str, Any] = {key: line[key] for key in ("confidence", "reward", "cut") if key in line}
     return {"reply": line["messages"][-1].get("content"), **others}

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import heapq
+from collections import Counter
 from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
@@ -13,7 +14,7 @@ from minimind_ds.evaluation.intervals import difference_interval, mean_interval
 from minimind_ds.objectives.groups import Group, GroupFigures
 from minimind_ds.rewards.expected import CHECKERS, reference_of
 
-SHOWN_REPLIES = 3
+SHOWN_REPLIES, SHOWN_CONFUSIONS = 3, 5
 MEANS = ("reply_tokens", "cut_share", "loop_share", "unscored_share", "tool_calls", "tool_error_share")
 
 
@@ -32,6 +33,7 @@ class Scorecard:
         self._rewards: dict[int, float] = {}  # each prompt's mean
         self._passed: list[bool] = []
         self._worst: list[tuple[float, int, dict[str, Any]]] = []
+        self._choices: Counter[tuple[str, str, bool]] = Counter()  # the right label, the chosen one, and the verdict
         self.failed = 0
         for answer in answers:
             if answer.group is None:  # leaving it out would score the model on the easy prompts alone
@@ -50,6 +52,8 @@ class Scorecard:
         passes = _passes(group)
         self._rewards[answer.number] = fmean(group.rewards)
         self._passed.append(any(passes))
+        if group.episodes[0].confidence is not None and (right := reference_of(answer.record.columns).answers):
+            self._choices[right[0].whole, group.episodes[0].messages[0]["content"], passes[0]] += 1
         wrong = [
             (total, place) for place, total in enumerate(group.scores.totals) if total is not None and not passes[place]
         ]
@@ -77,7 +81,18 @@ class Scorecard:
             "pass_at_k_interval": mean_interval(self._passed),
             **{key: means[key] for key in MEANS if key in means},
             "wrong_replies": [shown for _, _, shown in self._worst],
-        }
+        } | (self._of_labels() if self._choices else {})
+
+    def _of_labels(self) -> dict[str, Any]:
+        """What always giving the commonest label would get, and which labels are most often taken for which."""
+        label, rows = Counter(right for right, _, _ in self._choices.elements()).most_common(1)[0]
+        confusions = [
+            {"expected": right, "reply": chosen, "prompts": count}
+            for (right, chosen, is_right), count in self._choices.most_common()
+            if not is_right
+        ]
+        share = rows / len(self._rewards)
+        return {"majority_label": label, "majority_share": share, "confusions": confusions[:SHOWN_CONFUSIONS]}
 
     def against(self, other: Scorecard) -> dict[str, Any]:
         """This model's reward less the other's, on the prompts that both have one for."""

@@ -13,9 +13,12 @@ from numpy.typing import NDArray
 
 from minimind_ds.config.batch import ceil_div
 from minimind_ds.config.kinds import KINDS, Kind
+from minimind_ds.config.noise import Noise
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.sample.examples import Examples, require_targets
+from minimind_ds.data.sample.labels import LabelTable, find_labels
 from minimind_ds.data.sample.mixture import MixtureSampler
+from minimind_ds.data.sample.noise import NoisyConversations
 from minimind_ds.data.sample.prompts import Prompts, TokenisedPrompt
 from minimind_ds.data.sample.sampler import RowOrder, Sampler
 from minimind_ds.data.sample.stored import fitting_length, lost_share_of, require_room, stored_examples
@@ -37,6 +40,7 @@ from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
 from minimind_ds.objectives.objective import ReplyBudget
+from minimind_ds.recipe import labels as label_rules
 from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.runs.inputs import StartingModel, source_files
 from minimind_ds.runs.migrate import FROM_FILES
@@ -72,6 +76,8 @@ class Data:
     not_trained: dict[str, Any]  # the whole account of --data; for a mixture, by source
     held_out_ids: dict[str, list[int]]  # by a source's fingerprint
     noticed: set[str] = field(default_factory=set)  # all that the reader counted of any files, and passed over
+    labels: LabelTable | None = None  # if the data is a table of them
+    noise: Noise | None = None  # in its prompts
 
     @property
     def mixed_sources(self) -> list[Source]:
@@ -169,6 +175,8 @@ class _Loader:
     held_out_ids: dict[str, list[int]] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
+    labels: LabelTable | None = None
+    noise: Noise | None = None
 
     @functools.cached_property
     def _valid_names(self) -> list[str]:
@@ -191,6 +199,9 @@ class _Loader:
         )
         for store in given:
             _require_alike([store.kind, stores[0].kind], "--data and --valid")
+        if len(stores) == 1 and (self.saved is None or self.saved.noise) and (labels := find_labels(stores[0])):
+            self.labels, from_model = labels, self.start.base_digest is not None
+            self.noise = self.saved.noise if self.saved else label_rules.noise_for(len(labels.classes), from_model)
         length = self._length_for(stores, given)
         if len(stores) > 1:
             sources = self._mixture(stores, length)
@@ -206,13 +217,19 @@ class _Loader:
         if given:
             valid = self._given_valid(given[0], stores, length)
             self.remarks += self._validation_split()
+        elif self.labels and valid is None:
+            self.remarks.append(
+                "the table is too small to spare any rows for validation, so test the model with `eval`"
+            )
         elif len(sources) == 1 and valid is None:
             self.notes.append(NOTHING_HELD_OUT)
         read_now = [store for store, files in zip(stores, names, strict=True) if not prepared_store_path(files)]
         noticed = {
             one for store in read_now for one in (FROM_FILES, *store.manifest.counts, *store.not_trained["files"])
         }
-        return Data(sources, valid, self.notes, self.remarks, account, self.held_out_ids, noticed)
+        return Data(
+            sources, valid, self.notes, self.remarks, account, self.held_out_ids, noticed, self.labels, self.noise
+        )
 
     def prompts(self, budget: ReplyBudget) -> Data:
         settings, cache, tokenizer = self.settings, self.cache, self.start.tokenizer
@@ -260,6 +277,8 @@ class _Loader:
         )
 
     def _usual_length(self, kinds: list[Kind]) -> int:
+        if self.labels:
+            return label_rules.ROW_LENGTH
         length, base = max(KINDS[kind].max_seq_len for kind in kinds), self.start.base
         if base is None or not base.path.is_dir():
             return length
@@ -313,13 +332,18 @@ class _Loader:
         def have_copies(ids: Ids) -> NDArray[np.bool_]:
             return _occurrences(store, ids, stores) > 1
 
-        chosen = self._hold_out(name, store.fingerprint, held_out_documents(store), store.examples, have_copies)
-        documents = within_cap(store, chosen)
+        spaced, labels = held_out_documents(store), self.labels
+        spaced = labels.to_hold_out(len(spaced)) if labels else spaced
+        chosen = self._hold_out(name, store.fingerprint, spaced, store.examples, have_copies)
+        documents = within_cap(store, labels.that_can_be_spared(chosen) if labels else chosen)
         self.held_out_ids[store.fingerprint] = documents.tolist()
         copies = 0.0 if self.saved else copies_share(store)
         if warning := copies_warning(store, copies):
             self.notes.append(f"{name}: {warning}")
-        train = stored_examples(store, length, without=documents)
+        if labels and self.noise:
+            train: Examples = NoisyConversations(store, length, documents, labels, self.noise)
+        else:
+            train = stored_examples(store, length, without=documents)
         require_targets(train, name)
         held_out = stored_examples(store, length, only=documents) if len(documents) else None
         # Held-out data is checked for damage now, since an evaluation could not stop in good order.
@@ -336,7 +360,7 @@ class _Loader:
             chosen = np.array(self.saved.held_out.get(key, []), np.int64)
         elif self.saved:  # it has no list, so they are evenly spaced
             chosen = spaced if self.saved.held_out_count else chosen
-        elif not self._valid_names or len(self.settings.data_weights) > 1:  # each source of a mixture gets a loss
+        elif len(spaced) and (not self._valid_names or len(self.settings.data_weights) > 1):  # each source gets a loss
             chosen, copied = without_copies(scattered(spaced, among), among, have_copies)
             if copied:
                 are_many = copied > min(len(spaced) - 1, max(FEW_COPIES, MANY_COPIES * len(spaced)))

@@ -12,11 +12,13 @@ from typing import Any
 
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import Kind
+from minimind_ds.config.noise import Noise
 from minimind_ds.config.settings import RunSettings
 from minimind_ds.data.read.corpus import READER_VERSION
 from minimind_ds.data.sample.sampler import ORDER_VERSION
 from minimind_ds.errors import InputError
 from minimind_ds.model.shape import ModelShape
+from minimind_ds.recipe import labels as label_rules
 from minimind_ds.recipe import sizing
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
 from minimind_ds.recipe.sizing import Epoch
@@ -53,6 +55,7 @@ class Facts:
     epoch: Epoch
     kind: Kind = "text"  # of most of the data
     distinct_share: float = 1.0  # of the examples; the others are copies
+    noise: Noise | None = None  # for a table of labels
     base: Base | None = None  # None for random weights
     teacher: ModelShape | None = None
     # These go into `RunConfig` as they are.
@@ -98,18 +101,18 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     defaults = Defaults(facts.kind, shape.hidden_size, facts.base, lora=method.lora is not None)
 
     # 1. The step and the length, which go by the data and never by the hardware, unless a JSON multiplies them out.
-    rows, length, reasons = _step_and_length(merged, facts, defaults)
+    rows, length, reasons, is_automatic = _step_and_length(merged, facts, defaults)
     cap = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
     size = batch.resolve(file, hardware.ranks, cap, settings.accumulation_steps, rows)
     run = epoch.run_of(length, size.rows_per_step)
-    is_automatic = bool(reasons)
     warnings = [
         None if is_automatic or saved else sizing.stated_step_warning(defaults, epoch, run),
         _idle_ranks_warning(size, is_automatic, epoch.max_seq_len),
     ]
 
     # 2. The recipe, which goes by the stage, the model and that step.
-    recipe = defaults.recipe(merged.recipe, run)
+    for_labels = label_rules.recipe_for(epoch.examples, bool(facts.base)) if facts.noise else {}
+    recipe = defaults.recipe(for_labels | merged.recipe, run)
     if "lr" not in merged.recipe:
         reasons.append(defaults.reason_for_rate)
     steps_per_epoch = epoch.steps(size.rows_per_step)
@@ -156,13 +159,14 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         held_out=facts.held_out,
         held_out_count=sum(map(len, facts.held_out.values())),
         distinct_share=saved.config.distinct_share if saved else facts.distinct_share,
+        noise=facts.noise,
         valid_fingerprint=facts.valid_fingerprint,
         code_digest=facts.code_digest,
         revisions=facts.revisions,
         earlier_stages=facts.earlier_stages,
         reader_version=READER_VERSION,
         data_order=ORDER_VERSION,
-        settings=_other_settings(settings, method),
+        settings=_other_settings(settings, method, has_labels=facts.noise is not None),
         directory=str(Path.cwd()),
         deepspeed=file.as_written,
         precision=arithmetic,
@@ -173,26 +177,34 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     return Job(config, method, schedule, size, fits_micro_batch, footprint, notice, list(filter(None, warnings)))
 
 
-def _step_and_length(merged: Merged, facts: Facts, defaults: Defaults) -> tuple[int | None, Length, list[str]]:
-    """With the reasons, if the step is the rule's. The rows are None where the DeepSpeed file's arithmetic decides."""
-    settings, epoch, is_stated = merged.settings, facts.epoch, "length" in merged.recipe
-    length = Length(merged.recipe["length"], merged.recipe["length_unit"]) if is_stated else sizing.ONE_EPOCH
+def _step_and_length(merged: Merged, facts: Facts, defaults: Defaults) -> tuple[int | None, Length, list[str], bool]:
+    """With the reasons, and whether the step is the rule's. The rows are None where the DeepSpeed file decides."""
+    settings, epoch = merged.settings, facts.epoch
+    length, reasons = sizing.ONE_EPOCH, []
+    if is_stated := "length" in merged.recipe:
+        length = Length(merged.recipe["length"], merged.recipe["length_unit"])
+    elif facts.noise:
+        length, reason = label_rules.length_for(epoch, facts.distinct_share, facts.shape.parameters, bool(facts.base))
+        reasons.append(reason)
     if isinstance(settings.tokens_per_step, int):
-        return max(1, round(settings.tokens_per_step / epoch.max_seq_len)), length, []
+        return max(1, round(settings.tokens_per_step / epoch.max_seq_len)), length, reasons, False
     if merged.rows_per_step or not batch.step_is_auto(merged.file, settings):
-        return merged.rows_per_step, length, []
+        return merged.rows_per_step, length, reasons, False
 
     unsuited = batch.DEFAULT_ROWS_PER_STEP, "--steps gives no length to suit the batch size to; --tokens does"
     rows, reason = sizing.automatic_rows(defaults, epoch, length) or unsuited
     epochs = sizing.automatic_epochs(defaults.stage, epoch.steps(rows), facts.distinct_share)
+    if facts.noise:
+        return label_rules.rows_for(rows, epoch), length, [*reasons, reason], True
     if is_stated or epochs == 1:
-        return rows, length, [reason]
+        return rows, length, [reason], True
     repeats = f"the run has {epochs} epochs, since one has too few steps to learn ({epoch.steps(rows)})"
-    return rows, Length(epochs, "epochs"), [reason, repeats]
+    return rows, Length(epochs, "epochs"), [reason, repeats], True
 
 
-def _other_settings(settings: RunSettings, method: Method) -> RunSettings:
-    threshold = settings.grad_norm_warning or method.objective.grad_norm_warning
+def _other_settings(settings: RunSettings, method: Method, has_labels: bool) -> RunSettings:
+    usual = label_rules.GRAD_NORM_WARNING if has_labels else method.objective.grad_norm_warning
+    threshold = settings.grad_norm_warning or usual
     values = settings.model_dump(exclude=SETTLED_FLAGS) | method.flags() | {"grad_norm_warning": threshold}
     return RunSettings.model_validate(values)
 

@@ -8,6 +8,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from minimind_ds.config.noise import Noise
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import RunSettings
 from minimind_ds.model.shape import ModelShape
@@ -42,6 +43,7 @@ class RunConfig(BaseModel):
     held_out: dict[str, list[int]] = {}  # the examples that are kept out of training, by their source's fingerprint
     held_out_count: int = 0
     distinct_share: float = 1.0  # of the training examples; the others are copies
+    noise: Noise | None = None  # in the prompts of a table of labels. None for any other data
     valid_fingerprint: str = ""  # empty if there is no validation set
     code_digest: str = ""  # of the user's files of rewards and tools
     revisions: dict[str, str] = {}  # of the data sets that are on a hub

@@ -123,6 +123,7 @@ def read_and_resolve(
         epoch=data.epoch(sampler),
         kind=data.main_kind,
         distinct_share=data.distinct_share,
+        noise=data.noise,
         base=Base.from_notes(base_notes) if from_model else None,
         teacher=start.teacher.shape if start.teacher else None,
         tokenizer=start.tokenizer.fingerprint,

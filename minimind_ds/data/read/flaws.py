@@ -22,6 +22,7 @@ ABOUT_TEMPLATES = re.compile(r"[`<]|\{%|template|模板", re.IGNORECASE)  # in c
 
 def is_garbled(texts: Sequence[str]) -> bool:
     """Whether any was once decoded with the wrong encoding."""
+    texts = [text.rstrip("\0") for text in texts]  # databases pad a field with those
     return any("\0" in text if text.isascii() else GARBLED.search(text) for text in texts)
 
 

@@ -100,7 +100,13 @@ def _rows(sheet: Any, merged: dict[int, dict[int, int]]) -> Iterator[tuple[int, 
         yield number, row
 
 
-def _sheet_of(workbook: Any, file: DataFile) -> Any:
+def _is_only_a_note(sheet: Any, wanted: Wanted) -> bool:
+    """A few lines of text with no header, as on a cover sheet."""
+    rows = list(itertools.islice(filter(None, (row for _, row in _rows(sheet, {}))), MAX_TITLE_LINES))
+    return len(rows) < MAX_TITLE_LINES and all(sum(map(bool, row)) == 1 and not wanted.count_in(row) for row in rows)
+
+
+def _sheet_of(workbook: Any, file: DataFile, wanted: Wanted) -> Any:
     """None if there is no data."""
     if file.sheet:
         sheets = [sheet for sheet in workbook.worksheets if sheet.title.casefold() == file.sheet.casefold()]
@@ -109,6 +115,7 @@ def _sheet_of(workbook: Any, file: DataFile) -> Any:
         return sheets[0]
     visible = [sheet for sheet in workbook.worksheets if sheet.sheet_state == "visible"]
     sheets = [sheet for sheet in visible if any(row for _, row in _rows(sheet, {}))]
+    sheets = [sheet for sheet in sheets if not _is_only_a_note(sheet, wanted)] or sheets
     if len(sheets) > 1:
         raise InputError(
             f"{file} has several sheets with data: {', '.join(sheet.title for sheet in sheets)}. Name those to read, "
@@ -124,7 +131,7 @@ def read_workbook(stream: IO[bytes], wanted: Wanted, file: DataFile) -> Values:
         try:
             reader = _Reader(stream, spool)
             reader.read()
-            if (sheet := _sheet_of(reader.wb, file)) is None:
+            if (sheet := _sheet_of(reader.wb, file, wanted)) is None:
                 return
             with closing(_rows(sheet, _merged_downwards(sheet))) as rows:  # type: ignore[type-var]
                 above: list[list[str]] = []

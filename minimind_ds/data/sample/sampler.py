@@ -15,6 +15,7 @@ import numpy as np
 
 from minimind_ds.config.batch import ceil_div
 from minimind_ds.data.sample.examples import Examples, Plannable, Readable
+from minimind_ds.data.sample.noise import NoisyConversations
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, pack, permuted
 
 WINDOW_SIZE = 16384
@@ -174,4 +175,6 @@ class Sampler(RowOrder):
         count, width = self.examples.slots, self.examples.max_seq_len
         places = np.arange(count * window // self.windows, count * (window + 1) // self.windows)
         pieces = self.examples.pieces_in(permuted(places, count, self.seed, epoch))
+        if isinstance(self.examples, NoisyConversations):
+            pieces = self.examples.varied(pieces, self.seed, epoch)
         return pack(pieces, pieces[:, LENGTH], width, self.seed, epoch, window)

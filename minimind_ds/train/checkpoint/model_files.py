@@ -20,6 +20,8 @@ from minimind_ds.files import atomic_folder
 from minimind_ds.model.adapters import merged
 from minimind_ds.model.folder import (
     BASE,
+    LABELS,
+    LOWERS_SHOUTING,
     STAGES,
     START,
     TEMPLATES,
@@ -130,6 +132,8 @@ class ModelFiles:
             trained[HELD_RATE_NOTE] = own.lr
         if templates := templates_among(dict(self.spec.config.settings)):
             trained[TEMPLATES] = templates
+        if labels := self.spec.data.labels:
+            trained |= {LABELS: labels.names, LOWERS_SHOUTING: not labels.has_shouting}
         trained[STAGES] = [*self.spec.config.earlier_stages, self._stage(state)]
         return trained | self.spec.job.method.objective.model_notes()
 

@@ -63,7 +63,20 @@ class Judge:
                 "no step of the run taught the model anything, so no model was written. The warning at its first step "
                 "says why. Start again with another --out."
             )
-        return self._best_weights(final, outcome)
+        verdict = self._best_weights(final, outcome)
+        return self._with_label_score(verdict) if self.evaluator.data.labels else verdict
+
+    def _with_label_score(self, verdict: Verdict) -> Verdict:
+        score = self.evaluator.label_score()
+        if score.right > score.commonest or score.right == score.rows:
+            return replace(verdict, lines=[*verdict.lines, *[score.describe()] * score.is_validation])
+        remedy = (
+            "check that the labels follow from the text, or add rows" if score.is_validation else "train for longer"
+        )
+        useless = f"the model has learnt nothing usable: {score.describe()}. With another --out, {remedy}."
+        if self.is_strict:
+            raise RunError(f"{useless} To get its weights all the same, run again with --no-divergence-guard.")
+        return replace(verdict, warning=useless)
 
     def _require_no_divergence(self, final: RunState, outcome: Outcome | None) -> None:
         guard = final.guard
@@ -93,7 +106,10 @@ class Judge:
         of_last = self._scores()
         self.saver.load_step(best)
         is_worse = bool(outcome and outcome.is_worse)
-        reason = _why_better(self._scores(), of_last, watch, is_worse, self._mean_reply_tokens())
+        of_earlier = self._scores()
+        reason = _why_more_right(of_earlier, of_last)
+        if not evaluator.data.labels:
+            reason = _why_better(of_earlier, of_last, watch, is_worse, self._mean_reply_tokens())
         if reason and best:
             shipped = evaluator.outcome(final, evaluator.figures(evaluator.model_copy()))
             choice = f"it has the weights of {earlier}, whose held-out {reason}"
@@ -139,27 +155,34 @@ class Scores(NamedTuple):
     right: list[float]  # the share of right answers; empty where there are no given replies
 
 
+def _is_clear(gains: NDArray[np.float64], least: float) -> bool:
+    return gains.mean() > least and difference_interval(gains.tolist())[0] > 0
+
+
+def _why_more_right(earlier: Scores, last: Scores) -> str | None:
+    if not earlier.right or not _is_clear(np.subtract(earlier.right, last.right), least=0):
+        return None
+    return f"answers were {np.mean(earlier.right):.0%} right, against {np.mean(last.right):.0%} at the end"
+
+
 def _why_better(earlier: Scores, last: Scores, watch: Watch, is_worse: bool, reply_tokens: float | None) -> str | None:
     """In words, if `earlier` is clearly better. Where the last weights are worse than the start, a small gain counts.
 
     A model grows too sure of its wrong answers while it still gains right ones, so its loss misleads about answers.
     """
 
-    def is_clear(gains: NDArray[np.float64], least: float) -> bool:
-        return gains.mean() > least and difference_interval(gains.tolist())[0] > 0
-
     if reply_tokens:
         shares = np.mean(earlier.right), np.mean(last.right)
         # A few stock replies that both models know say nothing of the rest.
         if earlier.right != last.right and (max(shares) >= MANY_RIGHT or reply_tokens <= SHORT_REPLY_TOKENS):
-            if is_clear(np.subtract(earlier.right, last.right), least=0):
-                return "answers were {:.0%} right, against {:.0%} at the end".format(*shares)
+            if reason := _why_more_right(earlier, last):
+                return reason
             if shares[1] > shares[0] or not is_worse:
                 return None
     for judged in (watch, replace(watch, figure=LOSS, words="loss", higher_is_better=False)):
         harms = [[judged.harm(part) for part in scores.figures] for scores in (last, earlier)]
         gains = np.subtract(harms[0], harms[1])
-        if not np.isfinite(harms[0]).all() or is_clear(gains, 0 if is_worse else watch.tolerance):
+        if not np.isfinite(harms[0]).all() or _is_clear(gains, 0 if is_worse else watch.tolerance):
             return f"{judged.words} was better than the last step's by {gains.mean():.3f}"
     return None
 

@@ -72,6 +72,8 @@ class Overview:
             line = f"{source.train.count:,} {KINDS[source.train.kind].examples_name}"
             if isinstance(source.train, Readable):
                 line += f", {source.train.targets:,} target tokens"
+            if data.labels:
+                line += f", {len(data.labels.names):,} labels"
             held_out_name = KINDS[(held_out or source.train).kind].examples_name
             line += f"; {held_out.count if held_out else 0:,} {held_out_name} held out"
             if data.mixed_sources:
@@ -107,6 +109,7 @@ class Overview:
         settings = self.spec.config.settings
         if (
             self.spec.data.main_kind != "chat"
+            or self.spec.data.labels
             or self.spec.start.base_digest
             or settings.data_weights
             or settings.teacher

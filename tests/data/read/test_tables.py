@@ -104,7 +104,7 @@ def test_a_sheet_with_a_title_gaps_and_merged_cells(tmp_path):
             book["data"].merge_cells(cells)
         book["notes"].sheet_state = "hidden"
 
-    path = workbook(tmp_path / "a.xlsx", edit, data=rows, notes=[["x"]])
+    path = workbook(tmp_path / "a.xlsx", edit, cover=[["Exported in March"]], data=rows, notes=[["x", "y"]])
     assert [[cell.replace("\r", "") for cell in row] for row in rows_of(path)] == [
         ["价格？", "25%"],
         ["a\nb", "多"],

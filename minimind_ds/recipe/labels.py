@@ -1,0 +1,50 @@
+"""What suits a table of labels. docs/performance.md has the runs behind the rules."""
+
+from __future__ import annotations
+
+import math
+
+from minimind_ds.config.noise import Noise
+from minimind_ds.recipe.recipe import Length
+from minimind_ds.recipe.sizing import Epoch
+
+ROW_LENGTH = 256  # at least. Short rows make small steps possible, and attention cheap
+GRAD_NORM_WARNING = 100.0  # a step has few targets, so a healthy gradient is large
+# The figures below are for a table of this many rows. A larger one needs less of each.
+SMALL_TABLE = 1000
+SMALL_STEP_TOKENS = 1024
+# By whether the run starts from a model. That knows the language, so it has less to learn and no rare tokens.
+EPOCHS, MAX_EPOCHS = {False: 55, True: 6}, {False: 300, True: 20}
+NOISE = {False: Noise(deleted=0.2, split=0.2), True: Noise(deleted=0.1)}
+WEIGHT_DECAY = 1.0  # from random weights. It would wear a pretrained model down
+ENOUGH_TOKENS_A_PARAMETER = 10  # repeating stops there
+
+
+def _for_size(strength: float, rows: int) -> float:
+    return round(float(strength * min(1.0, SMALL_TABLE / rows) ** 0.3), 2)
+
+
+def noise_for(rows: int, from_model: bool) -> Noise:
+    """For a table of that many rows."""
+    return Noise(*(_for_size(chance, rows) for chance in NOISE[from_model]))
+
+
+def recipe_for(rows: int, from_model: bool) -> dict[str, float]:
+    """Fields of `Recipe`."""
+    return {} if from_model else {"weight_decay": _for_size(WEIGHT_DECAY, rows)}
+
+
+def rows_for(usual: int, epoch: Epoch) -> int:
+    """The rows of a step. The `usual` number grows with the run's length, which here is mostly repeats."""
+    return min(usual, max(1, SMALL_STEP_TOKENS // epoch.max_seq_len)) if epoch.examples <= SMALL_TABLE else usual
+
+
+def length_for(epoch: Epoch, distinct_share: float, parameters: int, from_model: bool) -> tuple[Length, str]:
+    """With the reason. Copies of a row count as passes over it."""
+    rows = epoch.examples * distinct_share
+    wanted = min(MAX_EPOCHS[from_model], EPOCHS[from_model] * math.sqrt(SMALL_TABLE / rows)) * distinct_share
+    epochs = max(1, round(min(wanted, ENOUGH_TOKENS_A_PARAMETER * parameters / (epoch.rows * epoch.max_seq_len))))
+    passes = "one pass" if epochs == 1 else f"{epochs} passes"
+    return Length(
+        epochs, "epochs"
+    ), f"the replies are labels, so {epoch.examples:,} rows get {passes}, with noise in their text"
