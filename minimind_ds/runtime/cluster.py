@@ -248,4 +248,6 @@ def disconnect() -> bool:
     size = dist.get_world_size() if dist.is_initialized() else 0
     if size:
         dist.destroy_process_group()
+    if (mpi := sys.modules.get("mpi4py.MPI")) and mpi.Is_initialized() and not mpi.Is_finalized():
+        mpi.Finalize()  # else mpirun takes the exit for a crash
     return size > 1
