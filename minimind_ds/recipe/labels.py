@@ -8,7 +8,7 @@ from minimind_ds.config.noise import Noise
 from minimind_ds.recipe.recipe import Length
 from minimind_ds.recipe.sizing import Epoch
 
-ROW_LENGTH = 256  # at least. Short rows make small steps possible, and attention cheap
+ROW_LENGTHS = (256, 512)  # if every prompt fits. Short rows make small steps possible, and attention cheap
 GRAD_NORM_WARNING = 100.0  # a step has few targets, so a healthy gradient is large
 # The figures below are for a table of this many rows. A larger one needs less of each.
 SMALL_TABLE = 1000

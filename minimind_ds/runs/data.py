@@ -277,8 +277,6 @@ class _Loader:
         )
 
     def _usual_length(self, kinds: list[Kind]) -> int:
-        if self.labels:
-            return label_rules.ROW_LENGTH
         length, base = max(KINDS[kind].max_seq_len for kind in kinds), self.start.base
         if base is None or not base.path.is_dir():
             return length
@@ -302,7 +300,10 @@ class _Loader:
                         f"it would teach noise there. Leave the flag out, or give --max-seq-len {known}."
                     )
                 most = min(most, known)
-        return self._row_length(lost_share, self._usual_length([store.kind for store in stores]), most, "replies")
+        usual = self._usual_length([store.kind for store in stores])
+        if self.labels:
+            usual = next((length for length in label_rules.ROW_LENGTHS if not lost_share(length)), usual)
+        return self._row_length(lost_share, usual, most, "replies")
 
     def _row_length(self, lost_share: Callable[[int], float], usual: int, most: int, what: str) -> int:
         """The stated length, or else one that the data fits into. `most` is what the models can take."""

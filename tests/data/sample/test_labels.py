@@ -74,6 +74,13 @@ def test_a_small_table_gets_many_passes_and_keeps_all_its_rows(tmp_path, cli):
     assert resolved(data, tmp_path / "run", epochs=2).config.recipe.length == 2
 
 
+def test_rows_are_short_only_if_every_prompt_fits(tmp_path):
+    rows = [(f"row {n}", "ab"[n % 2]) for n in range(200)]
+    for extra, length in (([], 256), ([("a row " * 300, "a")], 1024)):
+        spec = resolved(table(tmp_path / "a.jsonl", rows + extra), tmp_path / "run", max_seq_len=None)
+        assert (spec.config.max_seq_len, spec.data.sources[0].train.dropped) == (length, 0)
+
+
 def test_validation_takes_enough_rows_and_none_of_a_rare_class(tmp_path):
     chance = random.Random(0)
     labels = [
