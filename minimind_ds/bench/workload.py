@@ -27,8 +27,9 @@ from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import initial_weights
-from minimind_ds.runs.data import Data, load_data
+from minimind_ds.runs.data import Data
 from minimind_ds.runs.inputs import StartingModel, find_starting_model
+from minimind_ds.runs.loading import load_data
 from minimind_ds.runs.merge import merge, of_call
 from minimind_ds.runs.method import Method
 

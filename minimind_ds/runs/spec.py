@@ -23,10 +23,11 @@ from minimind_ds.objectives.frozen import FrozenModel, SeparateModel, WithoutAda
 from minimind_ds.objectives.objective import Objective, RunContext
 from minimind_ds.recipe.stages import Base
 from minimind_ds.runs.checkpoint import Checkpoint
-from minimind_ds.runs.data import Data, load_data
+from minimind_ds.runs.data import Data
 from minimind_ds.runs.divergence import DivergenceGuard
 from minimind_ds.runs.footprint import require_host_memory
 from minimind_ds.runs.inputs import StartingModel, find_starting_model
+from minimind_ds.runs.loading import load_data
 from minimind_ds.runs.merge import Merged
 from minimind_ds.runs.method import Method
 from minimind_ds.runs.migrate import may_have_read_otherwise

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 from typing import Any, TextIO
@@ -14,8 +14,8 @@ from tqdm import tqdm
 
 from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
-from minimind_ds.data.read import formats, messages, plain_text, records, sources, tables
-from minimind_ds.data.read.documents import KIND_OF, Conversation, Document, PromptRecord, texts_of
+from minimind_ds.data.read import formats, label_field, messages, plain_text, records, sources, tables
+from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord, texts_of
 from minimind_ds.data.read.flaws import flaw_of, is_garbled
 from minimind_ds.data.read.formats import BadRecord, WrapperField
 from minimind_ds.data.read.listing import UNKNOWN_ENDING, Listing, Selection
@@ -32,7 +32,6 @@ Documents = Iterator[tuple[str, Document]]  # each with the words that say where
 
 
 ASIDES = (WrapperField, tables.Title, tables.BlankRow)  # what a file holds besides its records
-FLAGS = ("true", "false")
 
 
 class Paragraph(str):
@@ -187,8 +186,8 @@ class Corpus:
 
     def _interpret(self, value: Any) -> Reading:
         reading = self._interpret_alone(value)
-        if reading.dropped_as == "labelled_bad" and _label_of(value) not in (None, *FLAGS) and self._has_classes:
-            reading = self._interpret_alone(_without_label(value))
+        if reading.dropped_as == "labelled_bad" and label_field.may_be_a_class(value) and self._has_classes:
+            reading = self._interpret_alone(label_field.without_label(value))
             reading.changes.add("class")
         if isinstance(value, Paragraph):
             reading.changes.add("wrapped")
@@ -201,22 +200,10 @@ class Corpus:
 
     @cached_property
     def _has_classes(self) -> bool:
-        """Whether `label` is a class, where 0 is no verdict: it has other values too, or each always has one reply."""
-        replies: dict[str, set[str]] = {}
-        count = 0
+        """It takes a pass of its own, so it is asked only once a record would be dropped."""
         with tqdm(disable=True) as bar:
-            for _, value in (found for file in self.files for found in self._values(file, bar)):
-                for record in value[wrapped] if (wrapped := formats.wrapped_list(value)) else [value]:
-                    if (label := _label_of(record)) is None:
-                        continue
-                    if label not in ("0", "1", *FLAGS):
-                        return True
-                    count += 1
-                    if len(own := replies.setdefault(label, set())) < 2:
-                        with suppress(BadRecord):
-                            document = self._interpret_alone(_without_label(record)).document
-                            own.add(texts_of(document)[-1] if isinstance(document, Conversation) else "")
-        return count > 2 and replies.keys() == {"0", "1"} and all(len(own) == 1 for own in replies.values())
+            values = (value for file in self.files for _, value in self._values(file, bar))
+            return label_field.has_classes(values, self._interpret_alone)
 
     def _accept(self, place: str, reading: Reading) -> Sequence[Document]:
         """Count the record, and return its documents."""
@@ -298,17 +285,6 @@ class Corpus:
                 yield line, Paragraph(value) if isinstance(value, str) else value
         else:
             yield from formats.read_text(text, "line" if settings.text_split == "auto" else settings.text_split)
-
-
-def _label_of(record: Any) -> str | None:
-    values = (
-        [value for name, value in record.items() if name.strip().lower() == "label"] if isinstance(record, dict) else []
-    )
-    return str(values[0]).strip().lower().removesuffix(".0") if values and values[0] not in (None, "") else None
-
-
-def _without_label(record: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in record.items() if name.strip().lower() != "label"}
 
 
 def _refuse_prompts(file: DataFile, prompts: int, records_seen: int) -> None:

@@ -15,6 +15,7 @@ MEDIA_FIELD = re.compile(r"(.*\.)?(image|video|audio)s?(_url|_path)?")
 BOOKKEEPING_FIELD = re.compile(
     r"(.*[._ ])?(u?u?id|idx|index|url|hash|seed|date|time|timestamp|at)|序号|编号|(unnamed|original_).*|"
 )
+CONTEXT_FIELDS = ("premise", "passage", "article", "story")  # however short they are
 MUCH_TEXT_SHARE = 0.2  # of what is trained on
 FEW_CHARACTERS = 10  # in a record. That is a name or a category, however short the record is
 MAX_FIELDS, MAX_REMEMBERED = 200, 1000
@@ -66,6 +67,8 @@ class UnreadFields:
         """What the records lose without that field. None if they can do without it."""
         if MEDIA_FIELD.fullmatch(name):
             return "the model would learn to speak of what it cannot see"
+        if name in CONTEXT_FIELDS and self._asking_records and self._new_characters[name]:
+            return "the question is about it"
         if BOOKKEEPING_FIELD.fullmatch(name) or JUDGING_FIELD.fullmatch(name):
             return None
         if len(self._questions) <= self._asking_records / 2 < len(self._values[name]) and self._asking_records:

@@ -106,7 +106,8 @@ def test_all_styles_of_tool_records_give_one_conversation(read):
     ("fields", "message"),
     [
         (lambda n: {"instruction": "Translate.", "source": "ab"[n] * 5, "output": str(n)}, "most prompts are the same"),
-        (lambda n: SOUND[n] | {"passage": f"Here is passage {n}, which tells."}, "'passage' is not read, and it holds"),
+        (lambda n: SOUND[n] | {"body": f"Here is passage {n}, which tells."}, "'body' is not read, and it holds"),
+        (lambda n: SOUND[n] | {"premise": "下雨了。"}, "the question is about it"),
         (lambda n: SOUND[n] | {"image": f"{n}.png"}, "what it cannot see"),
     ],
 )

@@ -87,8 +87,6 @@ def test_validation_takes_enough_rows_and_none_of_a_rare_class(tmp_path):
         "common" if chance.random() < 0.5 else f"rare {'abcdefghij'[n % 10]}{'abcdefghij'[n // 120]}"
         for n in range(1200)
     ]
-    data = resolved(
-        table(tmp_path / "a.jsonl", enumerate(labels)), tmp_path / "run", max_seq_len=128
-    ).data
+    data = resolved(table(tmp_path / "a.jsonl", enumerate(labels)), tmp_path / "run", max_seq_len=128).data
     [held_out] = data.held_out_ids.values()
     assert 15 < len(held_out) <= 50 and min(labels.count(labels[row]) for row in held_out) >= 10
