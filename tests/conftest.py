@@ -192,7 +192,7 @@ def _write_stage_files(folder, chats, trained_run):
 @pytest.fixture
 def hub(tmp_path, monkeypatch):
     """Both hubs, on loopback. Their clients read the environment only once, so their settings are patched too."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, file_download
     from modelscope_hub.config import set_default_config
 
     with loopback_hub.serving() as server:
@@ -210,6 +210,8 @@ def hub(tmp_path, monkeypatch):
             "HF_HUB_DISABLE_TELEMETRY": True,
         }.items():
             monkeypatch.setattr(constants, name, value)
+        template = "HUGGINGFACE_CO_URL_TEMPLATE"  # older releases have a copy of it
+        monkeypatch.setattr(file_download, template, getattr(constants, template), raising=False)
         set_default_config(None)
         yield server
     set_default_config(None)
