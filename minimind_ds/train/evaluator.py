@@ -194,20 +194,27 @@ class Evaluator:
 
     def label_score(self) -> LabelScore:
         """Of the engine's weights, for a table of labels. Too few validation rows would tell only of luck."""
-        examples, train = self.data.valid, self.data.sources[0].train
-        if not (is_validation := examples is not None and examples.count >= MIN_HELD_OUT // 2):
-            assert isinstance(train, Conversations)
-            sample = train.ids(evenly_spaced(min(train.count, JUDGED_TRAINING_ROWS), train.count))
-            examples = Conversations(train.store, train.max_seq_len, only=sample)
-        assert isinstance(examples, Conversations)
+        valid, train = self.data.valid, self.data.sources[0].train
+        assert self.data.labels and isinstance(train, Conversations)
+        sample = train.ids(evenly_spaced(min(train.count, JUDGED_TRAINING_ROWS), train.count))
+        examples = Conversations(train.store, train.max_seq_len, only=sample)
+        # --valid may also be other data altogether, which measures forgetting.
+        if isinstance(valid, Conversations):
+            own = self._replies_of(valid)
+            if sum(own[label] for label in self.data.labels.names) >= max(MIN_HELD_OUT, valid.count) / 2:
+                examples = valid
         rows, precision = self.memory.size.micro_batch_size, self.config.precision
         figures = evaluate(
             self.model_copy(), RightAnswers(), examples, self.cluster, rows, precision, lambda: self.stop.reason
         )
+        replies = self._replies_of(examples)
+        return LabelScore(
+            round(figures[LOSS] * replies.total()), max(replies.values()), replies.total(), examples is valid
+        )
+
+    def _replies_of(self, examples: Conversations) -> Counter[str]:
         segments = (examples.read(piece)[0] for piece in each_piece(examples.pieces_in(np.arange(examples.count))))
-        replies = Counter(segment.targets[segment.targets != IGNORE].tobytes() for segment in segments)
-        count = replies.total()
-        return LabelScore(round(figures[LOSS] * count), max(replies.values()), count, is_validation)
+        return Counter(self.tokenizer.decode(one.targets[one.targets != IGNORE][:-1].tolist()) for one in segments)
 
     def figures(self, model: Transformer) -> dict[str, float]:
         """Those of --valid, or else of the sources by their shares; and each source's own loss."""

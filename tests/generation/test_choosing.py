@@ -102,6 +102,19 @@ def test_noise_leaves_the_update_the_same_on_any_split_and_after_a_stop(tmp_path
     torch.testing.assert_close(final_weights(tmp_path / "split"), final_weights(tmp_path / "whole"), atol=1e-3, rtol=0)
 
 
+def test_only_rows_with_labels_validate_the_labels(tmp_path, corpus, chats):
+    options = {"steps": 1, "lr": 1e-9, "max_seq_len": 256}
+    rows = [{"question": f"{number} {CUES[one]}", "answer": one} for number in range(10) for one in CUES]
+    data = write_jsonl(tmp_path / "a.jsonl", [row | {"question": f"hi {row['question']}"} for row in rows])
+    for valid, judged in (
+        (write_jsonl(tmp_path / "v.jsonl", rows), "validation"),
+        (corpus, "training"),
+        (chats, "training"),
+    ):
+        with pytest.raises(RunError, match=f"of 30 {judged} rows"):
+            train(data, tmp_path / valid.stem, valid=valid, **options)
+
+
 def test_a_run_that_learnt_no_label_fails(tmp_path):
     data, options = tickets(tmp_path / "a.csv", 24), TEMPLATES | {"steps": 2, "lr": 1e-9}
     with pytest.raises(RunError, match=r"nothing usable: it labels 0\.0% of 24 training rows.*would get 50\.0%"):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from helpers import metrics, on_ranks, same_weights, train
+from helpers import SEED, metrics, on_ranks, same_weights, train
 from stages import tool_flags
 
 from minimind_ds import TrainSettings, run_training
@@ -41,7 +41,7 @@ def test_the_held_out_reward_is_evals(tool_files, tmp_path, cli):
     prompts = tool_files / "last.jsonl"
     train(out=tmp_path, **tool_flags(tool_files), valid=prompts)
     flags = ["--reward", "answer", "--tools", "calculator", "--samples", 4, "--max-new-tokens", 70, "--json"]
-    figures = cli("eval", tmp_path / "checkpoints/step-2", "--data", prompts, *flags)
+    figures = cli("eval", tmp_path / "checkpoints/step-2", "--data", prompts, "--seed", SEED, *flags)
     for key in ("reward", "reply_tokens", "tool_calls", "cut_share"):
         assert figures[key] == pytest.approx(metrics(tmp_path)[-1][f"valid_{key}"])
 

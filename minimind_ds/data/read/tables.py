@@ -91,7 +91,7 @@ def records_below(header: Row, above: Iterable[Row], rows: Rows, advice: str = "
             while len(names) < len(row):  # a sheet may have remarks beside its table
                 names.append(unique("", names))
             cells = itertools.zip_longest(names, row, fillvalue="")
-            yield line, {name: cell for name, cell in cells if cell or not re.fullmatch(r"( \(\d+\))?", name)}
+            yield line, {name: cell for name, cell in cells if cell or not re.fullmatch(r" \(\d+\)", name)}
 
 
 def read_delimited(stream: TextIO, head: str, wanted: Wanted, name: str) -> Values:

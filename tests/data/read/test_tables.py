@@ -19,7 +19,10 @@ MOMENT = datetime.datetime(2024, 3, 5, 14, 7, 9)
 
 
 def rows_of(name, **options):
-    return [list(row.values()) for _, row in Corpus([str(name)], ReadSettings(**options)).raw_records()]
+    return [
+        [cell for column, cell in row.items() if column]
+        for _, row in Corpus([str(name)], ReadSettings(**options)).raw_records()
+    ]
 
 
 def workbook(path, edit=lambda book: None, **sheets):

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from helpers import resolved, sentences, write_jsonl
+from helpers import SEED, resolved, sentences, write_jsonl
 
 from minimind_ds.config.batch import IGNORE
 from minimind_ds.config.settings import CacheSettings
@@ -70,7 +70,10 @@ def test_a_small_table_gets_many_passes_and_keeps_all_its_rows(tmp_path, cli):
     spec = resolved(data, tmp_path / "run", max_seq_len=None)
     assert (spec.data.valid, spec.data.sources[0].train.count) == (None, 20)
     assert spec.job.schedule.total_steps >= 100 and "the replies are labels, so 20 rows get" in spec.config.reasons[0]
-    assert cli("plan", "--data", data, "--model", "tiny", "--json")["steps"] == spec.job.schedule.total_steps
+    assert (
+        cli("plan", "--data", data, "--model", "tiny", "--seed", SEED, "--json")["steps"]
+        == spec.job.schedule.total_steps
+    )
     assert resolved(data, tmp_path / "run", epochs=2).config.recipe.length == 2
 
 

@@ -125,11 +125,12 @@ def test_a_run_that_is_only_worse_fails_unless_that_is_accepted_and_its_best_is_
 
 
 @pytest.mark.parametrize(("stage", "rate"), [("text", 0.3), ("plain dpo", 0.01), ("plain dpo", 2e-3)])
-def test_a_run_on_the_edge_of_ruin_fails_or_ships_earlier_weights_that_are_no_worse(files, tmp_path, stage, rate):
-    """Which of the two it is depends on the seed."""
+def test_a_run_on_the_edge_of_ruin_fails_or_ships_weights_that_are_no_worse(files, tmp_path, stage, rate):
+    """It depends on the seed whether it fails, ships earlier weights, or recovers in its last steps."""
     with contextlib.suppress(RunError):
         train(out=tmp_path, **options_for(stage, files), lr=rate)
     run = read_run(tmp_path)
     if run["status"] != "failed":
         figure = "chosen_loss" if "dpo" in stage else "loss"
-        assert run["model_step"] < run["step"] and run["end"][figure] < run["start"][figure] + 0.1
+        shipped = metrics(tmp_path)[run["model_step"] - 1][f"valid_{figure}"]
+        assert run["end"][figure] == pytest.approx(shipped, rel=1e-4) and shipped < run["start"][figure] + 0.1
