@@ -69,5 +69,3 @@ class Recorder:
 
     def write(self, path: Path) -> None:
         path.write_text(json.dumps({"startup_seconds": self.startup_seconds, "steps": self.steps}))
-        if torch.distributed.is_initialized():  # else NCCL's watchdog may outlive CUDA, and abort the process
-            torch.distributed.destroy_process_group()

@@ -98,6 +98,8 @@ def main() -> None:
         collator = pad_to_longest if grouped else DataCollatorWithFlattening()
         Trainer(model, settings, data_collator=collator, train_dataset=records, callbacks=[timing]).train()
     timing.recorder.write(args.result)
+    if torch.distributed.is_initialized():  # else NCCL's watchdog may outlive CUDA, and abort the process
+        torch.distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
