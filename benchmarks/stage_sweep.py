@@ -20,7 +20,7 @@ from minimind_ds.run_files import METRICS, read_lines, read_run
 def main(folder: str, base: str, data: str, *each_flags: str) -> None:
     task, stage = Path(data).parent, Path(data).stem
     tools = ["--tools", "calculator"] * (task.name == "calculator")
-    scoring = ["--reward", "answer", *tools, "--max-new-tokens", "80" if tools else "16"]
+    scoring = ["--reward", "answer", *tools, "--max-new-tokens", "80" if tools else "24"]
     for flags in each_flags:
         out = Path(folder, f"{task.name}-{stage}{flags.replace('--', ',').replace(' ', '')}")
         command = ["train", "--data", data, "--init-from", base, "--out", str(out), "--no-compile", *flags.split()]

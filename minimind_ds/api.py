@@ -25,7 +25,10 @@ def _check_new_run(call: Invocation) -> None:
         return
     settings = merge(call.given, records_of(call.out, None, call.given)).settings
     if not any(Path(name).expanduser().joinpath("store.json").exists() for name in settings.data):
-        Corpus(settings.data, settings, as_prompts=bool(settings.reward)).check_first_record()
+        as_prompts = settings.samples_replies or bool(
+            settings.teacher and Corpus(settings.data, settings).awaits_replies()
+        )
+        Corpus(settings.data, settings, as_prompts=as_prompts).check_first_record()
 
 
 def run_training(settings: TrainSettings, objective: Objective | None = None) -> RunResult:

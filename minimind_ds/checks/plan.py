@@ -9,6 +9,8 @@ from collections.abc import Callable
 from dataclasses import asdict
 from typing import Any, get_args
 
+import torch
+
 from minimind_ds.checks import estimates
 from minimind_ds.checks.estimates import ASSUMED_PEAK_SHARE, StepTime, step_time
 from minimind_ds.config.batch import BatchSize
@@ -28,6 +30,7 @@ from minimind_ds.recipe.stages import Base
 from minimind_ds.runs.inputs import find_starting_model
 from minimind_ds.runs.merge import Merged, Stated, merge
 from minimind_ds.runs.method import Method
+from minimind_ds.runs.prompt_data import teaches_on_prompts
 from minimind_ds.runs.resolve import Facts, Hardware, Job, resolve
 from minimind_ds.runs.spec import read_and_resolve
 from minimind_ds.runtime.cards import CARDS, Card, find_card
@@ -56,7 +59,8 @@ def _named_card(name: str | None) -> Card | None:
 
 def _job(merged: Merged, hardware: Hardware, cache: Cache) -> tuple[Job, RowOrder | None]:
     """Without data there is no sampler, and the job is for text."""
-    settings, method = merged.settings, Method.choose(merged.settings)
+    settings = merged.settings
+    method = Method.choose(settings, on_prompts=teaches_on_prompts(settings, cache))
     if settings.data:
         spec = read_and_resolve(merged, hardware, cache, find_starting_model(merged, cache, None, method), method)
         return spec.job, spec.sampler
@@ -115,7 +119,8 @@ def make_plan(given: Stated, say: Say, ranks: int | None, card_name: str | None)
     settings, file, cache = merged.settings, merged.file, Cache(merged.settings, say)
     native_formats = ["fp16"] if card and not card.has_bf16 else ["bf16", "fp16"]
     memory_limit = int(USABLE_MEMORY_SHARE * card.memory_gib * 2**30) if card else None
-    hardware = Hardware(ranks or batch.implied_ranks(file) or 1, native_formats, "cuda", memory_limit)
+    is_for_a_cpu = not card and not torch.cuda.is_available()
+    hardware = Hardware(ranks or batch.implied_ranks(file) or 1, native_formats, "cuda", memory_limit, is_for_a_cpu)
     job, sampler = _job(merged, hardware, cache)
     shape, objective = job.footprint.shape, job.method.objective
     size, schedule, checkpointing = job.size, job.schedule, settings.gradient_checkpointing

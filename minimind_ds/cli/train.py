@@ -23,7 +23,7 @@ BY_TOPIC = {
         *("precision", "compile", "gradient_checkpointing", "memory_limit"),
     ],
     "recipe": [
-        *("steps", "optimizer", "lr", "weight_decay", "schedule", "decay_share", "warmup_steps"),
+        *("steps", "optimizer", "lr", "weight_decay", "dropout", "schedule", "decay_share", "warmup_steps"),
         *("lr_scaling", "lr_reference_tokens", "seed"),
     ],
     "operation": [

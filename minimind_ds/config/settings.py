@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, TypeVar
 
 from pydantic import (
-    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -24,7 +23,17 @@ from pydantic import (
 
 from minimind_ds.config.field_template import field_names
 from minimind_ds.config.lora import Projection
-from minimind_ds.config.units import Count, CountOrAuto, Memory, Seconds, Weights, parse_weights
+from minimind_ds.config.units import (
+    ChanceOrAuto,
+    Count,
+    CountOrAuto,
+    DecayOrAuto,
+    EpochsOrAuto,
+    Memory,
+    Seconds,
+    Weights,
+    parse_weights,
+)
 from minimind_ds.errors import InputError
 
 Batching = Literal["packed", "bucketed", "padded"]
@@ -44,8 +53,9 @@ WAYS_TO_READ = ("text_field", "text_template", "prompt_template")
 DEPENDENTS = {
     "lora_rank": ("lora_alpha", "lora_targets"),
     "teacher": ("distill_weight", "distill_temperature"),
-    "reward": ("group_size", "max_new_tokens", "temperature", "kl_weight", "thinking", "tools"),
+    "reward": ("kl_weight",),
 }
+SAMPLING_FLAGS = ("reward", "group_size", "max_new_tokens", "temperature", "thinking", "tools")
 
 
 def _text(value: Any) -> Any:
@@ -54,10 +64,6 @@ def _text(value: Any) -> Any:
 
 def _several(value: Any) -> Any:
     return [value] if isinstance(value, str | Path) else value
-
-
-def _whole_if_possible(value: float) -> float:
-    return int(value) if value.is_integer() else value
 
 
 # A path, a glob or a hub name: Python callers may pass a Path.
@@ -144,7 +150,7 @@ class ReadSettings(Settings):
     @property
     def reads_prompts(self) -> bool:
         """Whether the records await their replies."""
-        return bool(getattr(self, "reward", None))
+        return bool(getattr(self, "reward", None) or (getattr(self, "teacher", None) and not self.reply_template))
 
     @property
     def named_fields(self) -> list[str]:
@@ -208,19 +214,19 @@ class MethodSettings(EpisodeSettings):
     dpo_sft_weight: NonNegativeFloat | None = None
     """Add this much of the chosen replies' cross-entropy to DPO's loss, so that they stay likely. Default: 1."""
     teacher: Name | None = None
-    """Distil from this model, which must have the same tokenizer."""
+    """Distil from this model, which must have the same tokenizer. Given prompts, the student writes the replies."""
     distill_weight: Annotated[float, Field(ge=0, le=1)] | None = None
     """The teacher's share of the loss. Default: 0.5."""
     distill_temperature: PositiveFloat | None = None
     """Softens both models' distributions. Default: 1.5."""
     reward: Names = Field(default_factory=list)
     """Train by GRPO for the sum of these: answer, think, no-repetition, length:MIN-MAX, FILE.py:FUNCTION."""
-    group_size: Annotated[int, Field(ge=2, le=256)] | None = None
-    """Replies sampled for each prompt. Default: 8."""
+    group_size: Annotated[int, Field(ge=1, le=256)] | None = None
+    """Replies sampled for each prompt. Default: 8, and 1 with --teacher alone."""
     max_new_tokens: Annotated[int, Field(ge=1, le=65536)] | None = None
     """The longest reply that is sampled. Default: 256."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] | None = None
-    """GRPO's sampling temperature. Default: 1."""
+    """The sampling temperature. Default: 1."""
     kl_weight: NonNegativeFloat | None = None
     """GRPO's KL penalty, which keeps the model near --init-from. Default: 0."""
 
@@ -230,8 +236,20 @@ class MethodSettings(EpisodeSettings):
             for name in dependents:
                 if getattr(self, name) not in (None, []) and not getattr(self, chooser):
                     yield f"{flag_name(name)} has no effect without {flag_name(chooser)}"
-        if self.teacher and self.reward:
-            yield "--teacher and --reward choose different objectives; train them in separate runs"
+        if not self.teacher and not self.reward:
+            for name in self._sampling_flags:
+                yield f"{flag_name(name)} has no effect without --reward or --teacher"
+        if self.reward and self.group_size == 1:
+            yield "--group-size 1 leaves a reply none to be compared with, so --reward would teach nothing"
+
+    @property
+    def _sampling_flags(self) -> list[str]:
+        return [name for name in SAMPLING_FLAGS if getattr(self, name) not in (None, [])]
+
+    @property
+    def samples_replies(self) -> bool:
+        """Whether the flags say that the model writes what it trains on."""
+        return bool(self._sampling_flags)
 
 
 class JobSettings(MethodSettings, CacheSettings):
@@ -257,8 +275,8 @@ class JobSettings(MethodSettings, CacheSettings):
     """A SentencePiece .model, a tokenizer.json, their folder or a hub name. Else one is trained."""
     steps: Count | None = None
     """Length of the run in optimizer steps."""
-    epochs: Annotated[float, Field(gt=0), AfterValidator(_whole_if_possible)] | None = None
-    """Length of the run in passes over the data, such as 0.5 or 3. Default: 1, and more for a small fine-tune."""
+    epochs: EpochsOrAuto | None = None
+    """Length of the run in passes over the data, such as 0.5 or 3. Default: auto, which is more for less data."""
     tokens: Count | None = None
     """Length of the run in target tokens, such as 1B."""
     micro_batch_size: CountOrAuto | None = None
@@ -279,8 +297,10 @@ class JobSettings(MethodSettings, CacheSettings):
     """Default: muon for text; in later stages the optimizer that pretrained the model, or else adamw."""
     lr: PositiveFloat | None = None
     """Peak learning rate, on AdamW's scale for both optimizers. Default: chosen for the stage and the model."""
-    weight_decay: NonNegativeFloat | None = None
-    """Decoupled decay of all weights but the norms'. Default: 0.1."""
+    weight_decay: DecayOrAuto | None = None
+    """Decoupled decay of all weights but the norms'. Default: auto, which is 0.1, or more for repeated data."""
+    dropout: ChanceOrAuto | None = None
+    """The chance that a unit of a layer's output is dropped. Default: auto, which is 0, or 0.1 for repeated text."""
     schedule: ScheduleName | None = None
     """How the learning rate changes after the warm-up. Default: wsd, which holds it and then lets it fall to 0."""
     decay_share: Annotated[float, Field(gt=0, le=1)] | None = None
@@ -319,9 +339,14 @@ class JobSettings(MethodSettings, CacheSettings):
             )
         if min(self.data_shares, default=1) < MIN_DATA_SHARE:
             yield f"--data-weights {min(self.data_weights):g} is too small beside the others to ever be drawn"
-        if self.reward and self.tokens:
-            yield "with --reward the replies' lengths are not known beforehand; give --steps or --epochs"
-        if self.reward and self.data_weights:
+        if self.samples_replies:
+            yield from self.conflicts_with_prompts()
+
+    def conflicts_with_prompts(self) -> Iterator[str]:
+        """For a run whose model writes the replies."""
+        if self.tokens:
+            yield "the lengths of sampled replies are not known beforehand; give --steps or --epochs, not --tokens"
+        if self.data_weights:
             yield "--data-weights shares out target tokens, which prompts do not have; leave it out"
 
 

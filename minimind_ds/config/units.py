@@ -5,9 +5,18 @@ from __future__ import annotations
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, PlainValidator, TypeAdapter, ValidationError
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    PlainValidator,
+    TypeAdapter,
+    ValidationError,
+)
 from tyro.constructors import PrimitiveConstructorSpec
 
+AUTO = "auto"
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 SECOND_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 SIZE_UNITS = {"": 1, "m": 10**6, "mb": 10**6, "g": 10**9, "gb": 10**9, "mib": 2**20, "gib": 2**30}
@@ -64,13 +73,20 @@ def parse_weights(value: Any) -> Any:
         raise ValueError("write numbers, like 0.7 0.3 or 70% 30%") from None
 
 
-def _count_or_auto(value: Any) -> Any:
-    if isinstance(value, str) and value.strip().lower() == "auto":
-        return "auto"
-    try:
-        return TypeAdapter(Count).validate_python(value)
-    except ValidationError:
-        raise ValueError("write auto, or a count above 0 such as 16 or 32k") from None
+def _or_auto(number: Any, wanted: str) -> PlainValidator:
+    def read(value: Any) -> Any:
+        if isinstance(value, str) and value.strip().lower() == AUTO:
+            return AUTO
+        try:
+            return TypeAdapter(number, config={"allow_inf_nan": False}).validate_python(value)
+        except ValidationError:
+            raise ValueError(f"write auto, or {wanted}") from None
+
+    return PlainValidator(read)
+
+
+def _whole_if_possible(value: float) -> float:
+    return int(value) if value.is_integer() else value
 
 
 def _flag(metavar: str) -> PrimitiveConstructorSpec[Any]:
@@ -85,7 +101,13 @@ def _flag(metavar: str) -> PrimitiveConstructorSpec[Any]:
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count), _flag("N")]
-CountOrAuto = Annotated[int | Literal["auto"], PlainValidator(_count_or_auto), _flag("N|auto")]
+CountOrAuto = Annotated[int | Literal["auto"], _or_auto(Count, "a count above 0 such as 16 or 32k"), _flag("N|auto")]
+_Epochs = Annotated[float, Field(gt=0), AfterValidator(_whole_if_possible)]
+_Chance = Annotated[float, Field(ge=0, le=0.9)]
+_Number = int | float | Literal["auto"]
+EpochsOrAuto = Annotated[_Number, _or_auto(_Epochs, "a number above 0"), _flag("N|auto")]
+DecayOrAuto = Annotated[_Number, _or_auto(NonNegativeFloat, "a number from 0 up"), _flag("X|auto")]
+ChanceOrAuto = Annotated[_Number, _or_auto(_Chance, "a number from 0 to 0.9"), _flag("X|auto")]
 Size = Annotated[float, Field(gt=0), BeforeValidator(parse_size), _flag("SIZE")]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _flag("TIME")]
 Memory = Annotated[float, Field(gt=0), BeforeValidator(parse_memory), _flag("SHARE|SIZE")]

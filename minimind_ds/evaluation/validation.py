@@ -72,7 +72,7 @@ def mean_sums(
         size = BatchSize(len(step.rows), micro_batch_size, cluster.size)
         for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
             with devices.autocast(cluster.device, precision):
-                sums = objective.sums(model, collate(layout, step.readable).to(cluster.device))
+                sums = objective.sums(model, collate(layout, step.readable, step.style).to(cluster.device))
             for name, value in sums.items():
                 own_sums[name] += value
         # The ranks leave together, since `prepare` may need them all.

@@ -18,21 +18,44 @@ MAX_QUERY_BLOCKS = 4
 MAX_FLASH_HEAD_DIM = 256
 
 
+class SharedPrompts(NamedTuple):
+    """For replies that follow one copy of their prompt. Each attends to that, and to itself."""
+
+    places: Tensor  # [2, rows, length]: the column at which a token's prompt begins, and its length; 0 for none
+    # For FlashAttention: each document's prompt and own tokens in the flattened rows, and where those lists begin.
+    keys: Tensor
+    key_offsets: Tensor
+
+
 class DocumentBounds(NamedTuple):
     """Where the documents of packed rows begin, in the two forms that the kernels take."""
 
     positions: Tensor  # [rows, length]: each token's position in its own document
     offsets: Tensor | None = None  # FlashAttention's cu_seqlens: the starts in the flattened rows, then the total
+    span: int = 0  # if set, no document crosses a multiple of this many columns
+    prompts: SharedPrompts | None = None
 
 
 Kernel = Callable[[Tensor, Tensor, Tensor, DocumentBounds], Tensor]
 
 
-def _visible(positions: Tensor, first: int, end: int) -> Tensor:
+def _visible(bounds: DocumentBounds, first: int, end: int) -> Tensor:
     """[rows, end - first, end]: which keys the queries in columns first to end may see."""
+    positions = bounds.positions[:, first:end, None]
     columns = torch.arange(end, device=positions.device)
     distance = columns[first:, None] - columns  # how far each key lies before each query
-    return (distance >= 0) & (distance <= positions[:, first:end, None])
+    if bounds.prompts is None:
+        return (distance >= 0) & (distance <= positions)
+    start, length = bounds.prompts.places[:, :, first:end, None]
+    return (distance >= 0) & (distance <= positions - length) | (columns >= start) & (columns < start + length)
+
+
+def span_by_span(kernel: Kernel, queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds) -> Tensor:
+    """Each span is taken for a row of its own, so that a kernel with a mask does far less work."""
+    if not bounds.span:
+        return kernel(queries, keys, values, bounds)
+    short = [tensor.reshape(-1, bounds.span, *tensor.shape[2:]) for tensor in (queries, keys, values, bounds.positions)]
+    return kernel(short[0], short[1], short[2], DocumentBounds(short[3])).reshape(queries.shape)
 
 
 def plain(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds) -> Tensor:
@@ -40,7 +63,7 @@ def plain(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds)
     group = queries.shape[2] // keys.shape[2]
     # Repeated rather than passed with enable_gqa, which with a mask leaves CUDA only its slowest backend.
     keys, values = (tensor.repeat_interleave(group, dim=2).transpose(1, 2) for tensor in (keys, values))
-    mask = _visible(bounds.positions, 0, queries.shape[1])[:, None]
+    mask = _visible(bounds, 0, queries.shape[1])[:, None]
     return F.scaled_dot_product_attention(queries.transpose(1, 2), keys, values, mask).transpose(1, 2)
 
 
@@ -55,7 +78,7 @@ def matmul(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
     for block in range(blocks):
         first, end = length * block // blocks, length * (block + 1) // blocks
         scores = grouped[:, :, first:end].flatten(2, 3) @ keys[:, :, :end].transpose(2, 3)
-        hidden = ~_visible(bounds.positions, first, end)[:, None, :, None]
+        hidden = ~_visible(bounds, first, end)[:, None, :, None]
         # Softmax sums in fp32 by itself. Widening the scores first would keep an fp32 copy for the backward pass.
         weights = scores.view(rows, kv_heads, end - first, -1, end).masked_fill(hidden, -torch.inf).softmax(-1)
         mixed = weights.flatten(2, 3) @ values[:, :, :end]
@@ -68,10 +91,15 @@ def varlen(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
     if bounds.offsets is None:
         return plain(queries, keys, values, bounds)
     length = queries.shape[1]
-    tokens = (tensor.flatten(0, 1) for tensor in (queries, keys, values))  # [rows x length, heads, dim]
+    tokens = [tensor.flatten(0, 1) for tensor in (queries, keys, values)]  # [rows x length, heads, dim]
+    key_offsets = bounds.offsets
+    if bounds.prompts is not None:
+        # With more keys than queries, the causal mask ends at the last of both. So a reply sees all of its prompt.
+        tokens[1:] = [tensor.index_select(0, bounds.prompts.keys) for tensor in tokens[1:]]
+        key_offsets = bounds.prompts.key_offsets
     # The operator behind torch's `varlen_attn`, whose Python wrapper costs a fifth of a micro-batch's host time.
     mixed, *_ = torch.ops.aten._flash_attention_forward(
-        *tokens, bounds.offsets, bounds.offsets, length, length, dropout_p=0.0, is_causal=True, return_debug_mask=False
+        *tokens, bounds.offsets, key_offsets, length, length, dropout_p=0.0, is_causal=True, return_debug_mask=False
     )
     return mixed.view(queries.shape)
 

@@ -16,6 +16,7 @@ from minimind_ds.config.lora import Lora
 from minimind_ds.model import attention
 from minimind_ds.model.adapters import add_adapters
 from minimind_ds.model.attention import DocumentBounds, Kernel
+from minimind_ds.model.dropout import Dropout, multipliers
 from minimind_ds.model.feed_forward import FeedForward, MixtureOfExperts
 from minimind_ds.model.head import Head, chunk_losses_and_gradients
 from minimind_ds.model.layers import (
@@ -82,7 +83,7 @@ class Attention(nn.Module):
         rotated = rotate(torch.cat([self.q_norm(queries), self.k_norm(keys)], dim=2), rotation)
         queries, keys = rotated.split(self.head_counts[:2], dim=2)
         # A copy of the values, since a view would keep all of `heads` until the backward pass.
-        return self.o_proj(kernel(queries, keys, values.contiguous(), bounds).flatten(2))
+        return self.o_proj(attention.span_by_span(kernel, queries, keys, values.contiguous(), bounds).flatten(2))
 
 
 class Block(nn.Module):
@@ -96,14 +97,15 @@ class Block(nn.Module):
         sizes = shape.hidden_size, shape.intermediate_size
         self.mlp = MixtureOfExperts(*sizes, shape.experts) if shape.experts else FeedForward(*sizes)
 
-    def forward(self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel) -> tuple[Tensor, Routings]:
+    def forward(
+        self, x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel, dropout: Dropout | None = None
+    ) -> tuple[Tensor, Routings]:
         """[rows, length, hidden size] to the same."""
-        x = x + self.self_attn(self.input_layernorm(x), rotation, bounds, kernel)
+        attended = self.self_attn(self.input_layernorm(x), rotation, bounds, kernel)
+        x = x + (dropout.applied(attended, 0) if dropout else attended)
         normed = self.post_attention_layernorm(x)
-        if isinstance(self.mlp, FeedForward):
-            return x + self.mlp(normed), []
-        mixed, routing = self.mlp(normed)
-        return x + mixed, [routing]
+        change, *routings = [self.mlp(normed)] if isinstance(self.mlp, FeedForward) else self.mlp(normed)
+        return x + (dropout.applied(change, 1) if dropout else change), routings
 
 
 class Decoder(nn.Module):
@@ -174,24 +176,41 @@ class Transformer(nn.Module):
         """Token ids [rows, length] to the last, normalised hidden states [rows, length, hidden size]."""
         return self.with_routings(inputs, bounds)[0]
 
-    def with_routings(self, inputs: Tensor, bounds: DocumentBounds) -> tuple[Tensor, Routings]:
-        """As `forward`, with where the tokens went."""
+    def with_routings(
+        self, inputs: Tensor, bounds: DocumentBounds, dropout: float = 0.0, dropout_keys: Tensor | None = None
+    ) -> tuple[Tensor, Routings]:
+        """As `forward`, with where the tokens went. Dropout needs a key for each token."""
         x, rotation = self._embed(inputs, bounds.positions)
-        kernel = self.path.kernel
-        if kernel is not attention.varlen:
-            bounds = DocumentBounds(bounds.positions)
-        if self.path.compiled and bounds.offsets is not None:
-            torch._dynamo.maybe_mark_dynamic(bounds.offsets, 0)  # the number of documents varies
-        for tensor in (*rotation, bounds.positions):
+        bounds, kernel = self._for_the_kernel(bounds), self.path.kernel
+        for tensor in rotation:
             self._marked(tensor)
         blocks, routings = list(self.model.layers), []
+        dropouts = [
+            None
+            if dropout_keys is None
+            else Dropout(dropout, self._marked(dropout_keys), multipliers(layer, self.shape.hidden_size, x.device))
+            for layer in range(len(blocks))
+        ]
         run, blocks_at_once = self._run_blocks, self._blocks_per_graph
         if self.gradient_checkpointing and torch.is_grad_enabled():
             run, blocks_at_once = partial(checkpoint, run, use_reentrant=False), 1
         for first in range(0, len(blocks), blocks_at_once):
-            x, routed = run(blocks[first : first + blocks_at_once], self._marked(x), rotation, bounds, kernel)
+            some = slice(first, first + blocks_at_once)
+            x, routed = run(blocks[some], self._marked(x), rotation, bounds, kernel, dropouts[some])
             routings += routed
         return self._run_norm(self.model.norm, self._marked(x)), routings
+
+    def _for_the_kernel(self, bounds: DocumentBounds) -> DocumentBounds:
+        """Without what it does not read, which would only make the compiler meet more variants."""
+        self._marked(bounds.positions)
+        if self.path.kernel is not attention.varlen:
+            if self.path.compiled and bounds.prompts:
+                torch._dynamo.maybe_mark_dynamic(bounds.prompts.places, [1, 2])
+            return bounds._replace(offsets=None, span=bounds.span if self.path.fixed_shape else 0)
+        if self.path.compiled and bounds.offsets is not None:
+            for tensor in (bounds.offsets, *(bounds.prompts or ())[1:]):
+                torch._dynamo.maybe_mark_dynamic(tensor, 0)  # the number of documents varies
+        return bounds._replace(span=0)
 
     def with_kernels(
         self, inputs: Tensor, positions: Tensor, kernels: Sequence[Kernel], only_attention: bool = False
@@ -237,11 +256,16 @@ def _blocks_per_graph(shape: ModelShape, device: torch.device, fixed_shape: bool
 
 
 def _run_blocks(
-    blocks: list[Block], x: Tensor, rotation: Rotation, bounds: DocumentBounds, kernel: Kernel
+    blocks: list[Block],
+    x: Tensor,
+    rotation: Rotation,
+    bounds: DocumentBounds,
+    kernel: Kernel,
+    dropouts: list[Dropout | None],
 ) -> tuple[Tensor, Routings]:
     routings = []
-    for block in blocks:
-        x, routed = block(x, rotation, bounds, kernel)
+    for block, dropout in zip(blocks, dropouts, strict=True):
+        x, routed = block(x, rotation, bounds, kernel, dropout)
         routings += routed
     return x, routings
 
@@ -255,8 +279,13 @@ def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:
     return {saved.name: saved.shape for saved in saved_tensors(Transformer(shape, None, "meta"))}
 
 
-def initial_weights(shape: ModelShape, seed: int, embedding_std: float = INIT_STD) -> Weights:
-    """Random weights, the same on every machine."""
+def initial_weights(
+    shape: ModelShape, seed: int, embedding_std: float = INIT_STD, signed_norm: bool = False
+) -> Weights:
+    """Random weights, the same on every machine.
+
+    A head that is the embedding begins by predicting each token to follow itself. Signs in the last norm cancel that.
+    """
     generator = torch.Generator().manual_seed(seed)
     tensors = list(saved_tensors(Transformer(shape, None, "meta")))
     weights = {}
@@ -264,6 +293,8 @@ def initial_weights(shape: ModelShape, seed: int, embedding_std: float = INIT_ST
         weights[saved.name] = saved.layer.initial_value(saved.shape, generator)
         if isinstance(saved.layer, Embedding):
             weights[saved.name] *= embedding_std / INIT_STD
+    if signed_norm and shape.tied_embeddings:
+        weights["model.norm.weight"][::2] *= -1
     return {saved.name: weights[saved.name] for saved in tensors}
 
 

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from minimind_ds.data.sample.collate import MicroBatch
-from minimind_ds.model.attention import DocumentBounds
+from minimind_ds.model.attention import DocumentBounds, SharedPrompts
 from minimind_ds.model.transformer import Routings, Transformer
 
 
 def states_at_targets(model: Transformer, batch: MicroBatch) -> tuple[Tensor, Routings]:
     """The last hidden states where there is a target, [targets, hidden size]. Prompts and padding go no further."""
-    hidden, routings = model.with_routings(batch.inputs, DocumentBounds(batch.positions, batch.offsets))
+    prompts = SharedPrompts(*batch.prompts) if batch.prompts else None
+    bounds = DocumentBounds(batch.positions, batch.offsets, batch.style.span, prompts)
+    keys = batch.dropout_keys if torch.is_grad_enabled() else None  # a teacher gets no dropout
+    hidden, routings = model.with_routings(batch.inputs, bounds, batch.style.dropout, keys)
     return hidden.flatten(0, 1).index_select(0, batch.target_indices), routings
 
 

@@ -89,6 +89,7 @@ class RunContext:
     precision: Precision = "fp32"
     total_steps: int = 1
     cache_bytes: int = 0  # the most that the keys and values of sampled replies may take
+    shares_prompts: bool = False  # see `replies.py`
     should_stop: Callable[[], str | None] = lambda: None
     warn: Callable[[str], None] = lambda message: None
 
@@ -106,6 +107,7 @@ class Objective(ABC):
     grad_norm_warning: ClassVar[float] = 10.0
     has_perplexity: ClassVar[bool] = False
     loss_by_token: ClassVar[bool] = True  # whether autograd takes the head's gradient, which needs more memory
+    repacks_steps: ClassVar[bool] = False  # whether `prepare` makes rows of its own, which vary in number and length
     charts: ClassVar[dict[str, str]] = {}  # the report's titles for its metrics. One that ends in % shows a share
     # Options that name files or models. A resume must give them again, since those may have moved.
     inputs: ClassVar[tuple[str, ...]] = ()

@@ -11,10 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from minimind_ds.data.sample.collate import MicroBatch
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.log_probabilities import states_at_targets
-from minimind_ds.objectives.objective import LOSS, Figures, Objective, Trouble, Watch, overfitting
+from minimind_ds.objectives.objective import LOSS, Figures, Objective, Policy, RunContext, Trouble, Watch, overfitting
+from minimind_ds.objectives.replies import step_of_replies
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 
 
@@ -31,6 +34,7 @@ class Preference(Objective):
 
     name = "DPO"
     data_kinds = ("pairs",)
+    repacks_steps = True
     # DPO's own loss falls even as the model is ruined, so long as the rejected replies suffer more.
     watch = Watch("chosen_loss", "loss on the chosen replies", tolerance=0.1)
     grad_norm_warning = 100.0  # the loss is for a whole reply and not for a token, so a healthy gradient is larger
@@ -46,8 +50,16 @@ class Preference(Objective):
     def has_reference(self) -> bool:
         return True
 
+    def begin(self, run: RunContext) -> None:
+        super().begin(run)
+        self._shares = run.shares_prompts
+
     def model_notes(self) -> dict[str, Any]:
         return {"dpo_beta": self.dpo_beta, "dpo_loss": self.dpo_loss}  # so that `eval` gives the run's own figures
+
+    def prepare(self, step: Step, policy: Policy) -> Step:
+        """Both sides go after one copy of their prompt."""
+        return step_of_replies(step, [step.readable.read(piece) for piece in each_piece(step.pieces)], self._shares)
 
     def total_loss(self, sums: dict[str, Tensor]) -> Tensor:
         """DPO's loss alone is content to make both replies less likely. The cross-entropy holds the chosen one up."""

@@ -6,6 +6,7 @@ import math
 
 from minimind_ds.config.noise import Noise
 from minimind_ds.recipe.recipe import Length
+from minimind_ds.recipe.repeats import ENOUGH_TOKENS_A_PARAMETER
 from minimind_ds.recipe.sizing import Epoch
 
 ROW_LENGTHS = (256, 512)  # if every prompt fits. Short rows make small steps possible, and attention cheap
@@ -17,7 +18,6 @@ SMALL_STEP_TOKENS = 1024
 EPOCHS, MAX_EPOCHS = {False: 55, True: 6}, {False: 300, True: 20}
 NOISE = {False: Noise(deleted=0.2, split=0.2), True: Noise(deleted=0.1)}
 WEIGHT_DECAY = 1.0  # from random weights. It would wear a pretrained model down
-ENOUGH_TOKENS_A_PARAMETER = 10  # repeating stops there
 
 
 def _for_size(strength: float, rows: int) -> float:
@@ -45,6 +45,5 @@ def length_for(epoch: Epoch, distinct_share: float, parameters: int, from_model:
     wanted = min(MAX_EPOCHS[from_model], EPOCHS[from_model] * math.sqrt(SMALL_TABLE / rows)) * distinct_share
     epochs = max(1, round(min(wanted, ENOUGH_TOKENS_A_PARAMETER * parameters / (epoch.rows * epoch.max_seq_len))))
     passes = "one pass" if epochs == 1 else f"{epochs} passes"
-    return Length(
-        epochs, "epochs"
-    ), f"the replies are labels, so {epoch.examples:,} rows get {passes}, with noise in their text"
+    reason = f"the replies are labels, so {epoch.examples:,} rows get {passes}, with noise in their text"
+    return Length(epochs, "epochs"), reason

@@ -21,7 +21,6 @@ SHORT_AND_LONG = {
     "momentum": (0.85, 0.95),
     "beta1": (0.7, 0.9),
     "beta2": (0.99, 0.98),
-    "decay_share": (0.4, 0.7),
     "query_key_rate_factor": (2.5, 1.0),
 }
 # For a model of WIDTH: how many times larger the embedding starts, and how many times faster it learns.
@@ -39,7 +38,8 @@ def muon_settings(steps: int, width: int) -> dict[str, Any]:
     blended = {name: round(short + (long - short) * longness, 3) for name, (short, long) in SHORT_AND_LONG.items()}
     # The embedding is the head too, where a logit is a sum over the width. So a wider model gets less of the boost.
     boost = round(min(EMBEDDING_BOOST, max(1.0, EMBEDDING_BOOST * WIDTH / width)), 3)
-    return blended | {"embedding_std": round(USUAL_EMBEDDING_STD * boost, 5), "embedding_rate_factor": boost}
+    embedding = {"embedding_std": round(USUAL_EMBEDDING_STD * boost, 5), "embedding_rate_factor": boost}
+    return blended | embedding | {"signed_norm": True, "decay_share": 0.7}
 
 
 @dataclass(frozen=True)

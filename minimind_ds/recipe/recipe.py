@@ -86,6 +86,13 @@ class Recipe:
     second_warmup: SecondWarmUp | None = None
     pretraining: Pretraining | None = None  # of the model that the run began with, which may be gone at its end
     decay_share: float = 0.4  # the part of the run in which the wsd schedule falls to 0
+    full_rate_loss: float = 0.0  # see `need`
+    signed_norm: bool = False  # see `initial_weights`
+    dropout: float = 0.0
+    # For the run's first `early_tokens`, text is read in fragments of that length, and that share of tokens is split.
+    early_tokens: int = 0
+    fragment_length: int = 0
+    split_share: float = 0.0
 
     def peak_rate(self, tokens_per_step: int) -> float:
         """`lr`, scaled with the step size if `lr_scaling` says so."""
@@ -104,6 +111,14 @@ class Recipe:
         if self.second_warmup:
             decay = min(decay, self.second_warmup.ceiling(step))
         return min(decay, step / self.warmup_steps) if step < self.warmup_steps else decay
+
+    def need(self, loss: float) -> float:
+        """The share of the rate that data with that loss gets.
+
+        Both optimizers take full steps however small the gradient is. On replies that the model knows already, those
+        are all noise, and wear down what else it can do. So the rate falls with the loss, as in Polyak's step size.
+        """
+        return loss / self.full_rate_loss if 0 <= loss < self.full_rate_loss else 1.0
 
     def progress(self, steps: int, tokens: int, tokens_per_epoch: int) -> float:
         """The share of the run that lies behind it, after that many steps and tokens."""

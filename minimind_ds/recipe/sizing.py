@@ -18,6 +18,11 @@ STEP_EXPONENT = 0.57
 MAX_STEP_TOKENS = 1 << 20
 FAR_STEP_RATIO = 8
 ONE_EPOCH = Length(1, "epochs")
+# Pretraining reads fragments for this share of its tokens. The rest teaches the model whole rows.
+EARLY_SHARE, MAX_EARLY_SHARE = 0.8, 0.9
+MAX_LATE_PASSES = 2.5  # over repeated text, which has no noise by then
+MIN_FRAGMENT, FRAGMENTS_A_ROW = 128, 4
+MIN_STEPS_FOR_FRAGMENTS = 100  # a shorter run would leave too few steps for whole rows
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,12 @@ class Epoch:
         epochs = length.amount if length.unit == "epochs" else length.amount / self.targets
         return epochs * self.rows * self.max_seq_len
 
+    def targets_in(self, run: RunSize) -> float:
+        """An estimate, if the run's length is in steps."""
+        amount, unit = run.length
+        per_step = run.tokens_per_step * self.targets / (self.rows * self.max_seq_len)
+        return amount * {"steps": per_step, "epochs": self.targets, "tokens": 1}[unit]
+
     def run_of(self, length: Length, rows_per_step: int) -> RunSize:
         """A run of that length on this data."""
         steps = length.in_steps(self.targets, self.steps(rows_per_step))
@@ -56,6 +67,19 @@ def automatic_rows(defaults: Defaults, epoch: Epoch, length: Length) -> tuple[in
     tokens = max(tokens, OPTIMIZERS[defaults.optimizer].least_tokens_a_width * defaults.width)
     rows = 1 << max(0, round(math.log2(tokens / epoch.max_seq_len)))  # the usual numbers of ranks divide it
     return rows, f"the batch size suits a run of {show_count(positions)} positions"
+
+
+def early_tokens(total: float, distinct: float) -> int:
+    """How many of a run's `total` targets come before its last part. `distinct` are those of one pass, less copies."""
+    return round(max(EARLY_SHARE * total, min(MAX_EARLY_SHARE * total, total - MAX_LATE_PASSES * distinct)))
+
+
+def fragment_length(epoch: Epoch, run: RunSize) -> int:
+    """For pretraining on text. It is 0 where there is nothing to gain, as when the documents are that short already."""
+    length = max(MIN_FRAGMENT, epoch.max_seq_len // FRAGMENTS_A_ROW)
+    divides_rows = epoch.max_seq_len > length and epoch.max_seq_len % length == 0
+    is_worth_it = run.steps >= MIN_STEPS_FOR_FRAGMENTS and epoch.targets > length * epoch.examples
+    return length if divides_rows and is_worth_it else 0
 
 
 def automatic_epochs(stage: Stage, steps_per_epoch: int, distinct_share: float) -> int:

@@ -14,7 +14,7 @@ from minimind_ds.recipe.recipe import MAX_WARMUP_STEPS, Pretraining, Recipe, Run
 
 NOTE, HELD_RATE_NOTE = "pretraining", "held_lr"  # keys among a model folder's notes
 PUBLISHED_WIDTH = 576  # SmolLM2-135M's, which the stages' fixed rates suit
-LORA_RATE_FACTOR, MAX_LORA_RATE = 10, 5e-3
+LORA_RATE_FACTOR, MAX_LORA_RATE = {"adamw": 10, "muon": 1.25}, 5e-3
 
 
 class Base(NamedTuple):
@@ -47,21 +47,25 @@ class Stage:
     rate_share: float = 0.0
     # A published model was trained for thousands of tokens a parameter, and bears far less. It gets this rate.
     published_rate: float = 0.0
+    full_rate_loss: float = 0.0  # see `Recipe.need`
 
 
 PRETRAINING = Stage("pretraining")
 CONTINUED_PRETRAINING = Stage("continued pretraining", warmup_share=0.1)
 # Text for a model whose rate never decayed. The run takes up that rate, and brings it down.
 ANNEALING = Stage("annealing")
-FINE_TUNING = Stage("fine-tuning", min_steps=40, max_epochs=8, rate_share=1.0, published_rate=1e-4)
+FINE_TUNING = Stage("fine-tuning", min_steps=40, max_epochs=8, rate_share=1.0, published_rate=1e-4, full_rate_loss=0.25)
+# The adapters of a small model take longer than its own weights to find a new skill.
+FINE_TUNING_ADAPTERS = replace(FINE_TUNING, min_steps=120, max_epochs=16)
 PREFERENCE_TUNING = Stage(
     "preference tuning",
     warmup_share=0.1,
     min_steps=40,
     max_epochs=3,
     examples_per_step=16,
-    rate_share=0.0125,  # more learns the pairs faster, but harms what they do not show
+    rate_share=0.1,
     published_rate=1e-5,
+    full_rate_loss=0.1,
 )
 REINFORCEMENT = Stage(
     "reinforcement learning",
@@ -72,6 +76,7 @@ REINFORCEMENT = Stage(
     rate_share=0.2,
     published_rate=3e-5,
 )
+ON_POLICY = replace(REINFORCEMENT, name="on-policy distillation", rate_share=0.5, published_rate=1e-4)
 BY_KIND: dict[Kind, Stage] = {"chat": FINE_TUNING, "pairs": PREFERENCE_TUNING, "prompts": REINFORCEMENT}
 
 
@@ -83,11 +88,16 @@ class Defaults:
     width: int
     base: Base | None = None
     lora: bool = False
+    has_teacher: bool = False
 
     @property
     def stage(self) -> Stage:
         if self.base is None:
             return PRETRAINING
+        if self.has_teacher and self.kind == "prompts":
+            return ON_POLICY
+        if self.lora and self.kind == "chat" and self.base.pretraining:
+            return FINE_TUNING_ADAPTERS
         return BY_KIND.get(self.kind, ANNEALING if self.base.held_lr else CONTINUED_PRETRAINING)
 
     @property
@@ -96,7 +106,7 @@ class Defaults:
 
     @property
     def optimizer(self) -> OptimizerName:
-        if self.lora:
+        if self.lora and self.kind == "text":
             return FOR_OTHERS_MODELS
         return self.base.optimizer if self.base and self.stage is not CONTINUED_PRETRAINING else FOR_TEXT
 
@@ -118,13 +128,15 @@ class Defaults:
         recipe = TypeAdapter(Recipe).validate_python(asdict(recipe) | stated)
         # A rate that --lr-scaling scales is stated for the reference step.
         step_tokens = run.tokens_per_step if recipe.lr_scaling == "none" else recipe.lr_reference_tokens
-        return recipe if "lr" in stated else replace(recipe, lr=self.rate(name, step_tokens))
+        if "lr" in stated:
+            return recipe
+        return replace(recipe, lr=self.rate(name, step_tokens), full_rate_loss=self.stage.full_rate_loss)
 
     def rate(self, name: OptimizerName, step_tokens: int) -> float:
         """The peak learning rate."""
         if self.lora:
-            in_full = replace(self, lora=False).rate(FOR_OTHERS_MODELS, step_tokens)
-            return two_digits(min(MAX_LORA_RATE, LORA_RATE_FACTOR * in_full))
+            in_full = replace(self, lora=False).rate(name, step_tokens)
+            return two_digits(min(MAX_LORA_RATE, LORA_RATE_FACTOR[name] * in_full))
         optimizer, stage, base = OPTIMIZERS[name], self.stage, self.base
         if base is None:
             return optimizer.pretraining_rate(self.width, step_tokens)

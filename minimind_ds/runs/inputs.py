@@ -41,7 +41,7 @@ class StartingModel:
             return self.base.weights()
         if self.base_digest:
             raise RunError("the run must go back to the model of --init-from, which is gone. Restore it, and name it.")
-        return initial_weights(self.shape, seed, recipe.embedding_std)
+        return initial_weights(self.shape, seed, recipe.embedding_std, recipe.signed_norm)
 
     def warnings(self) -> list[str]:
         """What the user should know of the models."""
@@ -156,7 +156,8 @@ def _require_same_tokens(
         student = settings.init_from or settings.tokenizer or "the student"
         raise InputError(
             f"--teacher {settings.teacher} has another tokenizer than {student}, so their predictions do not compare. "
-            "Start the student with the teacher's tokenizer: leave out --init-from and --tokenizer."
+            "Have it write replies with `minimind-ds generate TEACHER --data PROMPTS --out replies.jsonl`, and "
+            "fine-tune on those. Or start a new student with its tokenizer: leave out --init-from and --tokenizer."
         )
 
 

@@ -148,6 +148,12 @@ class _Loader:
         most = self.start.shape.max_positions
         length = self._row_length(lambda length: max(one.lost_share(length) for one in files), usual, most, "prompts")
         read = read.within(length, "--data")
+        teacher, longest = self.start.teacher, max(len(tokens) for _, tokens in read.prompts)
+        if teacher and not self.saved and longest >= teacher.context_length:
+            raise InputError(
+                f"a prompt of --data has {longest:,} tokens, and the teacher was trained on {teacher.context_length:,} "
+                "positions, so it would teach noise there. Leave the long prompts out, or choose another teacher."
+            )
         self.notes[:0], self.remarks[:0] = read.notes, read.remarks
         counts = Counter(tokens.tobytes() for _, tokens in read.prompts)
 

@@ -19,6 +19,7 @@ from pydantic import ValidationError
 
 from minimind_ds.config.settings import RIVALS, WAYS_TO_READ, JobSettings, RunSettings, TrainSettings, validated
 from minimind_ds.config.settings_file import read_flags
+from minimind_ds.config.units import AUTO
 from minimind_ds.errors import InputError
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Recipe, stated_in
 from minimind_ds.run_files import RUN, read_run
@@ -32,11 +33,12 @@ Stated = dict[str, Any]
 
 OF_ONE_CALL = {"settings", *(TrainSettings.model_fields.keys() - RunSettings.model_fields.keys())}
 RECIPE_FIELDS = {field.name for field in fields(Recipe)} - {"length", "length_unit"}
+SETTLED = {"weight_decay", "dropout", *LENGTH_UNITS}
 PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir", "teacher")
 # A layer that states the key also voids these in the layers beneath it.
 VOIDS: dict[str, Sequence[str]] = {
     **{name: rivals for rivals in (*RIVALS, (*WAYS_TO_READ, "reply_template")) for name in rivals},
-    "lr": ["muon_lr"],
+    "lr": ["muon_lr", "full_rate_loss"],
     "deepspeed_config": ["deepspeed"],
 }
 
@@ -90,6 +92,8 @@ def of_call(flags: JobSettings) -> Stated:
 def merge(given: Stated, recorded: Sequence[Stated] = ()) -> Merged:
     """`given` is from `of_call`. `recorded` is what the run in --out has stored, the oldest first."""
     record: Stated = reduce(_over, recorded, {})
+    # For these a run has recorded what "auto" came to, so the same command again must not unsettle them.
+    given = {name: value for name, value in given.items() if not (value == AUTO and name in record.keys() & SETTLED)}
     # A resume keeps its step on any ranks and at any micro-batch, unless it is told another accumulation.
     if given.get("accumulation_steps") not in (None, record.get("accumulation_steps")):
         record.pop("rows_per_step", None)
@@ -109,6 +113,7 @@ def merge(given: Stated, recorded: Sequence[Stated] = ()) -> Merged:
     if conflicts := list(settings.conflicts()):
         raise InputError("\n  ".join(conflicts))
     stated = values | {name: getattr(settings, name) for name in flags}  # as values, where a file has text
+    stated = {name: value for name, value in stated.items() if value != AUTO}
     recipe = {name: value for name, value in stated.items() if name in RECIPE_FIELDS}
     for unit in filter(stated.get, LENGTH_UNITS):
         recipe |= {"length": stated[unit], "length_unit": unit}
@@ -150,6 +155,7 @@ def _layer_of(config: RunConfig) -> Stated:
 def _to_repeat(record: Stated) -> Stated:
     """What gives a new run the same steps, on any machine."""
     of_that_run = {"rows_per_step", "accumulation_steps", "second_warmup", "pretraining", "cache_dir"}
+    of_that_run |= {"early_tokens", "fragment_length", "split_share"}  # they follow from the data and the length
     layer = {name: value for name, value in record.items() if name not in of_that_run}
     if "rows_per_step" in record:
         layer["tokens_per_step"] = record["rows_per_step"] * record["max_seq_len"]
@@ -166,7 +172,7 @@ def _over(lower: Stated, upper: Stated) -> Stated:
     ):
         void.add("data_weights")
     if lower.get("optimizer") and upper.get("optimizer", lower["optimizer"]) != lower["optimizer"]:
-        void |= {"embedding_rate_factor", "query_key_rate_factor", "embedding_std"}
+        void |= {"embedding_rate_factor", "query_key_rate_factor", "embedding_std", "signed_norm"}
         if lower.get("muon_lr"):  # a JSON's rate for Muon is on another scale, some ten times AdamW's
             void |= {"lr", "muon_lr"}
     return {name: value for name, value in lower.items() if name not in void} | upper

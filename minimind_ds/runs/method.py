@@ -12,6 +12,8 @@ from minimind_ds.config.settings import MethodSettings, flag_name
 from minimind_ds.errors import InputError
 from minimind_ds.objectives.built_in import BUILT_IN, BY_NAME
 from minimind_ds.objectives.objective import Objective
+from minimind_ds.objectives.on_policy import OnPolicyDistillation
+from minimind_ds.objectives.reinforcement import Reinforcement
 
 
 def _flags_of(objective: type[Objective]) -> tuple[Field[Any], ...]:
@@ -57,8 +59,11 @@ class Method:
     is_settled: bool  # false while only the data can tell the objective
 
     @classmethod
-    def choose(cls, settings: MethodSettings, own: Objective | None = None) -> Method:
-        """Before the data is read, so `for_data` must follow. `own` is a user's objective."""
+    def choose(cls, settings: MethodSettings, own: Objective | None = None, on_prompts: bool = False) -> Method:
+        """Before the data is read, so `for_data` must follow. `own` is a user's objective.
+
+        `on_prompts` is whether a glance at the data has found no replies.
+        """
         values, lora = _given(settings), None
         if rank := values.get("lora_rank"):
             targets = tuple(name for name in PROJECTIONS if name in values.get("lora_targets", PROJECTIONS))
@@ -66,6 +71,9 @@ class Method:
         if own is not None:
             _require_usable(own)
             return cls(own, lora, is_settled=True)
+        if settings.teacher and (on_prompts or settings.samples_replies):
+            groups = {"group_size": Reinforcement.group_size} if settings.reward else {}  # rewards are compared
+            return cls(with_options(OnPolicyDistillation, groups | values), lora, is_settled=True)
         if flagged := next((one for one in BUILT_IN if _chooser(one) in values), None):
             return cls(with_options(flagged, values), lora, is_settled=True)
         # Options such as --dpo-beta tell already, and a resumed run has all of them.
@@ -81,8 +89,9 @@ class Method:
         for kind in kinds:
             if kind not in objective.data_kinds:
                 raise InputError(f"--data holds {KINDS[kind].description}, and {objective.name} {_takes(objective)}")
+        unused = given.keys() - (objective.options() if objective.name in BY_NAME else {})
         for other in BUILT_IN:
-            if other is not type(objective) and (idle := [one.name for one in _flags_of(other) if one.name in given]):
+            if idle := [one.name for one in _flags_of(other) if one.name in unused]:
                 raise InputError(
                     f"{flag_name(idle[0])} is for {other.name}, which {_takes(other)}, and this run trains by "
                     f"{objective.name} on {KINDS[kinds[0]].description}"

@@ -1,10 +1,11 @@
-"""Read the prompts of a GRPO run, and drop those that leave no room for a reply."""
+"""Read the prompts of a run that samples its replies, and drop those that leave no room for a reply."""
 
 from __future__ import annotations
 
 from contextlib import closing
 from typing import Any, NamedTuple
 
+from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.sample.prompts import TokenisedPrompt, tokenised
 from minimind_ds.data.store.cache import Cache, prepared_store_path
 from minimind_ds.data.tokenize.chat import ChatFormat
@@ -48,12 +49,22 @@ class PromptFiles(NamedTuple):
         return self._replace(prompts=fitting, notes=[*self.notes, note], not_trained=account)
 
 
+def teaches_on_prompts(settings: JobSettings, cache: Cache) -> bool:
+    """Whether a run with a teacher has prompts for its data, where no flag tells."""
+    if not settings.teacher or settings.samples_replies or not settings.data or prepared_store_path(settings.data[:1]):
+        return False
+    are_prompts = cache.for_purpose("train", settings.valid).corpus(settings.data[:1]).awaits_replies()
+    if are_prompts and (conflict := next(settings.conflicts_with_prompts(), None)):
+        raise InputError(conflict)
+    return are_prompts
+
+
 def read_prompt_files(
     names: list[str], cache: Cache, tokenizer: Tokenizer, budget: ReplyBudget, rewards: list[str]
 ) -> PromptFiles:
     """Tokenised, with the tools' schemas."""
     if store := prepared_store_path(names):
-        raise InputError(f"{store} is a prepared store, and --reward needs the records' fields. Pass the raw files.")
+        raise InputError(f"{store} is a prepared store, and prompts need the records' fields. Pass the raw files.")
     corpus = cache.corpus(names, as_prompts=True)
     chat, schemas = ChatFormat(tokenizer, budget.thinking), []
     if budget.tools:

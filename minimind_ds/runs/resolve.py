@@ -18,9 +18,10 @@ from minimind_ds.data.read.corpus import READER_VERSION
 from minimind_ds.data.sample.sampler import ORDER_VERSION
 from minimind_ds.errors import InputError
 from minimind_ds.model.shape import ModelShape
+from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.recipe import labels as label_rules
-from minimind_ds.recipe import sizing
-from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
+from minimind_ds.recipe import repeats, sizing
+from minimind_ds.recipe.recipe import LENGTH_UNITS, Length, Recipe, RunSize
 from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.recipe.stages import Base, Defaults
 from minimind_ds.runs.footprint import Footprint
@@ -38,12 +39,16 @@ SETTLED_FLAGS = {*RECIPE_FIELDS, *LENGTH_UNITS, "seed", "max_seq_len", "tokens_p
 
 @dataclass(frozen=True)
 class Hardware:
-    """Of real machines, or of planned ones. It decides how a step is divided, and never what the step is."""
+    """Of real machines, or of planned ones. It decides how a step is divided, and never what the step is.
+
+    The kind of device also limits how often little data is repeated, when nothing states the run's length.
+    """
 
     ranks: int
     native_formats: Collection[str]  # the 16-bit formats that the device has
     device_type: str
     memory_limit: int | None  # bytes a rank; None if a plan names no card
+    is_plan_for_a_cpu: bool = False  # a plan's memory is always a card's
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,7 @@ class Facts:
     method: Method
     epoch: Epoch
     kind: Kind = "text"  # of most of the data
+    is_all_text: bool = True
     distinct_share: float = 1.0  # of the examples; the others are copies
     noise: Noise | None = None  # for a table of labels
     base: Base | None = None  # None for random weights
@@ -69,6 +75,11 @@ class Facts:
     code_digest: str = ""
     revisions: dict[str, str] = field(default_factory=dict)  # of the data sets that are on a hub
     earlier_stages: list[dict[str, Any]] = field(default_factory=list)  # of the model that it starts from
+
+    @property
+    def is_pretraining_on_text(self) -> bool:
+        """From random weights, and with no teacher."""
+        return self.base is None and self.is_all_text and type(self.method.objective) is NextToken
 
 
 @dataclass(frozen=True)
@@ -98,10 +109,12 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     objective = method.objective
     if settings.target_perplexity and not objective.has_perplexity:
         raise InputError(f"{objective.name} measures no perplexity; leave out --target-perplexity")
-    defaults = Defaults(facts.kind, shape.hidden_size, facts.base, lora=method.lora is not None)
+    defaults = Defaults(facts.kind, shape.hidden_size, facts.base, method.lora is not None, facts.teacher is not None)
 
-    # 1. The step and the length, which go by the data and never by the hardware, unless a JSON multiplies them out.
-    rows, length, reasons, is_automatic = _step_and_length(merged, facts, defaults)
+    # 1. The length and the step. The step never goes by the hardware, unless a JSON multiplies it out.
+    length, reasons = _length(merged, facts, "cpu" if hardware.is_plan_for_a_cpu else hardware.device_type)
+    rows, length, more_reasons, is_automatic = _step(merged, facts, defaults, length)
+    reasons += more_reasons
     cap = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
     size = batch.resolve(file, hardware.ranks, cap, settings.accumulation_steps, rows)
     run = epoch.run_of(length, size.rows_per_step)
@@ -113,6 +126,12 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     # 2. The recipe, which goes by the stage, the model and that step.
     for_labels = label_rules.recipe_for(epoch.examples, bool(facts.base)) if facts.noise else {}
     recipe = defaults.recipe(for_labels | merged.recipe, run)
+    if facts.is_pretraining_on_text:
+        recipe = _for_text(recipe, merged, facts, run, saved)
+    if not method.is_built_in:  # its loss may have any scale
+        recipe = replace(recipe, full_rate_loss=0.0)
+    if recipe.dropout and not isinstance(objective, NextToken):
+        raise InputError(f"--dropout is for text and conversations, and this run trains by {objective.name}")
     if "lr" not in merged.recipe:
         reasons.append(defaults.reason_for_rate)
     steps_per_epoch = epoch.steps(size.rows_per_step)
@@ -177,29 +196,63 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     return Job(config, method, schedule, size, fits_micro_batch, footprint, notice, list(filter(None, warnings)))
 
 
-def _step_and_length(merged: Merged, facts: Facts, defaults: Defaults) -> tuple[int | None, Length, list[str], bool]:
-    """With the reasons, and whether the step is the rule's. The rows are None where the DeepSpeed file decides."""
+def _length(merged: Merged, facts: Facts, device_type: str) -> tuple[Length, list[str]]:
+    """With the reasons."""
+    epoch, shape = facts.epoch, facts.shape
+    if "length" in merged.recipe:
+        return Length(merged.recipe["length"], merged.recipe["length_unit"]), []
+    if facts.noise:
+        length, reason = label_rules.length_for(epoch, facts.distinct_share, shape.parameters, bool(facts.base))
+        return length, [reason]
+    if facts.is_pretraining_on_text and epoch.ends and facts.data:
+        flops = shape.flops_per_token(epoch.max_seq_len / 4)
+        return repeats.length_for(epoch, facts.distinct_share, shape.parameters, flops, device_type)
+    return sizing.ONE_EPOCH, []
+
+
+def _step(
+    merged: Merged, facts: Facts, defaults: Defaults, length: Length
+) -> tuple[int | None, Length, list[str], bool]:
+    """The rows, which are None where the DeepSpeed file decides, and the length, which may have grown to suit them.
+
+    Then come the reasons, and whether the step is the rule's.
+    """
     settings, epoch = merged.settings, facts.epoch
-    length, reasons = sizing.ONE_EPOCH, []
-    if is_stated := "length" in merged.recipe:
-        length = Length(merged.recipe["length"], merged.recipe["length_unit"])
-    elif facts.noise:
-        length, reason = label_rules.length_for(epoch, facts.distinct_share, facts.shape.parameters, bool(facts.base))
-        reasons.append(reason)
     if isinstance(settings.tokens_per_step, int):
-        return max(1, round(settings.tokens_per_step / epoch.max_seq_len)), length, reasons, False
+        return max(1, round(settings.tokens_per_step / epoch.max_seq_len)), length, [], False
     if merged.rows_per_step or not batch.step_is_auto(merged.file, settings):
-        return merged.rows_per_step, length, reasons, False
+        return merged.rows_per_step, length, [], False
 
     unsuited = batch.DEFAULT_ROWS_PER_STEP, "--steps gives no length to suit the batch size to; --tokens does"
     rows, reason = sizing.automatic_rows(defaults, epoch, length) or unsuited
     epochs = sizing.automatic_epochs(defaults.stage, epoch.steps(rows), facts.distinct_share)
     if facts.noise:
-        return label_rules.rows_for(rows, epoch), length, [*reasons, reason], True
-    if is_stated or epochs == 1:
+        return label_rules.rows_for(rows, epoch), length, [reason], True
+    if "length" in merged.recipe or epochs == 1:
         return rows, length, [reason], True
-    repeats = f"the run has {epochs} epochs, since one has too few steps to learn ({epoch.steps(rows)})"
-    return rows, Length(epochs, "epochs"), [reason, repeats], True
+    too_few = f"the run has {epochs} epochs, since one has too few steps to learn ({epoch.steps(rows)})"
+    return rows, Length(epochs, "epochs"), [reason, too_few], True
+
+
+def _for_text(recipe: Recipe, merged: Merged, facts: Facts, run: RunSize, saved: RunState | None) -> Recipe:
+    """With the fragments of pretraining, and its remedies for repeated data."""
+    epoch = facts.epoch
+    total, distinct = epoch.targets_in(run), epoch.targets * facts.distinct_share
+    early_tokens = sizing.early_tokens(total, distinct)
+    if saved:  # a run that is cut short must still end on whole rows
+        was = saved.config.recipe
+        is_as_long = (was.length, was.length_unit) == run.length
+        return (
+            recipe
+            if is_as_long
+            else replace(recipe, early_tokens=min(was.early_tokens, max(saved.tokens, early_tokens)))
+        )
+    chosen: dict[str, Any] = {"fragment_length": sizing.fragment_length(epoch, run)}
+    if epoch.ends:  # a mixture's sources repeat unequally
+        rate = recipe.peak_rate(run.tokens_per_step)
+        chosen |= repeats.remedies(total / distinct, distinct / facts.shape.parameters, run.steps, rate)
+    recipe = replace(recipe, **{name: value for name, value in chosen.items() if name not in merged.recipe})
+    return replace(recipe, early_tokens=early_tokens) if recipe.fragment_length or recipe.split_share else recipe
 
 
 def _other_settings(settings: RunSettings, method: Method, has_labels: bool) -> RunSettings:

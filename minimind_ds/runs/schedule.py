@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 from minimind_ds.data.sample.sampler import Position, RowOrder
@@ -45,9 +46,9 @@ class Schedule:
         """From 0 to 1."""
         return self.recipe.progress(state.step, state.tokens, self.tokens_per_epoch)
 
-    def rate(self, state: RunState) -> float:
-        """For the step after `state`."""
-        return self.peak_rate * self._factor(state)
+    def rate(self, state: RunState, loss: float = math.inf) -> float:
+        """For the step after `state`, which has that loss. A run that began with much to learn keeps its full rate."""
+        return self.peak_rate * self._factor(state) * self.recipe.need(max(loss, state.first_loss))
 
     def is_over(self, state: RunState) -> bool:
         """Whether no step is left."""

@@ -11,7 +11,8 @@ import torch
 
 from minimind_ds.data.read.hub_data import revisions_of
 from minimind_ds.data.read.listing import Selection
-from minimind_ds.data.sample.sampler import RowOrder
+from minimind_ds.data.sample.sampler import RowOrder, Variation
+from minimind_ds.data.sample.spelling import Speller
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
@@ -31,6 +32,7 @@ from minimind_ds.runs.loading import load_data
 from minimind_ds.runs.merge import Merged
 from minimind_ds.runs.method import Method
 from minimind_ds.runs.migrate import may_have_read_otherwise
+from minimind_ds.runs.prompt_data import teaches_on_prompts
 from minimind_ds.runs.resolve import Facts, Hardware, Job, resolve
 from minimind_ds.runs.run_config import RunConfig
 from minimind_ds.runs.state import RunState
@@ -61,6 +63,11 @@ class RunSpec:
         context = self.start.base.context_length if self.start.base else self.config.max_seq_len
         guard = DivergenceGuard(watch=self.job.method.objective.watch)
         return RunState(config=self.config, context=context, guard=guard)
+
+    @property
+    def shares_prompts(self) -> bool:
+        """Whether replies follow one copy of their prompt. Not with experts, whose balance loss counts each copy."""
+        return self.job.method.objective.repacks_steps and self.start.shape.experts is None
 
     def going_on_from(self, saved: RunState) -> RunState:
         """A checkpoint's state, under this config."""
@@ -96,6 +103,7 @@ class RunSpec:
             precision=self.config.precision,
             total_steps=job.schedule.total_steps,
             cache_bytes=job.footprint.rollout_bytes(self.memory_limit),
+            shares_prompts=self.shares_prompts,
             cluster=cluster,
             should_stop=should_stop,
             warn=warn,
@@ -123,6 +131,7 @@ def read_and_resolve(
         method=method.for_data(data.kinds, settings, from_model),
         epoch=data.epoch(sampler),
         kind=data.main_kind,
+        is_all_text=set(data.kinds) == {"text"},
         distinct_share=data.distinct_share,
         noise=data.noise,
         base=Base.from_notes(base_notes) if from_model else None,
@@ -138,7 +147,11 @@ def read_and_resolve(
         revisions=dict(cache.selection.revisions),
         earlier_stages=saved.config.earlier_stages if saved else base_notes.get(STAGES, []),
     )
-    return RunSpec(resolve(merged, facts, hardware, saved), start, data, sampler, hardware.memory_limit or 0)
+    job = resolve(merged, facts, hardware, saved)
+    recipe = job.config.recipe
+    speller = Speller(start.tokenizer, recipe.split_share) if recipe.split_share else None
+    variation = Variation(recipe.dropout, recipe.early_tokens, recipe.fragment_length, speller)
+    return RunSpec(job, start, data, sampler.varied(variation), hardware.memory_limit or 0)
 
 
 def specify_run(
@@ -151,6 +164,8 @@ def specify_run(
     cluster.run_on_all(method.objective.code_digest)  # a file that is missing is found before any slow work
     names, recorded = merged.settings.data + merged.settings.valid, resumed.state.config.revisions if resumed else {}
     cache = replace(cache, selection=Selection(revisions=cluster.run_on_leader(lambda: revisions_of(names, recorded))))
+    if cluster.run_on_leader(lambda: teaches_on_prompts(merged.settings, cache)):
+        method = Method.choose(merged.settings, own_objective, on_prompts=True)
     start = cluster.run_on_leader(lambda: find_starting_model(merged, cache, resumed, method, check_shape))
 
     limit = merged.settings.memory_limit  # up to 1, it is a share of the device
@@ -183,7 +198,8 @@ def _require_same_run(spec: RunSpec, resumed: Checkpoint) -> None:
     if may_have_read_otherwise(then.reader_version, spec.data.noticed):
         then = then.model_copy(update={"data": now.data})
     changes = now.forbidden_changes(then)
-    is_checkable = not changes and saved.plan_hash and now.has_rows_of(saved.config)
+    has_same_plan = now.has_rows_of(saved.config) and now.recipe.early_tokens == then.recipe.early_tokens
+    is_checkable = not changes and saved.plan_hash and has_same_plan
     if is_checkable and spec.sampler.digest(saved.position) != saved.plan_hash:
         changes = ["the plan of the coming rows no longer has the checkpoint's hash"]
     if changes:

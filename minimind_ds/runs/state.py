@@ -27,6 +27,7 @@ class RunState(BaseModel):
     plan_hash: str = ""  # filled in only when saving
     loss_scaler: dict[str, float] = {}  # filled in only when saving
     guard: DivergenceGuard = DivergenceGuard()
+    first_loss: float = 0.0  # the watched figure of the first update
     idle_steps: int = 0  # those that the objective says taught nothing
     context: int = 0  # the longer of the first model's context and the longest segment trained; 0 if unknown
     evaluated_step: int = 0
@@ -49,7 +50,8 @@ class RunState(BaseModel):
             guard = self.guard.after_step(StepRange(self.step + 1, step.start, step.end), None if skipped else means)
         updates = self.updates if skipped else self.updates + 1
         counts = {"updates": updates, "idle_steps": self.idle_steps + is_idle, "context": max(self.context, longest)}
-        return self._with(guard=guard, **counts).moved_past(step)
+        first_loss = self.first_loss if self.updates or skipped else guard.watch.harm(means)
+        return self._with(guard=guard, first_loss=first_loss, **counts).moved_past(step)
 
     def moved_past(self, step: Step) -> RunState:
         """With only the counts and the position advanced."""

@@ -8,6 +8,7 @@ from contextlib import ExitStack, nullcontext, suppress
 
 import torch
 
+from minimind_ds.data.sample.examples import Style
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import Objective
@@ -142,11 +143,15 @@ class Assembly:
         if compiled and config.zero_stage == 3:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
-        # Sampled replies fill any number of rows.
-        fixed_shape = config.settings.batching == "packed" and not self._objective.reply_budget
+        fixed_shape = config.settings.batching == "packed" and not self._objective.repacks_steps
         paths = paths_to_try(self._cluster.device, config.precision, compiled, fixed_shape, config.shape.head_dim)
         with self.memory.quietly() if self._spec.job.fits_micro_batch else nullcontext():
-            return warm_up.ready_model(paths)
+            return warm_up.ready_model(paths, self._styles())
+
+    def _styles(self) -> list[Style]:
+        """Of the run's micro-batches. The one that needs the most memory comes first."""
+        recipe, shares = self._spec.config.recipe, self._spec.shares_prompts
+        return [Style(span, recipe.dropout, shares) for span in dict.fromkeys([0, recipe.fragment_length])]
 
     def _saver(self, engine: Engine) -> Saver:
         spec = self._spec

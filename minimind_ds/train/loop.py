@@ -68,7 +68,7 @@ class Loop:
     def _advance(self) -> StepResult:
         """Take one step, with all that is due after it."""
         self.journal.set_step(self.state.step + 1)
-        result = self.stepper.run(self.state, self.schedule.rate(self.state), self.saver.is_due(self.state.step + 1))
+        result = self.stepper.run(self.state, self.schedule, self.saver.is_due(self.state.step + 1))
         is_idle = self.evaluator.objective.step_warning(result.means) is not None
         self.state = self.state.after_step(result.step, result.means, result.skipped, result.longest_segment, is_idle)
         self.journal.warn_of_bad_step(self.state, result)

@@ -16,6 +16,7 @@ from minimind_ds.data.sample.layout import FILLER_WIDTH, split
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.errors import Paused
 from minimind_ds.objectives.objective import LOSS, Objective
+from minimind_ds.runs.schedule import Schedule
 from minimind_ds.runs.state import RunState
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
@@ -74,7 +75,7 @@ class Stepper:
         self._stop = stop
         self._abandoned = False
 
-    def run(self, state: RunState, rate: float, wants_save: bool) -> StepResult:
+    def run(self, state: RunState, schedule: Schedule, wants_save: bool) -> StepResult:
         """The step after `state`. If a stop request cuts it short, it raises `Paused` with no weight changed."""
         began = time.perf_counter()
         share = self._planned_batches(state)
@@ -97,6 +98,8 @@ class Stepper:
             raise Paused
         communication = reduction.seconds() + time.perf_counter() - exchange_began
 
+        means = {name: total / denominator for name, total in sums.items()} | share.step.figures
+        rate = schedule.rate(state, self._objective.watch.harm(means))
         scale_can_fall = self._engine.loss_scale_can_fall()
         grad_norm = self._engine.update(rate, state.updates, sum(report.squared_norm for report in reports))
         skipped: SkipReason | None = None
@@ -105,7 +108,7 @@ class Stepper:
         peak_memory = self._follow_memory(reports)
         return StepResult(
             step=share.step,
-            means={name: total / denominator for name, total in sums.items()} | share.step.figures,
+            means=means,
             longest_segment=max(report.longest_segment for report in reports),
             rate=rate,
             grad_norm=grad_norm,
@@ -148,7 +151,7 @@ class Stepper:
             gc.collect()
             devices.release_memory(self._cluster.device)
             smaller = split(share.layouts, self._memory.size.micro_batch_size * examples.max_seq_len)
-            batches = [collate(layout, examples) for layout in smaller]
+            batches = [collate(layout, examples, share.step.style) for layout in smaller]
 
     def _accumulate(self, batches: list[MicroBatch], denominator: int) -> dict[str, Tensor]:
         """Returns the objective's sums, each as [micro-batches]."""

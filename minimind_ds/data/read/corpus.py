@@ -5,9 +5,10 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
+from itertools import islice
 from typing import Any, TextIO
 
 from tqdm import tqdm
@@ -28,6 +29,7 @@ from minimind_ds.privacy import shut_out
 # Raise this whenever the same files would give other tokens. It is part of the cache's keys.
 READER_VERSION = 5
 EARLY_VERDICT_RECORDS = 1000
+GLANCED_RECORDS = 100
 Documents = Iterator[tuple[str, Document]]  # each with the words that say where it stands
 
 
@@ -126,6 +128,22 @@ class Corpus:
                 if not isinstance(value, ASIDES):
                     next(self._readings(self._place(self.files[0], line), value), None)
                     return
+
+    def awaits_replies(self) -> bool:
+        """Whether most of the first records are prompts, and neither text nor whole conversations."""
+        if self.settings.prompt_template:
+            return not self.settings.reply_template
+        with tqdm(disable=True) as bar, closing(self._values(self.files[0], bar)) as values:
+            first = [value for _, value in islice(values, GLANCED_RECORDS) if isinstance(value, dict | list)]
+        return sum(map(self._is_a_prompt, first)) > len(first) / 2
+
+    def _is_a_prompt(self, value: Any) -> bool:
+        try:
+            return self._interpret_alone(value).is_prompt
+        except BadRecord:
+            with suppress(BadRecord):  # such as a question beside fields of the user's own
+                return records.interpret_as_prompt(value, self.settings).document is not None
+        return False
 
     def empty_error(self) -> InputError:
         """For when nothing is left to train on."""
@@ -292,5 +310,5 @@ def _refuse_prompts(file: DataFile, prompts: int, records_seen: int) -> None:
     if prompts > records_seen / 2:
         raise InputError(
             f"{file}: {prompts:,} of {records_seen:,} records end with no reply, or with a placeholder. These are "
-            "prompts for reinforcement learning: give them to `train` as they are, with --init-from and --reward."
+            "prompts: give them to `train` as they are, with --init-from and either --reward or --teacher."
         )

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from minimind_ds.config.batch import IGNORE
-from minimind_ds.data.sample.examples import Readable, Segment
+from minimind_ds.data.sample.examples import USUAL, Readable, Segment, Style
 from minimind_ds.data.sample.layout import Layout
-from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.packing import each_piece, mixed, numbers_within
 
 # Lists whose length depends on the data are padded to a multiple of this, so that compiled code meets few lengths.
 LIST_BLOCK = 64
@@ -24,10 +25,13 @@ class MicroBatch(NamedTuple):
 
     inputs: Tensor  # [rows, length]
     row_lengths: Tensor  # [rows]: where each row's padding begins
-    positions: Tensor  # [rows, length]: from 0 in each segment. A row's padding counts as one more segment.
+    positions: Tensor  # [rows, length]: in each segment, from 0 or the end of its shared prompt. Padding is one more.
     offsets: Tensor  # [segments + filler]: where segments start in the flattened rows, then the total, repeated
     target_table: Tensor  # [3, targets + filler]: the three lists below, which reach the device in one copy
     segment_weights: Tensor  # [segments + filler]: `Segment.weight`, then 0. Padding is no segment here.
+    style: Style = USUAL
+    dropout_keys: Tensor | None = None  # [rows, length]
+    prompts: tuple[Tensor, Tensor, Tensor] | None = None  # the fields of attention's `SharedPrompts`
 
     @property
     def target_indices(self) -> Tensor:
@@ -55,11 +59,11 @@ class MicroBatch(NamedTuple):
 
     def to(self, device: torch.device) -> MicroBatch:
         """Copied to `device`, without waiting."""
-        return MicroBatch(*(tensor.to(device, non_blocking=True) for tensor in self))
+        return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), self)
 
     def pinned(self) -> MicroBatch:
         """In page-locked memory, from which a GPU copies without making the host wait."""
-        return MicroBatch(*(tensor.pin_memory() for tensor in self))
+        return tree_map_only(Tensor, Tensor.pin_memory, self)
 
 
 def _with_filler(values: NDArray, filler: int) -> NDArray:
@@ -67,23 +71,48 @@ def _with_filler(values: NDArray, filler: int) -> NDArray:
     return np.concatenate([values, np.full(LIST_BLOCK - len(values) % LIST_BLOCK, filler, values.dtype)])
 
 
-def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int) -> MicroBatch:
+def _shared_prompts(prompts: NDArray[np.int64], starts: NDArray[np.int64]) -> tuple[Tensor, Tensor, Tensor]:
+    """`prompts` [2, rows, length] has the column and the length of each token's. `starts` are the segments'."""
+    width, size = prompts.shape[2], prompts[0].size
+    columns, shared = prompts.reshape(2, -1)[:, starts]
+    # [segments, 2], flattened: each segment's keys are a stretch of its prompt, and then its own.
+    firsts = np.stack([starts // width * width + columns, starts], axis=1).ravel()
+    counts = np.stack([shared, np.diff(starts, append=size)], axis=1).ravel()
+    keys = firsts.repeat(counts) + numbers_within(counts)
+    key_offsets = _with_filler((np.cumsum(counts) - counts)[0::2].astype(np.int32), len(keys))
+    return torch.from_numpy(prompts), torch.from_numpy(keys), torch.from_numpy(key_offsets)
+
+
+def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int, style: Style = USUAL) -> MicroBatch:
     """The segments of each row side by side, padded to [height, width]."""
     inputs = np.zeros((height, width), np.int64)
     targets = np.full((height, width), IGNORE, np.int64)
     positions = np.tile(np.arange(width), (height, 1))
     row_lengths = np.zeros(height, np.int64)
     segment_numbers = np.zeros((height, width), np.int64)
+    keys = np.zeros((height, width), np.uint64)
+    prompts = np.zeros((2, height, width), np.int64)
     weights: list[float] = []
     for row, segments in enumerate(rows):
-        end = 0
+        end = prompt_start = 0
         for segment in segments:
             start, end = end, end + len(segment.inputs)
             inputs[row, start:end], targets[row, start:end] = segment.inputs, segment.targets
             segment_numbers[row, start:end] = len(weights)
             weights.append(segment.weight)
             positions[row, end:] = np.arange(width - end)
+            keys[row, start:end] = segment.key
+            if segment.shared:
+                prompts[0, row, start:end], prompts[1, row, start:end] = prompt_start, segment.shared
+            else:
+                prompt_start = start
         row_lengths[row] = end
+    starts = np.flatnonzero(positions == 0)
+    if style.span and not _keeps_within(style.span, positions, row_lengths):
+        style = style._replace(span=0)
+    dropout_keys = None
+    if style.dropout:
+        dropout_keys = torch.from_numpy((mixed(keys + positions.astype(np.uint64)) >> 33).astype(np.int64))
     target_indices = np.flatnonzero(targets != IGNORE)
     target_lists = [
         _with_filler(target_indices, 0),
@@ -93,14 +122,24 @@ def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int) -> Micr
     return MicroBatch(
         inputs=torch.from_numpy(inputs),
         row_lengths=torch.from_numpy(row_lengths),
-        positions=torch.from_numpy(positions),
-        offsets=torch.from_numpy(_with_filler(np.flatnonzero(positions == 0).astype(np.int32), positions.size)),
+        positions=torch.from_numpy(positions + prompts[1]),
+        offsets=torch.from_numpy(_with_filler(starts.astype(np.int32), positions.size)),
         target_table=torch.from_numpy(np.stack(target_lists)),
         segment_weights=torch.from_numpy(_with_filler(np.array(weights, np.float32), 0)),
+        style=style,
+        dropout_keys=dropout_keys,
+        prompts=_shared_prompts(prompts, starts) if style.shares_prompts else None,
     )
 
 
-def collate(layout: Layout, examples: Readable) -> MicroBatch:
+def _keeps_within(span: int, positions: NDArray[np.int64], row_lengths: NDArray[np.int64]) -> bool:
+    """Not so in the step in which fragments give way to whole rows."""
+    width = positions.shape[1]
+    is_real = np.arange(0, width, span) < row_lengths[:, None]
+    return width % span == 0 and not positions[:, ::span][is_real].any()
+
+
+def collate(layout: Layout, examples: Readable, style: Style = USUAL) -> MicroBatch:
     """Read the pieces of `layout`, and pad them to its shape."""
     rows = [[segment for piece in each_piece(row) for segment in examples.read(piece)] for row in layout.rows]
-    return batch_of(rows, layout.height, layout.width)
+    return batch_of(rows, layout.height, layout.width, style)

@@ -58,11 +58,25 @@ Ids = NDArray[np.int64]
 
 
 class Segment(NamedTuple):
-    """Tokens that attend to each other and to nothing else."""
+    """Tokens that attend to each other, and to nothing else unless they share a prompt."""
 
     inputs: Ids  # [length]
     targets: Ids  # [length]: the token after each input, or IGNORE
     weight: float = 1.0  # for the objective: a pair's sides have 1 and -1, and a sampled reply its advantage
+    # It goes on from this many positions of the last segment before it that has 0 here, and attends to those too.
+    shared: int = 0
+    key: int = 0  # decides its dropout
+
+
+class Style(NamedTuple):
+    """What a step's micro-batches need beyond the usual. Each style is compiled and checked before step 1."""
+
+    span: int = 0  # no segment crosses a multiple of this many columns, so attention need not look further
+    dropout: float = 0.0
+    shares_prompts: bool = False
+
+
+USUAL = Style()
 
 
 class SamplePrompt(NamedTuple):

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 ROUNDS = 6
 
 
-def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def mixed(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """The SplitMix64 finaliser."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
@@ -32,7 +32,7 @@ def permuted(places: NDArray[np.int64], count: int, *key: int) -> NDArray[np.int
     while len(pending):
         left, right = values[pending] >> half_bits, values[pending] & low_half
         for round_key in round_keys:
-            left, right = right, left ^ (_mix(right + round_key) & low_half)
+            left, right = right, left ^ (mixed(right + round_key) & low_half)
         values[pending] = (left << half_bits) | right
         pending = pending[values[pending] >= count]
     return values.astype(np.int64)

@@ -1,4 +1,4 @@
-"""Prompts for reinforcement learning, and the replies that a step samples. Both are held in memory."""
+"""Prompts for reinforcement learning, which are held in memory."""
 
 from __future__ import annotations
 
@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from minimind_ds.config.batch import IGNORE
 from minimind_ds.config.kinds import Kind
 from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.read.documents import PromptRecord
 from minimind_ds.data.read.formats import BadRecord
-from minimind_ds.data.sample.examples import SHOWN_PROMPT_TOKENS, Ids, SamplePrompt, Segment
-from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Piece, Pieces, cut, pack
+from minimind_ds.data.sample.examples import SHOWN_PROMPT_TOKENS, Ids, SamplePrompt
+from minimind_ds.data.sample.packing import Piece, Pieces, cut
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.errors import InputError
@@ -86,23 +85,3 @@ class Prompts:
 
     def notes(self) -> list[str]:
         return []
-
-
-class Replies:
-    """A step's sampled replies, each after its prompt, packed into `rows`."""
-
-    def __init__(self, segments: list[Segment], max_seq_len: int) -> None:
-        self._segments = segments
-        self._targets = np.array([np.count_nonzero(segment.targets != IGNORE) for segment in segments])
-        self.max_seq_len = max_seq_len
-        lengths = np.array([len(segment.inputs) for segment in segments])
-        assert lengths.max() <= max_seq_len, "the limits on prompts and episodes keep each within one row"
-        pieces = cut(np.arange(len(segments)), lengths, max_seq_len)
-        packed = pack(pieces, pieces[:, LENGTH], max_seq_len)
-        self.rows = [packed[row] for row in range(len(packed))]
-
-    def read(self, piece: Piece) -> list[Segment]:
-        return [self._segments[piece.example]]
-
-    def targets_of(self, pieces: Pieces) -> Ids:
-        return self._targets[pieces[:, EXAMPLE]]

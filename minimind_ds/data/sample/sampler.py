@@ -6,6 +6,7 @@ corpus is quick to find. A step is the next few rows.
 
 from __future__ import annotations
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,9 +15,11 @@ from typing import NamedTuple
 import numpy as np
 
 from minimind_ds.config.batch import ceil_div
-from minimind_ds.data.sample.examples import Examples, Plannable, Readable
-from minimind_ds.data.sample.noise import NoisyConversations
+from minimind_ds.data.sample.examples import USUAL, Examples, Plannable, Readable, Style
+from minimind_ds.data.sample.fragments import scattered
+from minimind_ds.data.sample.noise import Keyed, NoisyConversations
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, pack, permuted
+from minimind_ds.data.sample.spelling import Speller
 
 WINDOW_SIZE = 16384
 # Raise this whenever the same data and seed would give other rows. A resumed run then finds its place anew.
@@ -34,6 +37,18 @@ class Position(NamedTuple):
 Range = tuple[Position, Position]  # from the first, up to but without the second
 
 
+class Variation(NamedTuple):
+    """How a run's steps differ from the plain examples. Validation has none."""
+
+    dropout: float = 0.0
+    early_tokens: int = 0  # the next two hold for about this many of the run's first targets
+    span: int = 0  # rows are scattered into fragments of at most this length
+    speller: Speller | None = None
+
+
+PLAIN = Variation()
+
+
 @dataclass(frozen=True)
 class Step:
     """The rows of one optimizer step, on all ranks together."""
@@ -43,6 +58,7 @@ class Step:
     targets: int
     start: Position
     end: Position
+    style: Style = USUAL
     steps_done: int = 0  # before this one. An evaluation leaves it at 0, so that its figures compare.
     # For a step that an objective has made from the sampler's: that one, and what was measured on the way.
     planned: Step | None = None
@@ -92,19 +108,34 @@ class RowOrder(ABC):
         self.seed = seed
         self._window_targets = window_targets  # on average
         self.windows = windows  # in an epoch
-        self._latest: tuple[tuple[int, int], Rows] | None = None
+        self._latest: tuple[tuple[int, int], Rows, int] | None = None
+        self.variation = PLAIN
+
+    def varied(self, variation: Variation) -> RowOrder:
+        """A copy with that variation, and with as many rows."""
+        other = copy.copy(self)
+        other.variation, other._latest = variation, None
+        return other
 
     @abstractmethod
     def _plan_window(self, epoch: int, window: int) -> Rows: ...
 
     def window(self, epoch: int, window: int) -> Rows:
         """The rows of one window."""
+        return self._window_and_early_rows(epoch, window)[0]
+
+    def _window_and_early_rows(self, epoch: int, window: int) -> tuple[Rows, int]:
         latest = self._latest  # read once: the prefetch thread shares it
         if latest and latest[0] == (epoch, window):
-            return latest[1]
-        rows = self._plan_window(epoch, window)
-        self._latest = ((epoch, window), rows)
-        return rows
+            return latest[1:]
+        rows, variation = self._plan_window(epoch, window), self.variation
+        early_share = variation.early_tokens / self._window_targets - (epoch * self.windows + window)
+        early = round(len(rows) * min(1.0, max(0.0, early_share)))
+        if early and variation.span:
+            first, rest = (rows.reordered(some) for some in np.split(np.arange(len(rows)), [early]))
+            rows = Rows.joined([scattered(first, variation.span, self.seed, epoch, window), rest])
+        self._latest = ((epoch, window), rows, early)
+        return rows, early
 
     def rows_per_epoch(self) -> int:
         """Exact for one window; for more, an estimate from the first."""
@@ -128,6 +159,7 @@ class RowOrder(ABC):
         """The rows from `start` on. A step may be short: it ends with its epoch, or at `limit`."""
         position = start
         rows: list[Pieces] = []
+        is_early = start.row < self._window_and_early_rows(start.epoch, start.window)[1]
         while len(rows) < rows_per_step and position != limit:
             window = self.window(position.epoch, position.window)
             end = min(len(window), position.row + rows_per_step - len(rows))
@@ -143,7 +175,12 @@ class RowOrder(ABC):
                 if rows:
                     break
         targets = int(self.examples.targets_of(np.concatenate(rows)).sum())
-        return Step(self.examples, rows, targets, start, position)
+        examples, (dropout, _, span, speller) = self.examples, self.variation
+        if isinstance(examples, Readable) and (dropout or speller):
+            # A mixture's epoch never ends, and a small source comes again within a window.
+            epoch_key = f"{self.seed} {start.epoch if self.has_epochs else start}"
+            examples = Keyed(examples, epoch_key, speller if is_early else None)
+        return Step(examples, rows, targets, start, position, Style(span if is_early else 0, dropout))
 
     def steps(self, position: Position, rows_per_step: int, passed_over: Sequence[Range] = ()) -> Iterator[Step]:
         """Steps without end. They leave out the ranges of `passed_over`."""

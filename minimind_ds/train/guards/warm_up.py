@@ -7,7 +7,9 @@ All of it runs before `deepspeed.initialize`, where a failure on one rank leaves
 from __future__ import annotations
 
 import gc
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import torch
@@ -17,7 +19,7 @@ from minimind_ds.config.lora import Lora
 from minimind_ds.config.precision import Precision, has_fp32_weights, number_format
 from minimind_ds.config.replies import Sampling
 from minimind_ds.data.sample.collate import batch_of
-from minimind_ds.data.sample.examples import Segment
+from minimind_ds.data.sample.examples import USUAL, Segment, Style
 from minimind_ds.errors import RunError, first_line
 from minimind_ds.generation.decoding import Batch, Decoder, Draft
 from minimind_ds.model import adapters, attention
@@ -76,17 +78,28 @@ class PathCheck:
     and doubles as the trial of memory.
     """
 
-    def __init__(self, plain_model: Transformer, objective: Objective, row_length: int, precision: Precision) -> None:
+    def __init__(
+        self,
+        plain_model: Transformer,
+        objective: Objective,
+        row_length: int,
+        precision: Precision,
+        style: Style = USUAL,
+    ) -> None:
         """`plain_model` is on the CPU, in fp32."""
         self._tolerance = TOLERANCE[number_format(precision)]
         self._objective = objective
         self._row_length = row_length
         self._precision = precision
-        self._tokens = min(row_length, SMALL_BATCH_TOKENS)
+        self._style = style
+        self._tokens = style.span or min(row_length, SMALL_BATCH_TOKENS)
         lengths = [1, self._tokens * 2 // 5, max(1, self._tokens // 11)]
         lengths.append(self._tokens - sum(lengths))
         chance = np.random.default_rng(0)
-        self._segments = [Segment(*chance.integers(plain_model.shape.vocab_size, size=(2, n))) for n in lengths]
+        texts = [Segment(*chance.integers(plain_model.shape.vocab_size, size=(2, n))) for n in lengths]
+        self._pieces = [[text] for text in texts]
+        if style.shares_prompts:  # the third goes on from the first half of the second
+            self._pieces[1:3] = [[texts[1], texts[2]._replace(shared=lengths[1] // 2)]]
         self._wanted = self._results(plain_model, 1, self._tokens, "fp32")
 
     def disagreement(self, model: Transformer, rows: int) -> str | None:
@@ -113,9 +126,9 @@ class PathCheck:
         """The loss a token and its gradients, all times LOSS_SCALE."""
         repeats = length // self._tokens
         # Another order in each row, so that a mix-up of rows shows.
-        turns = [row % len(self._segments) for row in range(rows)]
-        lines = [(self._segments[turn:] + self._segments[:turn]) * repeats for turn in turns]
-        batch = batch_of(lines, rows, length).to(model.device)
+        turns = [row % len(self._pieces) for row in range(rows)]
+        lines = [list(chain(*self._pieces[turn:], *self._pieces[:turn])) * repeats for turn in turns]
+        batch = batch_of(lines, rows, length, self._style).to(model.device)
         try:
             # As in the engine, 16-bit weights run without autocast.
             with devices.autocast(model.device, precision if precision == "bf16" else "fp32"):
@@ -175,19 +188,19 @@ class WarmUp:
     console: Console
     stop: StopRequest
 
-    def ready_model(self, paths: list[ComputePath]) -> Transformer:
-        """The model on the first of `paths` that passes. The run's own weights are yet to be loaded."""
+    def ready_model(self, paths: list[ComputePath], styles: Sequence[Style] = (USUAL,)) -> Transformer:
+        """The model on the first of `paths` that passes in all `styles`. The run's own weights are yet to be loaded."""
         shape, precision = self.footprint.shape, self.footprint.precision
         available = devices.total_memory(self.cluster.device, self.cluster.local_size)
         self.cluster.run_on_all(lambda: self.footprint.require_room(available))
         model = Transformer(shape, trial_weights(shape, self.footprint.lora), lora=self.footprint.lora)
-        check = PathCheck(model, self.objective, self.footprint.max_seq_len, precision)
+        checks = [PathCheck(model, self.objective, self.footprint.max_seq_len, precision, style) for style in styles]
         model.to(self.cluster.device, torch.float32 if has_fp32_weights(precision) else devices.DTYPES[precision])
         if isinstance(frozen := self.objective.frozen, SeparateModel):
             frozen.model.to(self.cluster.device)  # now, so that the memory in use before the first trial includes it
         if paths[0].compiled:
             self.console.say("compiling the model (--no-compile skips this)")
-        self.cluster.run_on_all(lambda: self._choose_path(model, check, paths))
+        self.cluster.run_on_all(lambda: self._choose_path(model, checks, paths))
         if self.objective.reply_budget:
             self.cluster.run_on_all(lambda: self._check_decoding(model))
         rows = min(self.cluster.gather(self.memory.size.micro_batch_size))
@@ -214,10 +227,10 @@ class WarmUp:
                 "train on what it samples. Try --precision fp32, and `minimind-ds doctor`."
             )
 
-    def _choose_path(self, model: Transformer, check: PathCheck, paths: list[ComputePath]) -> None:
+    def _choose_path(self, model: Transformer, checks: list[PathCheck], paths: list[ComputePath]) -> None:
         for path, fallback in zip(paths, [*paths[1:], None], strict=True):
             model.use(path)
-            problem = self._fit(model, check)
+            problem = next(filter(None, (self._fit(model, check) for check in checks)), None)
             if problem is None:
                 return
             if fallback is None:

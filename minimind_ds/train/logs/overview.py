@@ -9,8 +9,10 @@ from typing import Any
 from minimind_ds import __version__
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
+from minimind_ds.config.units import show_count
 from minimind_ds.data.sample.examples import Readable
 from minimind_ds.model.transformer import ComputePath
+from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.runs.data import Source
 from minimind_ds.runs.spec import RunSpec
 from minimind_ds.zero.precision import low_precision_sum_warning
@@ -59,10 +61,24 @@ class Overview:
             "batch": f"{self.size.describe()}; {layout}",
             "recipe": f"{recipe.optimizer}, learning rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
             f"{warm_up} of {about}{self.last_step:,}",
+            "extras": self._extras(),
             "why": "\n".join(job.reasons),
             "engine": engine,
         }
         return {topic: line for topic, line in lines.items() if line}
+
+    def _extras(self) -> str:
+        """What the recipe has beyond the usual."""
+        recipe = self.spec.config.recipe
+        early = f"for the first {show_count(recipe.early_tokens)} tokens"
+        extras = {
+            f"weight decay {recipe.weight_decay:g}": recipe.weight_decay != Recipe.weight_decay,
+            f"less of that rate on data whose loss is under {recipe.full_rate_loss:g} already": recipe.full_rate_loss,
+            f"dropout {recipe.dropout:g}": recipe.dropout,
+            f"fragments of {recipe.fragment_length} {early}": recipe.fragment_length,
+            f"{recipe.split_share:.0%} of tokens split {early}": recipe.split_share,
+        }
+        return "\n".join(words for words, is_used in extras.items() if is_used)
 
     def _data_lines(self) -> str:
         """One for each source."""
