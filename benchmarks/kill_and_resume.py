@@ -68,7 +68,7 @@ def main(folder: Path) -> int:
     ours, theirs = (read_lines(out / METRICS) for out in (broken, whole))
     gap = max(abs(a["loss"] - b["loss"]) for a, b in zip(ours, theirs, strict=True))
     print(f"{mid_save} kills came during a save. Largest difference in any step's loss: {gap:.1e}")
-    print(f"held-out loss {ours[-1]['valid_loss']:.6f}, and {theirs[-1]['valid_loss']:.6f} unbroken")
+    print(f"validation loss {ours[-1]['valid_loss']:.6f}, and {theirs[-1]['valid_loss']:.6f} unbroken")
     return int(gap > TOLERANCE or [record["step"] for record in ours] != list(range(1, STEPS + 1)))
 
 

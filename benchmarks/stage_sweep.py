@@ -2,7 +2,7 @@
 
     python benchmarks/stage_sweep.py results/sweep runs/base tasks/dates/chats.jsonl "" "--lr 1e-3" "--lr 4e-3"
 
-A line has the share of right greedy answers, and the last held-out loss. Finished runs are not repeated.
+A line has the share of right greedy answers, and the last validation loss. Finished runs are not repeated.
 """
 
 from __future__ import annotations
@@ -32,7 +32,7 @@ def main(folder: str, base: str, data: str, *each_flags: str) -> None:
         last = read_lines(out / METRICS)[-1]
         print(
             f"{out.name}: {settings['optimizer']} at {settings['lr']:g}, {last['step']} steps, "
-            f"{figures['reward']:.1%} right, held-out loss {last['valid_loss']:.4f}",
+            f"{figures['reward']:.1%} right, validation loss {last['valid_loss']:.4f}",
             flush=True,
         )
 

@@ -1,4 +1,4 @@
-"""Train once for every combination of some settings, and print the held-out losses.
+"""Train once for every combination of some settings, and print the validation losses.
 
     python benchmarks/sweep.py results/sweep '{"data": "corpus.jsonl", "model": "demo", "tokens": "500k"}' \\
         '{"optimizer": ["adamw", "muon"], "lr": [1e-3, 3e-3], "seed": [0, 1]}'

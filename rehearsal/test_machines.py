@@ -64,7 +64,9 @@ def test_a_dry_run_of_gpu_check_with_its_peers(machine, card):
     if card == "t4":
         bench, options = f"{bench} --only eager grouped", "--collect-only"
     command = ["make", "gpu-check", f"PYTHON={sys.executable}", f"OUT={machine.folder}", f"BENCH={bench}"]
-    machine.run(command, card, NULL_GPUS=2, GPU_CHECK_SECONDS=2700, PYTEST_ADDOPTS=options)
+    track = f"--data {machine.store} --size short --tokens 20k --only minimind-ds" if card == "3090" else "--help"
+    machine.run(command, card, NULL_GPUS=2, GPU_CHECK_SECONDS=2700, GPU_CHECK_TRACK=track, PYTEST_ADDOPTS=options)
+    assert (machine.folder / "track.json").exists() == (card == "3090")
     table = json.loads((machine.folder / "bench.json").read_text())["suites"]["speed"]["table"]
     assert len(table) == (8 if card == "3090" else 3)
     assert all(row["tokens_per_second"] > 0 for row in table.values())

@@ -55,12 +55,13 @@ def test_every_stage_waits_once_a_step_and_grpo_once_in_many_tokens(machine, car
         "dpo": f"{shared} --data {preferences}",
         "distillation": f"{shared} --teacher {base}",
         "grpo": f"{grpo_flags(machine, base, 128)} --kl-weight 0.1 {eager}",
+        "on-policy": f"{grpo_flags(machine, base, 128)} --teacher {base} {eager}",
     }
     for name, run in machine.train(runs, card).items():
         run.assert_smooth(ENGINES[card].replace("compiled", "not compiled") if eager else ENGINES[card])
         # In fp16, GRPO samples from a copy of the fp32 masters. Each of their 20 tensors goes to the host and back.
         for_the_copy = 2 * 20 * (card == "t4")
-        assert run.most_in_a_step("waits") <= (128 / 8 + for_the_copy if name == "grpo" else 3)
+        assert run.most_in_a_step("waits") <= (128 / 8 + for_the_copy if name in ("grpo", "on-policy") else 3)
 
 
 def test_lora_on_all_8_layers_compiles_no_graph_for_each(machine):

@@ -2,7 +2,7 @@ import json
 
 import psutil
 import pytest
-from helpers import CLI, ROOT, SCRIPT, metrics, saved_steps, started, status, wait_for
+from helpers import CLI, ROOT, SCRIPT, metrics, saved_steps, sentences, started, status, wait_for, write_jsonl
 
 from minimind_ds.runtime.launch_env import deepspeed_command
 
@@ -20,6 +20,15 @@ def test_offload_keeps_to_its_budget(machine):
     (run,) = machine.train({"run": "--model 26m --deepspeed-config zero2_offload.json --no-compile"}).values()
     run.assert_smooth("varlen attention, not compiled, offload")
     assert run.most_in_a_step("waits") <= 30
+
+
+def test_repeated_text_goes_from_noisy_fragments_to_whole_rows_on_one_graph(machine):
+    texts = write_jsonl(machine.folder / "texts.jsonl", [" ".join(sentences(12, seed)) for seed in range(8)])
+    flags = f"--data {texts} --tokenizer {machine.store} --tokens-per-step 512 --stop-after 95"
+    run = machine.train({"run": flags})["run"]
+    run.assert_smooth(FLASH)
+    assert "dropout" in json.loads((run.out / "run.json").read_text())["summary"]["extras"]
+    assert metrics(run.out, "context")[0] < 65 < max(metrics(run.out, "context")[-5:])
 
 
 def test_every_shipped_config(machine):
@@ -41,8 +50,8 @@ def test_changing_shapes_compile_only_in_the_warm_up(machine, batching):
     machine.train({"run": flags})["run"].assert_smooth(FLASH)
 
 
-def test_gradient_checkpointing_and_adamw(machine):
-    run = machine.train({"run": "--gradient-checkpointing --optimizer adamw"})["run"]
+def test_gradient_checkpointing_with_dropout_and_adamw(machine):
+    run = machine.train({"run": "--gradient-checkpointing --dropout 0.1 --optimizer adamw"})["run"]
     run.assert_smooth(f"{FLASH}, gradient checkpointing")
 
 

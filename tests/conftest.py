@@ -177,6 +177,7 @@ def stage_files(corpus, chats, trained_run, tmp_path_factory):
 
 def _write_stage_files(folder, chats, trained_run):
     train(chats, folder / "chat", init_from=trained_run, model=None, steps=30, lr=1e-2, max_seq_len=96)
+    train(chats, folder / "teacher", init_from=folder / "chat", model=None, steps=10, lr=1e-2, max_seq_len=96)
     write_jsonl(folder / "text.jsonl", sentences(40, seed=1))
     write_jsonl(folder / "chats.jsonl", conversations(24, seed=1))
     write_jsonl(folder / "pairs.jsonl", pairs(24))

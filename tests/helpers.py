@@ -150,7 +150,7 @@ def flags(data, out, **changes):
 
 
 def parsed(line):
-    name, *flags = without_launcher_flags(shlex.split(line, comments=True))
+    name, *flags = without_launcher_flags(shlex.split(line.replace("bench track", "bench_track"), comments=True))
     return parse(import_module(f"minimind_ds.cli.{name}").Flags, name, flags)
 
 

@@ -17,8 +17,8 @@ DECAY, CLIPPING, ROWS = 0.5, 0.1, 8  # more decay and clipping than the defaults
 # The relative errors allowed in a step's gradient norm, and in how far each tensor has moved after the last step.
 ERRORS = {"fp32": (1e-4, 1e-3), "bf16": (0.03, 0.2), "fp16": (0.01, 0.1)}
 # What docs/training.md gives for a short run of the `tiny` model, written out so that no code is shared.
-USUAL = {"momentum": 0.95, "betas": (0.9, 0.95), "embedding": 1.0, "queries and keys": 1.0}
-SHORT_MUON_RUN = {"momentum": 0.85, "betas": (0.7, 0.99), "embedding": 4.0, "queries and keys": 2.5}
+USUAL = {"momentum": 0.95, "betas": (0.9, 0.95), "embedding": 1.0, "queries and keys": 1.0, "decay": 0.4}
+SHORT_MUON_RUN = {"momentum": 0.85, "betas": (0.7, 0.99), "embedding": 4.0, "queries and keys": 2.5, "decay": 0.7}
 RATES = {"muon": 5.7e-3, "adamw": 4e-3}
 ROUNDS = [(7.4473, -17.7348, 11.9505), (3.6298, -2.2268, 0.3866), (3.2908, -2.1894, 0.4122), (2.466, -1.7599, 0.404)]
 
@@ -43,6 +43,8 @@ def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=
     documents = data.sources[0].train
     start = initial_weights(beginning.shape, SEED)
     start[EMBEDDING] *= recipe["embedding"]
+    if optimizer == "muon":
+        start["model.norm.weight"][::2] = -1
     model = Transformer(beginning.shape, start)
     # Each saved matrix is optimized apart, though the model fuses some of them.
     weights = {saved.name: saved.view(saved.layer.weight) for saved in saved_tensors(model)}
@@ -62,7 +64,7 @@ def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=
         norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIPPING))
         assert norm > CLIPPING
         assert logged_norm == pytest.approx(norm, rel=norm_error)
-        rate = peak * min(1, (1 - done / steps) / 0.4)  # so few steps have no warm-up
+        rate = peak * min(1, (1 - done / steps) / recipe["decay"])  # so few steps have no warm-up
         for saved in saved_tensors(model):
             weights[saved.name].grad = saved.gradient()
         for group in adamw.param_groups:

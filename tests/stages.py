@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-STAGES = ["lora", "dpo", "dpo with lora", "distillation", "grpo", "grpo with lora"]
+STAGES = ["lora", "dpo", "dpo with lora", "distillation", "grpo", "grpo with lora", "on-policy"]
 
 
 def stage_flags(stage, folder):
@@ -12,6 +12,7 @@ def stage_flags(stage, folder):
         "lora": {"data": folder / "chats.jsonl", "lora_rank": 4},
         "dpo": {"data": folder / "pairs.jsonl"},
         "distillation": {"data": folder / "text.jsonl", "teacher": folder / "pretrained", "max_seq_len": 32},
+        "on-policy": {"data": folder / "prompts.jsonl", "teacher": folder / "teacher", "max_new_tokens": 8},
         "grpo": {
             "data": folder / "prompts.jsonl",
             "reward": f"{folder / 'rewards.py'}:odd",

@@ -40,7 +40,7 @@ def plot(suites: dict[str, Any], title: str, path: Path) -> None:
                 label=label,
                 color=colour({OURS: 1, OURS_MUON: 0}.get(label, 6)),
             )
-        axes.set(xlabel=key, ylabel="held-out perplexity", yscale="log", xlim=0)
+        axes.set(xlabel=key, ylabel="validation perplexity", yscale="log", xlim=0)
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         axes.legend()
     figure.savefig(path, dpi=90)

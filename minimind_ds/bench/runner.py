@@ -67,7 +67,7 @@ class Runner:
             flags += ["--workload", str(self.workload.folder), "--result", str(out), "--steps", str(steps)]
             flags += ["--documents-per-step", str(self.workload.hand_to_peers(steps, rows))]
             launcher = self._launcher(1) if "--zero2" in contender.flags else [sys.executable]
-            self._execute([*launcher, str(self.peers / contender.peer_script), *flags, *contender.flags], contender)
+            self.execute([*launcher, str(self.peers / contender.peer_script), *flags, *contender.flags], contender)
             result = json.loads(out.read_text())
             return Trial(result["steps"], result["startup_seconds"], 0.0)
         # Stopping short of the run's length spares the final evaluation.
@@ -76,7 +76,7 @@ class Runner:
         launcher = [*self._launcher(contender.ranks), "--module"] if contender.ranks > 1 else [sys.executable, "-m"]
         started = time.time()
         command = [*launcher, "minimind_ds", "train", *self.workload.train_flags, *flags, *contender.flags]
-        self._execute(command, contender)
+        self.execute(command, contender)
         run = read_run(out)
         warnings = [event["message"] for event in read_lines(out / EVENTS) if event["kind"] == "warning"]
         if changed := [text for text in warnings if "The update stays the same" in text or "failed" in text]:
@@ -90,9 +90,12 @@ class Runner:
         # Told a number of GPUs, the launcher would take the machine's first ones, whichever are visible.
         return deepspeed_command(None if self.gpus else ranks)
 
-    def _execute(self, command: list[str], contender: Contender) -> None:
+    def execute(self, command: list[str], contender: Contender, checkout: Path | None = None) -> None:
+        """With `checkout`, the command imports that repository's package in place of this one."""
         time_left = None if self.deadline is None else self.deadline - time.monotonic()
         environment = child_environment(**ALLOCATOR, **NO_STRAY_MODULES)
+        if checkout:
+            environment["PYTHONPATH"] = str(checkout.absolute())
         if self.peers:  # their scripts import each other
             environment["PYTHONPATH"] += f"{os.pathsep}{self.peers.absolute()}"
         # Every contender gets the same card. The Trainer would spread over all that it sees.

@@ -136,7 +136,7 @@ class Bench:
         return {"table": table, "loss_gap": loss_gap, "ratios": ratios}
 
     def convergence(self, tokens: int) -> dict[str, Any]:
-        """Held-out loss against tokens and time."""
+        """Validation loss against tokens and time."""
         steps = ceil_div(tokens, self.runner.rows_per_step * self.runner.workload.max_seq_len)
         baseline, *others = contenders.convergence(self.runner.peers is not None)
         curves = {}
@@ -157,7 +157,7 @@ def _ratio(label: str, table: Table, above: str, below: str, key: str) -> dict[s
 
 
 def curve(steps: list[dict[str, Any]]) -> list[dict[str, float]]:
-    """Held-out loss against tokens and training time, which leaves out start-up and evaluation."""
+    """Validation loss against tokens and training time, which leaves out start-up and evaluation."""
     tokens, seconds = (
         itertools.accumulate(step["tokens"] for step in steps),
         itertools.accumulate(map(step_seconds, steps)),

@@ -22,7 +22,7 @@ from minimind_ds.data.sample.sampler import Position, RowOrder, Sampler, Step
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
-from minimind_ds.files import write_json
+from minimind_ds.files import json_digest, write_json
 from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.shape import ModelShape
@@ -44,6 +44,7 @@ class Workload:
     shape: ModelShape
     sampler: RowOrder
     train_flags: list[str]
+    fingerprint: str  # of the training and the validation data
 
     @property
     def max_seq_len(self) -> int:
@@ -85,7 +86,9 @@ def prepare(settings: JobSettings, cache: Cache, folder: Path) -> Workload:
     flags = ["--data", str(train.store.path), "--model", str(folder / "config.json")]
     flags += ["--max-seq-len", str(train.max_seq_len), "--report-to", "none"]
     flags += ["--valid", str(data.valid.store.path)] if settings.valid else []
-    return Workload(folder, start.shape, data.sampler(seed=0), flags)
+    return Workload(
+        folder, start.shape, data.sampler(seed=0), flags, json_digest([data.fingerprint, data.valid_fingerprint])[:16]
+    )
 
 
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
@@ -167,7 +170,7 @@ def prepare_stage(stage: str, text: Workload, cache: Cache) -> StageWorkload:
     _, examples = open_inputs(settings, cache)
     words = [word for name, value in flags.items() for word in (flag_name(name), str(value))]
     words += ["--cache-dir", str(folder / "cache"), "--report-to", "none"]
-    return StageWorkload(folder, text.shape, examples.sampler(seed=0), words, stage)
+    return StageWorkload(folder, text.shape, examples.sampler(seed=0), words, text.fingerprint, stage)
 
 
 def _write_lines(path: Path, records: list[dict[str, str]]) -> Path:

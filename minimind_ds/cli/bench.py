@@ -26,7 +26,7 @@ class Flags(CacheSettings):
     data: list[str] = Field(default_factory=list)
     """Text to train on. Default: the demo's."""
     valid: list[str] = Field(default_factory=list)
-    """Held-out text, for the convergence suite."""
+    """Validation text, for the convergence suite."""
     tokenizer: str | None = None
     model: str = "26m"
     max_seq_len: int = Field(default=512, ge=8)
@@ -149,6 +149,6 @@ def _print(results: dict[str, Any]) -> None:
         if "loss_gap" in suite:
             print(f"largest gap between the splits' losses: {suite['loss_gap']:.1e}")
         for label, points in suite.get("curves", {}).items():
-            print(f"{label}: held-out loss {points[-1]['valid_loss']:.4f} after {points[-1]['seconds']:,.0f} s")
+            print(f"{label}: validation loss {points[-1]['valid_loss']:.4f} after {points[-1]['seconds']:,.0f} s")
         for label, ratio in suite["ratios"].items():
             print(f"{label}: {ratio:.2f}")

@@ -55,7 +55,7 @@ def _judge_replies(flags: Flags) -> int:
     from minimind_ds.evaluation.answerer import Answerer, joined_ranks, watched
     from minimind_ds.evaluation.scorecard import Scorecard
 
-    # Several samples are drawn as GRPO draws them, so that its held-out reward can be measured again.
+    # Several samples are drawn as GRPO draws them, so that its validation reward can be measured again.
     defaults = Sampling(temperature=0.0 if flags.samples == 1 else 1.0, top_k=0, top_p=1.0)
     with joined_ranks() as ranks, ExitStack() as cleanup:
         say = note if ranks.is_leader else lambda message: None
@@ -130,6 +130,9 @@ def _print_scores(flags: Flags) -> None:
         figures = ["-" if row[key] is None else f"{row[key]:.3f}" for key in ("score", "standard_error", "chance")]
         rows.append([row["task"], row["metric"], *figures, f"{row['items']:,}"])
     print_table(rows)
+
+
+GROUPS = {"common": ["data", "against", "reward", "tools", "max_new_tokens", "choices", "tasks", "as_json"]}
 
 
 def run(flags: Flags) -> int:

@@ -183,6 +183,22 @@ def _answer_files(flags: Flags, out: Path) -> int:
     return int(bool(failed) or not summary["lines"])
 
 
+COMMON = [
+    "prompt",
+    "chat",
+    "system",
+    "data",
+    "out",
+    "max_new_tokens",
+    "temperature",
+    "choices",
+    "tools",
+    "reward",
+    "keep",
+]
+GROUPS = {"common": COMMON}
+
+
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     if flags.out:

@@ -30,7 +30,7 @@ COMMANDS = {
     "serve": "an OpenAI-compatible server and a chat page, by llama.cpp",
     "export": "write a Hugging Face folder, an upstream .pth or a GGUF",
     "report": "one HTML page on one or several runs",
-    "bench": "measure speed and memory on this device",
+    "bench": "measure speed and memory on this device; `bench track` measures the time to a loss",
     "demo": "train a small model on Python's own documentation",
 }
 OTHER_NAMES = {
@@ -77,7 +77,9 @@ def dispatch(arguments: list[str]) -> int:
         raise InputError(f"there is no command {name!r}{hint}\n{USAGE}")
     from minimind_ds.cli.parsing import parse
 
-    command = importlib.import_module(f"minimind_ds.cli.{name}")
+    if name == "bench" and flags[:1] == ["track"]:
+        name, flags = "bench track", flags[1:]
+    command = importlib.import_module(f"minimind_ds.cli.{name.replace(' ', '_')}")
     groups, description = getattr(command, "GROUPS", None), getattr(command, "DESCRIPTION", None)
     parsed = parse(command.Flags, name, flags, groups, description)
     with as_private_as(parsed.inputs()):

@@ -11,7 +11,7 @@ from contextlib import redirect_stderr
 from typing import Annotated, Any
 
 import tyro
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 from pydantic.fields import FieldInfo
 
 from minimind_ds.config.settings import Model, flag_name, validated
@@ -64,8 +64,16 @@ def _unchecked_copy(model: type[BaseModel], groups: Groups) -> type:
 def parse(
     model: type[Model], command: str, arguments: list[str], groups: Groups | None = None, description: str | None = None
 ) -> Model:
-    """`groups` and `description` shape --help. Bad flags raise `InputError`."""
+    """`groups` and `description` shape --help, which shows only the first group. Bad flags raise `InputError`."""
     groups = groups or {}
+    if "--help-all" in _flags_in(arguments):
+        arguments = ["--help"]
+    elif groups and {"-h", "--help"} & set(arguments):
+        title, names = next(iter(groups.items()))
+        shown = {name: info for name, info in model.model_fields.items() if name in names or info.is_required()}
+        fields: Any = {name: (info.annotation, info) for name, info in shown.items()}
+        model, groups = create_model(model.__name__, __doc__=model.__doc__, **fields), {title: names}
+        description = f"{description or model.__doc__}\n--help-all lists the other flags."
     complaint = io.StringIO()
     try:
         with redirect_stderr(complaint):
@@ -105,7 +113,7 @@ def _refuse_unknown_flag(model: type[BaseModel], arguments: list[str]) -> None:
     for flag in _flags_in(arguments):
         if flag not in known:
             hint = f"; did you mean {OTHER_NAMES[flag]}?" if OTHER_NAMES.get(flag) in known else suggestion(flag, known)
-            raise InputError(f"there is no flag {flag}{hint or '; --help lists them'}")
+            raise InputError(f"there is no flag {flag}{hint or '; --help-all lists them'}")
 
 
 def _advice_on_stray_words(model: type[BaseModel], words: str) -> str:

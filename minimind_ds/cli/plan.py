@@ -35,6 +35,21 @@ class Flags(JobSettings):
         return self
 
 
+COMMON = [
+    "data",
+    "model",
+    "init_from",
+    "epochs",
+    "tokens",
+    "card",
+    "ranks",
+    "hours",
+    "price_per_hour",
+    "deepspeed_config",
+]
+GROUPS = {"common": COMMON}
+
+
 def _print_recommendation(best: dict[str, Any]) -> None:
     ratio = f"{best['tokens_per_parameter']:,.1f}" if best["tokens_per_parameter"] >= 0.1 else "under 0.1"
     length = f"{show_count(best['tokens'])} tokens, {ratio} a parameter"

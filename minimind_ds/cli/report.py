@@ -24,7 +24,7 @@ class Flags(Settings):
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
-    from minimind_ds.report.page import comparison_warnings, write_report
+    from minimind_ds.report.page import comparison_warnings, first_table, write_report
 
     if not flags.runs:
         raise InputError("name at least one run folder")
@@ -41,12 +41,11 @@ def run(flags: Flags) -> int:
         return 0
     for warning in comparison_warnings(runs):
         note(f"warning: {warning}")
-    headlines = [run.headline() for run in runs]
-    rows = [[name, *(headline[name] for headline in headlines)] for name in headlines[0]]
-    print_table([["", *(run.folder for run in runs)], *(row for row in rows if set(row[1:]) != {"-"})])
+    rows = [[name, *values] for name, values in first_table(runs).items()]
+    print_table([["", *(run.folder for run in runs)], *rows])
     for run in runs:
         if best := run.best_step():
-            print(f"{run.folder}: step {best[0]} had the best held-out loss, {best[1]:.4f}")
+            print(f"{run.folder}: step {best[0]} had the best validation loss, {best[1]:.4f}")
         for trouble, advice in run.troubles:
             print(printable(f"{run.folder}: {trouble}. {advice}"))
     print(f"wrote {out}")

@@ -13,7 +13,7 @@ DESCRIPTION = f"""{TrainSettings.__doc__}
   minimind-ds train --data pairs.jsonl --init-from runs/chat --out runs/dpo"""
 COMMON = [
     *("data", "out", "model", "init_from", "valid", "epochs", "tokens", "max_seq_len"),
-    *("lora_rank", "reward", "time_limit", "deepspeed_config"),
+    *("lora_rank", "reward", "teacher", "time_limit", "deepspeed_config"),
 ]
 BY_TOPIC = {
     "data": ["data_weights", "tokenizer", *ReadSettings.model_fields, "cache_dir"],

@@ -366,7 +366,7 @@ class RunSettings(JobSettings):
     grad_norm_warning: PositiveFloat | None = None
     """Warn when the gradient norm, before clipping, is above this. Default: 10, and 100 for DPO."""
     target_perplexity: Annotated[float, Field(gt=1)] | None = None
-    """Report when the held-out perplexity first falls to this."""
+    """Report when the validation perplexity first falls to this."""
     stop_at_target: bool = False
     """End the run at --target-perplexity."""
     report_to: Annotated[list[Literal["tensorboard", "wandb", "swanlab", "none"]], BeforeValidator(_several)] = [

@@ -25,7 +25,7 @@ Line = dict[str, Any]
 
 
 class Note(BaseModel):
-    """It never claims more than the file durably holds. docs/formats.md describes it."""
+    """It never claims more than the file durably holds. docs/contributing/formats.md describes it."""
 
     format_version: int = FORMAT_VERSION
     settings: dict[str, Any]

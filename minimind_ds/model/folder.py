@@ -138,7 +138,9 @@ def resolve_best(name: str | Path) -> str | Path:
         return name
     step = read_json(checkpoints[0] / CHECKPOINT_STATE).get("state", {}).get("best_step")
     if step is None:
-        raise InputError(f"the run in {run} has no held-out loss yet, and so no best step. Name {run} for its newest.")
+        raise InputError(
+            f"the run in {run} has no validation loss yet, and so no best step. Name {run} for its newest."
+        )
     return folder_of_step(run, step)
 
 

@@ -68,5 +68,5 @@ class Distillation(NextToken):
         return super().trial_loss(model, batch._replace(inputs=batch.inputs % self._teacher_rows))
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
-        """The held-out loss is the cross-entropy, so that it compares with that of a run without a teacher."""
+        """The validation loss is the cross-entropy, so that it compares with that of a run without a teacher."""
         return super().held_out_figures({LOSS: means["cross_entropy"], "kl": means["kl"]}, examples)

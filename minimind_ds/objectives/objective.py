@@ -31,7 +31,7 @@ class Watch:
     figure: str = "loss"  # its key among the objective's figures
     words: str = "loss"
     higher_is_better: bool = False
-    # A held-out figure that is worse than the start's by more than this is clearly worse.
+    # A validation figure that is worse than the start's by more than this is clearly worse.
     tolerance: float = 0.05
     # A step is far worse than the best if it differs by this share of the best, and by `least_margin`.
     margin_share: float = 0.25
@@ -202,7 +202,7 @@ class Objective(ABC):
         return [f"loss {figures[LOSS]:.4f}"]
 
     def describe_best(self, loss: float) -> str:
-        """The lowest held-out loss, after "the best held-out"."""
+        """The lowest validation loss, after "the best validation"."""
         return f"loss, {loss:.4f}"
 
     def step_warning(self, figures: Figures) -> str | None:
@@ -224,11 +224,11 @@ class Objective(ABC):
 
 
 def overfitting(metrics: Columns) -> Iterator[Trouble]:
-    """A held-out loss that rises while the training loss falls."""
+    """A validation loss that rises while the training loss falls."""
     held_out, (early, late) = series(metrics, "valid_loss"), early_and_late(series(metrics, LOSS))
     if len(held_out) >= 2 and held_out[-1] > 1.02 * held_out.min() > 0 and late < early:
         yield (
             "Overfitting",
-            f"The held-out loss rose from {held_out.min():.3f} to {held_out[-1]:.3f} while the training loss fell. "
+            f"The validation loss rose from {held_out.min():.3f} to {held_out[-1]:.3f} while the training loss fell. "
             "The run keeps earlier weights if they are clearly better. More data, or fewer epochs, would serve better.",
         )

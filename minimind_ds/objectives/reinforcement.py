@@ -49,7 +49,7 @@ class Reinforcement(OnEpisodes):
         return sums | balance_sums(routings, batch)
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
-        """The held-out loss is minus the reward, so that the best step is the one with the highest."""
+        """The validation loss is minus the reward, so that the best step is the one with the highest."""
         return means | {LOSS: -means["reward"]}
 
     def describe(self) -> str:

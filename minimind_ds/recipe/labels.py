@@ -1,4 +1,4 @@
-"""What suits a table of labels. docs/performance.md has the runs behind the rules."""
+"""What suits a table of labels. docs/contributing/experiments.md has the runs behind the rules."""
 
 from __future__ import annotations
 

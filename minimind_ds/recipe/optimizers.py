@@ -1,4 +1,4 @@
-"""All that the defaults need to know of each optimizer. docs/performance.md has the runs that they were fitted on."""
+"""All that the defaults need to know of each optimizer. The runs are in docs/contributing/experiments.md."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The length and the step size of a run that states neither. docs/performance.md has the runs behind the rule."""
+"""The length and the step size of a run that states neither. The runs are in docs/contributing/experiments.md."""
 
 from __future__ import annotations
 

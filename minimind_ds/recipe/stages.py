@@ -51,6 +51,8 @@ class Stage:
 
 
 PRETRAINING = Stage("pretraining")
+# Conversations for random weights, which need some hundreds of steps to write anything.
+PRETRAINING_ON_CHAT = replace(PRETRAINING, min_steps=200, max_epochs=100)
 CONTINUED_PRETRAINING = Stage("continued pretraining", warmup_share=0.1)
 # Text for a model whose rate never decayed. The run takes up that rate, and brings it down.
 ANNEALING = Stage("annealing")
@@ -76,7 +78,7 @@ REINFORCEMENT = Stage(
     rate_share=0.2,
     published_rate=3e-5,
 )
-ON_POLICY = replace(REINFORCEMENT, name="on-policy distillation", rate_share=0.5, published_rate=1e-4)
+ON_POLICY = replace(REINFORCEMENT, name="on-policy distillation")
 BY_KIND: dict[Kind, Stage] = {"chat": FINE_TUNING, "pairs": PREFERENCE_TUNING, "prompts": REINFORCEMENT}
 
 
@@ -93,7 +95,7 @@ class Defaults:
     @property
     def stage(self) -> Stage:
         if self.base is None:
-            return PRETRAINING
+            return PRETRAINING_ON_CHAT if self.kind == "chat" else PRETRAINING
         if self.has_teacher and self.kind == "prompts":
             return ON_POLICY
         if self.lora and self.kind == "chat" and self.base.pretraining:
@@ -123,7 +125,7 @@ class Defaults:
             length_unit=run.length.unit,
             pretraining=self.base.pretraining if self.base else None,
         )
-        if self.stage is PRETRAINING and not stated.get("muon_lr"):  # a JSON's own two rates stay as they are
+        if self.base is None and not stated.get("muon_lr"):  # a JSON's own two rates stay as they are
             recipe = replace(recipe, **optimizer.pretraining_settings(run.steps, self.width))
         recipe = TypeAdapter(Recipe).validate_python(asdict(recipe) | stated)
         # A rate that --lr-scaling scales is stated for the reference step.

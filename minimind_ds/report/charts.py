@@ -26,7 +26,7 @@ def thinned(values: NDArray[np.float64]) -> list[float]:
     return [float(part.mean()) for part in np.array_split(values, min(len(values), MAX_POINTS))]
 
 
-def svg_chart(curves: Sequence[Curve], x_label: str) -> str:
+def svg_chart(curves: Sequence[Curve], x_label: str, from_zero: bool = False) -> str:
     """One chart of all `curves`."""
     figure = Figure(figsize=(4.4, 2.7))
     axes = figure.add_axes((0.15, 0.18, 0.82, 0.76))
@@ -34,6 +34,8 @@ def svg_chart(curves: Sequence[Curve], x_label: str) -> str:
         if len(xs):
             marker = "o" if len(xs) < 25 else ""
             axes.plot(thinned(xs), thinned(ys), color=colour(index), linewidth=1.3, marker=marker, ms=3)
+    if from_zero:
+        axes.set_ylim(0, 1.05 * axes.get_ylim()[1])
     axes.set_xlabel(x_label, fontsize=9)
     axes.xaxis.set_major_locator(MaxNLocator(5, integer=True))
     axes.xaxis.set_major_formatter(EngFormatter(sep=""))

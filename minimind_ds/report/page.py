@@ -30,14 +30,14 @@ MAIN_METRICS = (
     "valid_reward",
 )
 OTHER_HELD_OUT = (
-    "These runs hold out different data, so their held-out figures do not compare. "
+    "These runs hold out different data, so their validation figures do not compare. "
     "Give them one --valid, or use `minimind-ds eval` on one file."
 )
 # Each metric's title. One that ends in % shows a share, and one that ends in GB shows bytes.
 CHARTS = {
     "loss": "Training loss",
-    "valid_loss": "Held-out loss",
-    "valid_bits_per_byte": "Held-out bits per byte",
+    "valid_loss": "Validation loss",
+    "valid_bits_per_byte": "Validation bits per byte",
     "balance_loss": "Balance loss: 1 is even",
     "router_entropy": "Router entropy: 0 is certain",
     "grad_norm": "Gradient norm, before clipping",
@@ -50,6 +50,8 @@ CHARTS = {
     "loss_scale": "fp16 loss scale",
 }
 UNIT_FACTORS = {"%": 100, "GB": 1e-9}
+# These hardly change, so an axis that fitted their range would make noise look like trouble.
+FROM_ZERO = {"tokens_per_second", "memory_bytes", "fill", "data_wait", "flops_share"}
 NOT_CHARTED = {"step", "tokens", "seconds", "context", "communication", "skipped", "valid_perplexity"}
 
 
@@ -107,7 +109,7 @@ class RunView:
 
     @property
     def start(self) -> dict[str, float]:
-        """The held-out figures before step 1, if the run began with a model."""
+        """The validation figures before step 1, if the run began with a model."""
         return dict(self.info.get("start") or {})
 
     def figures(self) -> dict[str, Any]:
@@ -126,7 +128,7 @@ class RunView:
         }
 
     def headline(self) -> dict[str, str]:
-        """The run's line in the first table."""
+        """The run's line in the first table, with a dash for what it lacks."""
         figures, best = self.figures(), self.best_step()
 
         def shown(key: str, style: str) -> str:
@@ -142,19 +144,17 @@ class RunView:
             "time": show_seconds(figures["seconds"]),
             "tokens/s": shown("tokens_per_second", ",.0f"),
             "loss": shown("loss", ".4f"),
-            "held-out loss": shown("valid_loss", ".4f"),
-            "best held-out loss": f"{best[1]:.4f} at step {best[0]:,}"
-            if best
-            else shown("valid_loss", ".4f").split()[0],
-            "held-out examples": shown("held_out_examples", ","),
+            "validation loss": shown("valid_loss", ".4f"),
+            "best validation loss": f"{best[1]:.4f} at step {best[0]:,}" if best else "-",
+            "validation examples": shown("held_out_examples", ","),
             "perplexity": shown("valid_perplexity", ",.1f"),
             "bits a byte": shown("valid_bits_per_byte", ".3f"),
-            "held-out accuracy": shown("valid_reward_accuracy", ".1%"),
-            "held-out reward": shown("valid_reward", ".3f"),
+            "validation accuracy": shown("valid_reward_accuracy", ".1%"),
+            "validation reward": shown("valid_reward", ".3f"),
         }
 
     def best_step(self) -> tuple[int, float] | None:
-        """The step of RUN/best and its held-out loss, unless it is the last that was evaluated."""
+        """The step of RUN/best and its validation loss, unless it is the last that was evaluated."""
         losses = series(self.metrics, "valid_loss")
         if not len(losses):
             return None
@@ -175,6 +175,13 @@ class RunView:
         return [event for event in self.events if event["kind"] not in ("sample", "documents")][-SHOWN_EVENTS:]
 
 
+def first_table(runs: Sequence[RunView]) -> dict[str, list[str]]:
+    """Each run's value, for the figures that any of them has."""
+    headlines = [run.headline() for run in runs]
+    table = {name: [headline[name] for headline in headlines] for name in headlines[0]}
+    return {name: values for name, values in table.items() if set(values) != {"-"}}
+
+
 def _held_out_files(run: RunView) -> tuple[str, ...]:
     settings = run.info.get("settings", {})
     return tuple(Path(name).name for name in settings.get("valid") or settings.get("data") or [])
@@ -191,7 +198,7 @@ def comparison_warnings(runs: Sequence[RunView]) -> list[str]:
         # Their fingerprints differ with the tokenizer, so only the files' names tell.
         if len(set(map(_held_out_files, runs))) > 1:
             return [warning, OTHER_HELD_OUT]
-        return [f"{warning} Bits per byte do, on the same held-out text."]
+        return [f"{warning} Bits per byte do, on the same validation text."]
     warnings = []
     if differ("objective"):
         warnings.append("These runs have different objectives, so their training losses do not compare.")
@@ -205,12 +212,12 @@ def comparison_warnings(runs: Sequence[RunView]) -> list[str]:
 def _chart_titles(runs: Sequence[RunView]) -> dict[str, str]:
     """The objectives' own, the usual ones, and then whatever else was logged, such as each reward's or source's."""
     own = {key: title for run in runs for key, title in run.info.get("charts", run.objective.charts).items()}
-    held_out = {f"valid_{key}": f"Held-out {title[0].lower()}{title[1:]}" for key, title in own.items()}
+    held_out = {f"valid_{key}": f"Validation {title[0].lower()}{title[1:]}" for key, title in own.items()}
     titles = own | dict(list(held_out.items())[:2]) | CHARTS
     for key in sorted({key for run in runs for key in run.metrics} - titles.keys() - NOT_CHARTED):
         name = key.removeprefix("valid_")
         if name not in own and name not in CHARTS:
-            titles[key] = key.replace("valid_", "Held-out ", 1).replace("/", " of ", 1)
+            titles[key] = key.replace("valid_", "Validation ", 1).replace("/", " of ", 1)
     return titles
 
 
@@ -221,14 +228,19 @@ def write_report(folders: Sequence[Path], out: Path) -> list[RunView]:
     for key, title in _chart_titles(runs).items():
         curves = [run.curve(key, UNIT_FACTORS.get(title.rpartition(", ")[2], 1)) for run in runs]
         if any(len(xs) for xs, _ in curves):
-            charts[title] = svg_chart(curves, "tokens")
+            charts[title] = svg_chart(curves, "tokens", from_zero=key in FROM_ZERO)
     names = sorted({name for run in runs for name in run.info.get("settings", {})})
     settings = {name: [str(run.info.get("settings", {}).get(name)) for run in runs] for name in names}
     source = Path(__file__).with_name("report.html.jinja").read_text(encoding="utf-8")
     template = jinja2.Environment(autoescape=True).from_string(source)
     with atomic_file(out) as partial:
         page = template.render(
-            runs=runs, charts=charts, settings=settings, colour=colour, warnings=comparison_warnings(runs)
+            runs=runs,
+            table=first_table(runs),
+            charts=charts,
+            settings=settings,
+            colour=colour,
+            warnings=comparison_warnings(runs),
         )
         partial.write_text(page, encoding="utf-8", errors="replace")
     return runs

@@ -1,4 +1,4 @@
-"""Read a checkpoint. `train/checkpoint` writes them, and docs/formats.md describes the files."""
+"""Read a checkpoint. `train/checkpoint` writes them, and docs/contributing/formats.md describes the files."""
 
 from __future__ import annotations
 

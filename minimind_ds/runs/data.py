@@ -31,7 +31,7 @@ class Data:
     """All that a run trains and evaluates on."""
 
     sources: list[Source]
-    valid: Examples | None  # None for a mixture without --valid, whose sources' held-out parts stand for it
+    valid: Examples | None  # None for a mixture without --valid, whose sources' validation parts stand for it
     notes: list[str]  # warnings
     remarks: list[str]  # what else is not trained on
     not_trained: dict[str, Any]  # the whole account of --data; for a mixture, by source
@@ -47,7 +47,7 @@ class Data:
 
     @property
     def held_out_sets(self) -> list[Examples]:
-        """Those that the main held-out figures rest on."""
+        """Those that the main validation figures rest on."""
         return [self.valid] if self.valid else [source.held_out for source in self.mixed_sources if source.held_out]
 
     @property

@@ -46,7 +46,7 @@ from minimind_ds.runs.run_config import RunConfig
 
 # Other people's models state the most positions that they take, which may be far more than they were trained on.
 MAX_ASSUMED_ROW_LENGTH = 2048
-NOTHING_HELD_OUT = "too little data to hold any out; pass --valid for held-out figures"
+NOTHING_HELD_OUT = "too little data to hold any out; pass --valid for validation figures"
 CHECKED_AT_ONCE = 50_000  # examples of --valid, for copies in the training data
 MANY_COPIES, FEW_COPIES = 0.02, 2  # over both that share and that number, copies get a warning and not a note
 
@@ -234,7 +234,7 @@ class _Loader:
             self.notes += [f"{name}: {note}" for note in sources[-1].train.notes()]
             self.remarks += [f"{name}: {remark}" for remark in store.remarks]
             if sources[-1].held_out is None:
-                self.notes.append(f"{name}: too little data to hold any out, so it has no held-out loss")
+                self.notes.append(f"{name}: too little data to hold any out, so it has no validation loss")
         return sources
 
     def _source(self, name: str, share: float, store: TokenStore, stores: list[TokenStore], length: int) -> Source:
@@ -255,7 +255,7 @@ class _Loader:
             train = stored_examples(store, length, without=documents)
         require_targets(train, name)
         held_out = stored_examples(store, length, only=documents) if len(documents) else None
-        # Held-out data is checked for damage now, since an evaluation could not stop in good order.
+        # Validation data is checked for damage now, since an evaluation could not stop in good order.
         store.check_examples(documents)
         return Source(name, share, train, held_out if held_out and held_out.targets else None, 1 - copies)
 

@@ -175,6 +175,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         method=method.identity() | ({"teacher": facts.teacher_digest} if facts.teacher_digest else {}),
         recipe=schedule.recipe,
         rows_per_step=size.rows_per_step,
+        has_automatic_length=saved.config.has_automatic_length if saved else "length" not in merged.recipe,
         held_out=facts.held_out,
         held_out_count=sum(map(len, facts.held_out.values())),
         distinct_share=saved.config.distinct_share if saved else facts.distinct_share,

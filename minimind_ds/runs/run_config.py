@@ -40,6 +40,7 @@ class RunConfig(BaseModel):
 
     recipe: Recipe
     rows_per_step: int
+    has_automatic_length: bool = False
     held_out: dict[str, list[int]] = {}  # the examples that are kept out of training, by their source's fingerprint
     held_out_count: int = 0
     distinct_share: float = 1.0  # of the training examples; the others are copies

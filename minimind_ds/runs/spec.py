@@ -182,7 +182,7 @@ def specify_run(
             **asdict(config.recipe),
             **asdict(spec.job.size),
             **config.settings.model_dump(include=LOOP_SETTINGS),
-            "held-out data": config.valid_fingerprint,
+            "validation data": config.valid_fingerprint,
             "reward files": config.code_digest,
             "precision": config.precision,
             "DeepSpeed config": json_digest(config.deepspeed)[:16],

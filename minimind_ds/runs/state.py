@@ -31,7 +31,7 @@ class RunState(BaseModel):
     idle_steps: int = 0  # those that the objective says taught nothing
     context: int = 0  # the longer of the first model's context and the longest segment trained; 0 if unknown
     evaluated_step: int = 0
-    start_figures: dict[str, float] = {}  # held-out ones of the model that the run began with
+    start_figures: dict[str, float] = {}  # validation ones of the model that the run began with
     latest_figures: dict[str, float] = {}  # those of `evaluated_step`
     best_step: int | None = None  # 0 is the model that the run began with
     best_valid_loss: float | None = None
@@ -66,7 +66,7 @@ class RunState(BaseModel):
         return self._with(guard=self.guard.after_harder_data())
 
     def after_evaluation(self, figures: Mapping[str, float], reached_target: bool, is_worse: bool) -> RunState:
-        """With this step's held-out figures. A model that `is_worse` than the start is never the best."""
+        """With this step's validation figures. A model that `is_worse` than the start is never the best."""
         finite = {name: value for name, value in figures.items() if math.isfinite(value)}
         if self.step == 0:
             return self._with(start_figures=finite).without_best()
@@ -108,7 +108,7 @@ class RunState(BaseModel):
         if (again := now.recipe.second_warmup) and again != then.recipe.second_warmup:
             changes.append(f"the learning rate had fallen, so it warms up again over {again.steps} steps")
         if now.valid_fingerprint != then.valid_fingerprint:
-            changes.append("other held-out data, so the best loss starts anew")
+            changes.append("other validation data, so the best loss starts anew")
         if now.has_edited_code(then):
             changes.append("a reward or a tool has changed, so the best reward starts anew")
         return changes

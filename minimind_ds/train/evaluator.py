@@ -43,7 +43,7 @@ SAMPLE = Sampling(max_new_tokens=48, temperature=0.7)
 
 
 def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) -> str:
-    """Continue the start of a held-out text, or answer the first question of a held-out conversation."""
+    """Continue the start of a validation text, or answer the first question of a validation conversation."""
     first_piece = next(each_piece(Sampler(examples, seed=0).step(Position(), rows_per_step=1).pieces))
     prompt = examples.sample_prompt(first_piece, tokenizer)
     written = Decoder(model, SAMPLE, prompt.stop_ids, tokenizer.size).continuation(prompt.tokens, seed=0)
@@ -52,7 +52,7 @@ def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) ->
 
 @dataclass(frozen=True)
 class Outcome:
-    """A model's held-out figures beside those before step 1. Only a run that starts from a model has one."""
+    """A model's validation figures beside those before step 1. Only a run that starts from a model has one."""
 
     watch: Watch
     start: dict[str, float]
@@ -74,7 +74,7 @@ class Outcome:
     def describe(self) -> str:
         """Both figures, as a clause."""
         start, end = (figures.get(self.watch.figure, float("nan")) for figures in (self.start, self.end))
-        return f"the held-out {self.watch.words} went from {start:.4f} to {end:.4f}, on {self.basis}"
+        return f"the validation {self.watch.words} went from {start:.4f} to {end:.4f}, on {self.basis}"
 
 
 @dataclass(frozen=True)

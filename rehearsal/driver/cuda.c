@@ -1,4 +1,4 @@
-// A CUDA runtime, driver, cuBLAS and NCCL that compute nothing and count everything. See docs/gpu.md.
+// A CUDA runtime, driver, cuBLAS and NCCL that compute nothing and count everything. See docs/contributing/gpu.md.
 // Every value that is read from the device is zero.
 #define _GNU_SOURCE
 #include <cuda_runtime_api.h>

@@ -1,3 +1,4 @@
+import math
 import re
 import signal
 import subprocess
@@ -10,7 +11,10 @@ from helpers import ROOT
 
 from minimind_ds.bench.runner import Trial, summarise
 from minimind_ds.bench.suites import compare_curves
+from minimind_ds.bench.track import TRACKS, Result, run_to
 from minimind_ds.cli.main import dispatch
+from minimind_ds.errors import RunError
+from minimind_ds.model.presets import PRESETS
 
 SIZES = ("--model", "tiny", "--max-seq-len", 32, "--tokens-per-step", 256, "--micro-batch-sizes", 8, "--repeats", 1)
 
@@ -87,3 +91,25 @@ def test_sigterm_ends_a_child_jobs_processes_too():
         parent.terminate()
         assert parent.wait(30) == 128 + signal.SIGTERM
         assert parent.communicate(timeout=30)[0] == b""  # the pipe closes only once `sleep` is gone
+
+
+def test_the_track_corrects_a_length_until_the_run_ends_at_the_target():
+    def train(tokens):
+        return Result(9 - 0.4 * math.log(tokens), tokens, tokens / 100, tokens, 5 + tokens / 100)
+
+    result, needed = run_to(3.5, 1e5, train), math.exp(5.5 / 0.4)
+    assert (result.loss, result.tokens) == (3.5, pytest.approx(needed, rel=0.03))
+    assert result.wall_seconds == pytest.approx(5 + result.tokens / 100)
+    with pytest.raises(RunError, match=r"no run of 4 ended near a loss of 1.000"):
+        run_to(1.0, 1e5, train)
+
+
+def test_the_track_reports_what_its_runs_took(cli, corpus, tmp_path, monkeypatch):
+    monkeypatch.setitem(TRACKS, "short", TRACKS["short"]._replace(shape=PRESETS["tiny"], recipe_length=1))
+    monkeypatch.setattr("minimind_ds.bench.track.NEAR", 9)  # the test above has the corrections
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "1")
+    results = cli("bench", "track", "--data", corpus, "--tokens", "4k", "--seeds", 1, "--out", tmp_path, "--json")
+    ours = results["contenders"]["minimind-ds"]
+    assert 4000 <= ours["tokens"]["mean"] < 4600 and ours["seconds"]["mean"] < ours["wall_seconds"]["mean"]
+    assert ours["flops"]["mean"] > 6 * 30_000 * 4000
+    assert list(results["ratios"]) == ["sooner than MiniMind's recipe"]

@@ -106,7 +106,7 @@ def test_bad_input_is_one_line_on_standard_error_and_status_2(tmp_path):
 
 def test_the_demo_learns_and_prints_a_sample(cli, tmp_path):
     output = cli("demo", "--steps", 5, "--out", tmp_path)
-    losses = [float(loss) for loss in re.findall(r"held-out loss ([\d.]+)", output)]
+    losses = [float(loss) for loss in re.findall(r"validation loss ([\d.]+)", output)]
     assert losses[-1] < losses[0]
     assert "sample: Return the" in output
 

@@ -11,8 +11,9 @@ from helpers import ROOT, SHORT_TOOL, conversations, pairs, parsed, sentences, s
 from minimind_ds.cli.main import COMMANDS
 from minimind_ds.config.settings import TrainSettings, flag_name
 
-DOCUMENTS = [*ROOT.glob("README*.md"), *ROOT.glob("docs/*.md"), ROOT / "CHANGELOG.md"]
-GUIDES = "cleaning distillation dpo evaluating experts generating grpo how-to lora quickstart.zh tools"
+DOCUMENTS = [*ROOT.glob("README*.md"), *ROOT.glob("docs/**/*.md"), ROOT / "CHANGELOG.md"]
+GUIDES = "cleaning distillation dpo evaluating experts fine-tuning generating grpo how-to lora pretraining"
+GUIDES += " quickstart.zh tools"
 # What a guide asks for, and the small thing that takes its place. A model this small never earns --min-reward 1.
 SMALLER = {
     r"--model (26m|demo)": "--model tiny",
@@ -58,21 +59,28 @@ def write_a_reward_that_varies():
     Path("varied.py").write_text("def varied(completions, **others):\n    return list(range(len(completions)))\n")
 
 
+def write_a_table():
+    for name in ["tickets.csv", "new-tickets.csv"]:
+        Path(name).write_text("message,category\n" + "".join(f"order {n} is late,delivery\n" for n in range(12)))
+
+
 def test_the_readmes_tour_runs(cli, corpus, chats, tmp_path, monkeypatch, brief_replies):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus.jsonl").symlink_to(corpus)
     (tmp_path / "chats.jsonl").symlink_to(chats)
     write_jsonl(tmp_path / "pairs.jsonl", pairs(9))
     write_jsonl(tmp_path / "prompts.jsonl", [{"question": "1 + 1?", "answer": 2}])
+    write_jsonl(tmp_path / "questions.jsonl", [{"question": "1 + 1?"}])
     write_a_reward_that_varies()
+    write_a_table()
     stages = re.findall(r"\| `(--data .*)` \|", (ROOT / "README.md").read_text())
-    outs = ("first", "chat", "lora", "dpo", "grpo", "student")
+    outs = ("first", "chat", "lora", "dpo", "grpo", "student", "taught")
     tour = [f"train {flags} --out runs/{out}" for flags, out in zip(stages, outs, strict=True)]
-    tour += [line for line in documented_commands(ROOT / "README.md") if not line.startswith(("check", "serve"))]
+    tour += [line for line in documented_commands(ROOT / "README.md") if not re.search("^check|^serve|://", line)]
     assert {"plan", "train", "generate", "export", "report"} <= {line.split()[0] for line in tour}
     for line in tour:
         small = "--model tiny --max-seq-len 64 --micro-batch-size 2 --steps 2 --no-compile" * line.startswith("train")
-        small += " --max-new-tokens 4" * ("--reward" in line)
+        small += " --max-new-tokens 4" * bool(re.search("--reward|questions.jsonl", line))
         line = line.replace("--reward ", SMALLER["--reward "])
         assert cli(*shlex.split(line, comments=True), *small.split())
 
@@ -93,8 +101,8 @@ def write_the_files_that_guides_name():
         write_jsonl(Path(f"{name}.jsonl"), questions)
     for name in ["chats.jsonl", "named.json"]:
         write_jsonl(Path(name), conversations(12))
-    for name in ["tickets.csv", "new-tickets.csv"]:
-        Path(name).write_text("message,category\n" + "".join(f"order {n} is late,delivery\n" for n in range(12)))
+    write_a_table()
+    write_jsonl(Path("questions.jsonl"), [{"question": f"{number} + 1?"} for number in range(4)])
     calls = [{"messages": with_calculator(number, 1), "tools": [SHORT_TOOL]} for number in range(12)]
     write_jsonl(Path("words/with-tool.jsonl"), calls)
     for name in ["pairs.jsonl", "other-pairs.jsonl"]:
@@ -109,7 +117,7 @@ def made_small(line):
         words += ["--no-compile"]
         words += ["--steps", "2"] * (not {"--steps", "--tokens"} & set(words))
         words += ["--model", "tiny"] * (not {"--model", "--init-from"} & set(words))
-    if "--reward" in words and "--max-new-tokens" not in words:
+    if {"--reward", "questions.jsonl"} & set(words) and "--max-new-tokens" not in words:
         words += ["--max-new-tokens", "32"]
     return words
 

@@ -86,7 +86,7 @@ def fail_on_one_rank(files, out, reward):
 
 
 def test_a_failure_on_one_rank_stops_all(stage_files, tmp_path):
-    # Rank 0 has the held-out prompt and three of a step's five, and rank 1 has two.
+    # Rank 0 has the validation prompt and three of a step's five, and rank 1 has two.
     on_ranks(2, fail_on_one_rank, stage_files, tmp_path / "run", failing_reward(tmp_path, "1 / 0", 4))
     assert saved_steps(tmp_path / "run") == [1]
 
@@ -106,7 +106,7 @@ def test_equal_rewards_warn_once_and_fail_the_run(stage_files, tmp_path):
         "Little left to learn from",
     ]
     assert run.samples()
-    assert "Held-out reward" in (tmp_path / "report.html").read_text()
+    assert "Validation reward" in (tmp_path / "report.html").read_text()
 
 
 def test_the_reward_rises(stage_files, tmp_path):

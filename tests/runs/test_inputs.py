@@ -179,7 +179,7 @@ def test_an_unfinished_run_is_named_wherever_it_is_used(corpus, tmp_path, capsys
 def test_the_screen_has_one_total_and_says_what_is_held_out(chats, trained_run, tmp_path, capsys):
     train(chats, tmp_path, init_from=trained_run, max_seq_len=64)
     screen = capsys.readouterr().out
-    assert "2 conversations held out" in screen
+    assert "2 conversations for validation" in screen
     totals = {line.split()[1].partition("/")[2] for line in screen.splitlines() if line.startswith("step")} - {""}
     assert totals == {str(read_run(tmp_path)["step"])}
 

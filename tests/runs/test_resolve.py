@@ -171,7 +171,7 @@ def test_a_run_that_falls_short_says_so(fifths, held_out, words):
 def test_a_falling_loss_with_few_held_out_examples_may_be_learning_by_heart():
     outcome = Outcome(Watch(), {"loss": 1.9}, {"loss": 0.49}, 2, "2 conversations")
     said = shortfall(outcome, np.repeat([1.6, 1.4, 1.2, 1.0, 0.9], 10), lr=1e-4)
-    assert "by heart: 2 conversations held out are too few to tell" in said
+    assert "by heart: 2 conversations for validation are too few to tell" in said
 
 
 @pytest.mark.parametrize(("reward", "words"), [(0.55, "gained nothing"), (0.7, "20 prompts are too few"), (0.9, None)])
@@ -262,7 +262,7 @@ def test_best_is_the_best_checkpoint_wherever_a_model_is_taken(corpus, tmp_path,
 
 def test_best_before_any_evaluation_is_refused(corpus, tmp_path):
     train(corpus, tmp_path, steps=5, stop_after=1)
-    with pytest.raises(InputError, match="no held-out loss yet"):
+    with pytest.raises(InputError, match="no validation loss yet"):
         open_model(tmp_path / "best")
 
 

@@ -12,6 +12,7 @@ from stages import STAGES, stage_flags
 from minimind_ds.checks.check import TOLERANCE
 from minimind_ds.checks.check_worker import first_step_errors
 from minimind_ds.cli.main import dispatch
+from minimind_ds.data.sample.examples import Style
 from minimind_ds.model import attention
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
@@ -25,11 +26,12 @@ REAL_SIZES = {"model": "demo", "max_seq_len": 512, "micro_batch_size": 2, "accum
 
 @pytest.mark.parametrize("name", ["26m", "64m"])
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
-def test_the_kernel_agrees_with_the_plain_one(tokenizer, name, precision):
+@pytest.mark.parametrize("style", [Style(), Style(span=128, dropout=0.1), Style(shares_prompts=True)])
+def test_the_kernel_agrees_with_the_plain_one(tokenizer, name, precision, style):
     shape, device = replace(PRESETS[name], layers=2), torch.device("cuda")
     weights = initial_weights(shape, 0)
     model = Transformer(shape, weights)
-    check = PathCheck(model, NextToken(), 512, precision)
+    check = PathCheck(model, NextToken(), 512, precision, style)
     model.to(device, torch.float16 if precision == "fp16" else torch.float32)
     model.use(ComputePath(attention.fastest(device, DTYPES[precision], False, shape.head_dim), chunked_head=True))
     assert check.error(model, rows=2) < 0.04

@@ -39,7 +39,7 @@ def test_each_source_has_its_own_held_out_loss(corpus, chats, unbroken, cli):
     own = last[f"valid_loss/{corpus}"], last[f"valid_loss/{chats}"]
     assert own[0] != own[1] and last["valid_loss"] == pytest.approx(0.75 * own[0] + 0.25 * own[1])
     cli("report", unbroken)
-    assert f"Held-out loss of {chats}" in (unbroken / "report.html").read_text()
+    assert f"Validation loss of {chats}" in (unbroken / "report.html").read_text()
     assert json.loads((unbroken / "model/config.json").read_text())["minimind_ds"]["kind"] == "chat"
 
 

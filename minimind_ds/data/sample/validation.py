@@ -44,7 +44,7 @@ def held_out_documents(store: TokenStore) -> Ids:
 
 
 def within_cap(store: TokenStore, documents: Ids) -> Ids:
-    """One that would break the cap on held-out tokens stays in training."""
+    """One that would break the cap on validation tokens stays in training."""
     chosen = []
     room = min(MAX_HELD_OUT_TOKENS, len(store.tokens) // 2)
     for document in documents.tolist():
@@ -59,7 +59,7 @@ def within_cap(store: TokenStore, documents: Ids) -> Ids:
 def without_copies(chosen: Ids, among: int, have_copies: Callable[[Ids], NDArray[np.bool_]]) -> tuple[Ids, int]:
     """`chosen`, with a neighbour in place of each that has a copy; and how many of them had one.
 
-    A model learns a copy by heart, so its held-out loss would look the better, the worse the data is.
+    A model learns a copy by heart, so its validation loss would look the better, the worse the data is.
     """
     copied = have_copies(chosen)
     next_chosen = np.append(chosen[1:], among)

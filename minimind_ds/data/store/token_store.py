@@ -1,4 +1,4 @@
-"""The token store: a corpus tokenised once, and memory-mapped. docs/formats.md describes the files."""
+"""The token store: a corpus tokenised once, and memory-mapped. docs/contributing/formats.md describes the files."""
 
 from __future__ import annotations
 

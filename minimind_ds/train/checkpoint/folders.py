@@ -1,4 +1,4 @@
-"""Checkpoints on rank 0's disk. Each is also a model folder. docs/formats.md describes the files."""
+"""Checkpoints on rank 0's disk. Each is also a model folder. docs/contributing/formats.md describes the files."""
 
 from __future__ import annotations
 

@@ -17,12 +17,13 @@ from minimind_ds.run_files import MIN_STEPS_TO_JUDGE
 from minimind_ds.runs.state import RunState
 from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.evaluator import Evaluator, Outcome
+from minimind_ds.train.guards.baseline import beside_frequencies
 from minimind_ds.train.guards.rollback import Rollback
 
-MIN_GAIN_SHARE = 0.01  # of the held-out loss at the start
+MIN_GAIN_SHARE = 0.01  # of the validation loss at the start
 # In nats a token. On small tasks, runs whose loss fell and ended above this were those that answered badly.
 STILL_FALLING = 0.1
-OVERFIT_RATIO = 1.2  # of the held-out loss to the training loss
+OVERFIT_RATIO = 1.2  # of the validation loss to the training loss
 MIN_EXAMPLES_TO_SEE_OVERFITTING = 10
 SHORT_REPLY_TOKENS = 32  # up to this mean length, replies are answers, which are right or wrong
 MANY_RIGHT = 0.25  # longer ones are too, if a model writes this share of them exactly
@@ -64,7 +65,20 @@ class Judge:
                 "says why. Start again with another --out."
             )
         verdict = self._best_weights(final, outcome)
-        return self._with_label_score(verdict) if self.evaluator.data.labels else verdict
+        if self.evaluator.data.labels:
+            return self._with_label_score(verdict)
+        # A length that the user states may be that of a smoke test, which is not meant to learn.
+        config, has_perplexity = final.config, self.evaluator.objective.has_perplexity
+        if (
+            config.has_automatic_length
+            and config.initial_weights is None
+            and has_perplexity
+            and not config.data_weights
+        ):
+            losses = beside_frequencies(self.evaluator)
+            if losses.model >= losses.frequencies:
+                return self._useless(verdict, losses.describe(), "add data, or start from a model with --init-from")
+        return verdict
 
     def _with_label_score(self, verdict: Verdict) -> Verdict:
         score = self.evaluator.label_score()
@@ -73,7 +87,10 @@ class Judge:
         remedy = (
             "check that the labels follow from the text, or add rows" if score.is_validation else "train for longer"
         )
-        useless = f"the model has learnt nothing usable: {score.describe()}. With another --out, {remedy}."
+        return self._useless(verdict, score.describe(), remedy)
+
+    def _useless(self, verdict: Verdict, evidence: str, remedy: str) -> Verdict:
+        useless = f"the model has learnt nothing usable: {evidence}. With another --out, {remedy}."
         if self.is_strict:
             raise RunError(f"{useless} To get its weights all the same, run again with --no-divergence-guard.")
         return replace(verdict, warning=useless)
@@ -86,7 +103,7 @@ class Judge:
                 f"the run blew up in its last steps, and the model got worse: on data that it has trained on, the "
                 f"{guard.watch.words} is now {level}. {self.rollback.give_up(final)}"
             )
-        # A model that overfits, or forgets other text, is worse on held-out data alone. A ruined one is on all.
+        # A model that overfits, or forgets other text, is worse on validation data alone. A ruined one is on all.
         if (outcome is None or outcome.is_worse) and self.rollback.is_worse_than_at_first(final, outcome is None):
             raise ModelGotWorse(
                 f"the run has ruined its model: {f'{outcome.describe()}, and ' if outcome else ''}it got worse even on "
@@ -112,13 +129,13 @@ class Judge:
             reason = _why_better(of_earlier, of_last, watch, is_worse, self._mean_reply_tokens())
         if reason and best:
             shipped = evaluator.outcome(final, evaluator.figures(evaluator.model_copy()))
-            choice = f"it has the weights of {earlier}, whose held-out {reason}"
+            choice = f"it has the weights of {earlier}, whose validation {reason}"
             return Verdict(best, shipped, [choice, *([shipped.describe()] if shipped else [])])
 
         self.saver.load_step(final.step)
         if not reason or outcome is None:
             figure = evaluator.objective.describe_best(final.best_valid_loss or 0.0)
-            doubt = f"{earlier} had the best held-out {figure}, but is not clearly better on {evaluator.basis}"
+            doubt = f"{earlier} had the best validation {figure}, but is not clearly better on {evaluator.basis}"
             return replace(last, lines=[*last.lines, f"it has the last weights: {doubt}"])
         worse = f"the model got worse: {outcome.describe()}, and no step did better than the start."
         if self.is_strict:
@@ -207,6 +224,6 @@ def shortfall(outcome: Outcome, losses: NDArray[np.float64], lr: float) -> str |
     if outcome.examples < MIN_EXAMPLES_TO_SEE_OVERFITTING:
         return (
             f"{evidence}. The model may be far from converged, or be learning its data by heart: {outcome.basis} "
-            f"held out are too few to tell. Are its replies poor? {remedy}"
+            f"for validation are too few to tell. Are its replies poor? {remedy}"
         )
     return f"the model is far from converged: {evidence}. {remedy}"

@@ -28,7 +28,7 @@ SHOWN_DOCUMENTS = 12
 
 
 def _step_figures(result: StepResult) -> dict[str, Any]:
-    """docs/formats.md describes the keys."""
+    """docs/contributing/formats.md describes the keys."""
     figures: dict[str, Any] = {
         **without_loads(result.means),
         "grad_norm": result.grad_norm,
@@ -181,7 +181,7 @@ class Journal:
 
     def _show_evaluation(self, state: RunState, evaluation: Evaluation) -> None:
         figures = evaluation.figures
-        line = f"step {state.step}: held-out {', '.join(self._objective.headline(figures))}; on {evaluation.basis}"
+        line = f"step {state.step}: validation {', '.join(self._objective.headline(figures))}; on {evaluation.basis}"
         by_source = [
             f"{name.partition('/')[2]} {loss:.4f}" for name, loss in figures.items() if name.startswith("loss/")
         ]

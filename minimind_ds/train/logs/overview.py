@@ -91,7 +91,7 @@ class Overview:
             if data.labels:
                 line += f", {len(data.labels.names):,} labels"
             held_out_name = KINDS[(held_out or source.train).kind].examples_name
-            line += f"; {held_out.count if held_out else 0:,} {held_out_name} held out"
+            line += f"; {held_out.count if held_out else 0:,} {held_out_name} for validation"
             if data.mixed_sources:
                 line = f"{source.name}: {source.share * 100:.3g}%, seen {self._passes(source):.3g} times; {line}"
             lines.append(line)

@@ -75,7 +75,7 @@ def test_a_run_keeps_its_revision_and_resumes_without_the_hub(hub, scheme, tmp_p
     assert (
         "Its train split is taken: train.jsonl" in screen and f"left out: {name}/dev.jsonl, {name}/test.jsonl" in screen
     )
-    assert "60 documents" in screen and "7 documents held out" in screen
+    assert "60 documents" in screen and "7 documents for validation" in screen
     assert sorted(hub.downloads) == ["dev.jsonl", "train.jsonl"]
     assert scheme == "ms" or read_run(out)["config"]["revisions"] == {name: commit}
 

@@ -115,7 +115,7 @@ def test_a_run_that_is_only_worse_fails_unless_that_is_accepted_and_its_best_is_
         train(out=tmp_path, **options, lr=3e-3)
     assert not (tmp_path / "model").exists()
     train(out=tmp_path, **options, divergence_guard=False)
-    assert "the model got worse: the held-out loss went from" in capsys.readouterr().err
+    assert "the model got worse: the validation loss went from" in capsys.readouterr().err
     run = read_run(tmp_path)
     assert (run["status"], run["worse"], run["best_step"]) == ("finished", True, 0)
     best = cli("eval", tmp_path / "best", "--data", files / "valid-chats.jsonl", "--json")
