@@ -34,6 +34,7 @@ from minimind_ds.runs.prompt_data import teaches_on_prompts
 from minimind_ds.runs.resolve import Facts, Hardware, Job, resolve
 from minimind_ds.runs.spec import read_and_resolve
 from minimind_ds.runtime.cards import CARDS, Card, find_card
+from minimind_ds.runtime.torch_build import cpu_requested
 from minimind_ds.zero import batch
 
 Say = Callable[[str], None]
@@ -119,7 +120,7 @@ def make_plan(given: Stated, say: Say, ranks: int | None, card_name: str | None)
     settings, file, cache = merged.settings, merged.file, Cache(merged.settings, say)
     native_formats = ["fp16"] if card and not card.has_bf16 else ["bf16", "fp16"]
     memory_limit = int(USABLE_MEMORY_SHARE * card.memory_gib * 2**30) if card else None
-    is_for_a_cpu = not card and not torch.cuda.is_available()
+    is_for_a_cpu = not card and (cpu_requested() or not torch.cuda.is_available())
     hardware = Hardware(ranks or batch.implied_ranks(file) or 1, native_formats, "cuda", memory_limit, is_for_a_cpu)
     job, sampler = _job(merged, hardware, cache)
     shape, objective = job.footprint.shape, job.method.objective

@@ -44,9 +44,7 @@ def length_for(
 
 def remedies(passes: float, tokens_a_parameter: float, steps: int, lr: float) -> dict[str, float]:
     """Fields of `Recipe`, for a run that makes that many passes over that many distinct tokens."""
-    if passes <= FREE_PASSES:
-        return {}
-    strength = min(1.0, (passes - FREE_PASSES) / (FULL_PASSES - FREE_PASSES))
+    strength = min(1.0, max(0.0, passes - FREE_PASSES) / (FULL_PASSES - FREE_PASSES))
     dropout = round(DROPOUT * strength, 2)
     strength *= min(1.0, SMALL_DATA / tokens_a_parameter) ** 0.25
     decay_a_step = min(MAX_DECAY_A_STEP, DECAY_A_PASS * strength * passes / steps)

@@ -33,7 +33,7 @@ Stated = dict[str, Any]
 
 OF_ONE_CALL = {"settings", *(TrainSettings.model_fields.keys() - RunSettings.model_fields.keys())}
 RECIPE_FIELDS = {field.name for field in fields(Recipe)} - {"length", "length_unit"}
-SETTLED = {"weight_decay", "dropout", *LENGTH_UNITS}
+MAY_BE_AUTO = ("weight_decay", "dropout", "epochs")
 PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir", "teacher")
 # A layer that states the key also voids these in the layers beneath it.
 VOIDS: dict[str, Sequence[str]] = {
@@ -92,8 +92,10 @@ def of_call(flags: JobSettings) -> Stated:
 def merge(given: Stated, recorded: Sequence[Stated] = ()) -> Merged:
     """`given` is from `of_call`. `recorded` is what the run in --out has stored, the oldest first."""
     record: Stated = reduce(_over, recorded, {})
-    # For these a run has recorded what "auto" came to, so the same command again must not unsettle them.
-    given = {name: value for name, value in given.items() if not (value == AUTO and name in record.keys() & SETTLED)}
+    # A run has recorded what "auto" came to, and the same command again must give just that, whatever a JSON says.
+    automatic = [name for name in MAY_BE_AUTO if given.get(name) == AUTO and record]
+    recorded_values = {one: record.get(one) for name in automatic for one in VOIDS.get(name, [name])}
+    given = {name: value for name, value in given.items() if name not in automatic}
     # A resume keeps its step on any ranks and at any micro-batch, unless it is told another accumulation.
     if given.get("accumulation_steps") not in (None, record.get("accumulation_steps")):
         record.pop("rows_per_step", None)
@@ -106,7 +108,7 @@ def merge(given: Stated, recorded: Sequence[Stated] = ()) -> Merged:
     else:
         file, findings = load_checked(name)
     if "deepspeed_config" in given or not record:
-        values = reduce(_over, [stated_in(file), given], record)
+        values = reduce(_over, [stated_in(file), recorded_values, given], record)
 
     flags = {name: value for name, value in values.items() if name in RunSettings.model_fields.keys() - OF_ONE_CALL}
     settings = validated(RunSettings, flags)
@@ -154,8 +156,7 @@ def _layer_of(config: RunConfig) -> Stated:
 
 def _to_repeat(record: Stated) -> Stated:
     """What gives a new run the same steps, on any machine."""
-    of_that_run = {"rows_per_step", "accumulation_steps", "second_warmup", "pretraining", "cache_dir"}
-    of_that_run |= {"early_tokens", "fragment_length", "split_share"}  # they follow from the data and the length
+    of_that_run = {"rows_per_step", "accumulation_steps", "second_warmup", "pretraining", "early_tokens", "cache_dir"}
     layer = {name: value for name, value in record.items() if name not in of_that_run}
     if "rows_per_step" in record:
         layer["tokens_per_step"] = record["rows_per_step"] * record["max_seq_len"]

@@ -21,7 +21,7 @@ from minimind_ds.model.shape import ModelShape
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.recipe import labels as label_rules
 from minimind_ds.recipe import repeats, sizing
-from minimind_ds.recipe.recipe import LENGTH_UNITS, Length, Recipe, RunSize
+from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
 from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.recipe.stages import Base, Defaults
 from minimind_ds.runs.footprint import Footprint
@@ -30,6 +30,7 @@ from minimind_ds.runs.method import Method
 from minimind_ds.runs.run_config import RunConfig
 from minimind_ds.runs.schedule import Schedule
 from minimind_ds.runs.state import RunState
+from minimind_ds.runs.text_recipe import TextRules
 from minimind_ds.zero import batch, engine_config, precision
 
 MIN_RANK_FILL = 0.8
@@ -127,7 +128,10 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     for_labels = label_rules.recipe_for(epoch.examples, bool(facts.base)) if facts.noise else {}
     recipe = defaults.recipe(for_labels | merged.recipe, run)
     if facts.is_pretraining_on_text:
-        recipe = _for_text(recipe, merged, facts, run, saved)
+        rules = TextRules(epoch, epoch.targets * facts.distinct_share, shape.parameters, merged)
+        recipe = rules.for_resumed_run(recipe, run, saved) if saved else rules.for_new_run(recipe, run)
+    else:  # --settings may have brought these from a run on text
+        recipe = replace(recipe, fragment_length=0, split_share=0.0)
     if not method.is_built_in:  # its loss may have any scale
         recipe = replace(recipe, full_rate_loss=0.0)
     if recipe.dropout and not isinstance(objective, NextToken):
@@ -175,7 +179,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         method=method.identity() | ({"teacher": facts.teacher_digest} if facts.teacher_digest else {}),
         recipe=schedule.recipe,
         rows_per_step=size.rows_per_step,
-        has_automatic_length=saved.config.has_automatic_length if saved else "length" not in merged.recipe,
+        has_automatic_length=saved.config.keeps_automatic(length) if saved else "length" not in merged.recipe,
         held_out=facts.held_out,
         held_out_count=sum(map(len, facts.held_out.values())),
         distinct_share=saved.config.distinct_share if saved else facts.distinct_share,
@@ -233,27 +237,6 @@ def _step(
         return rows, length, [reason], True
     too_few = f"the run has {epochs} epochs, since one has too few steps to learn ({epoch.steps(rows)})"
     return rows, Length(epochs, "epochs"), [reason, too_few], True
-
-
-def _for_text(recipe: Recipe, merged: Merged, facts: Facts, run: RunSize, saved: RunState | None) -> Recipe:
-    """With the fragments of pretraining, and its remedies for repeated data."""
-    epoch = facts.epoch
-    total, distinct = epoch.targets_in(run), epoch.targets * facts.distinct_share
-    early_tokens = sizing.early_tokens(total, distinct)
-    if saved:  # a run that is cut short must still end on whole rows
-        was = saved.config.recipe
-        is_as_long = (was.length, was.length_unit) == run.length
-        return (
-            recipe
-            if is_as_long
-            else replace(recipe, early_tokens=min(was.early_tokens, max(saved.tokens, early_tokens)))
-        )
-    chosen: dict[str, Any] = {"fragment_length": sizing.fragment_length(epoch, run)}
-    if epoch.ends:  # a mixture's sources repeat unequally
-        rate = recipe.peak_rate(run.tokens_per_step)
-        chosen |= repeats.remedies(total / distinct, distinct / facts.shape.parameters, run.steps, rate)
-    recipe = replace(recipe, **{name: value for name, value in chosen.items() if name not in merged.recipe})
-    return replace(recipe, early_tokens=early_tokens) if recipe.fragment_length or recipe.split_share else recipe
 
 
 def _other_settings(settings: RunSettings, method: Method, has_labels: bool) -> RunSettings:

@@ -12,7 +12,7 @@ from minimind_ds.config.noise import Noise
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import RunSettings
 from minimind_ds.model.shape import ModelShape
-from minimind_ds.recipe.recipe import Recipe
+from minimind_ds.recipe.recipe import Length, Recipe
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
 
 Value = TypeVar("Value")
@@ -69,6 +69,10 @@ class RunConfig(BaseModel):
     @property
     def file(self) -> DeepSpeedFile:
         return DeepSpeedFile.of(Path(self.settings.deepspeed_config), self.deepspeed)
+
+    def keeps_automatic(self, length: Length) -> bool:
+        """Whether a resume with that length still has the one that the rules chose."""
+        return self.has_automatic_length and length == (self.recipe.length, self.recipe.length_unit)
 
     def flat(self) -> dict[str, Any]:
         """The settings and the recipe in one mapping, by the names of the flags."""

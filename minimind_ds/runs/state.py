@@ -107,6 +107,8 @@ class RunState(BaseModel):
             changes.append("the data that rollbacks passed over is trained on after all")
         if (again := now.recipe.second_warmup) and again != then.recipe.second_warmup:
             changes.append(f"the learning rate had fallen, so it warms up again over {again.steps} steps")
+        if now.recipe.fragment_length and now.recipe.early_tokens != then.recipe.early_tokens:
+            changes.append("fragments end at another step, so in this epoch some text may come twice, and some not")
         if now.valid_fingerprint != then.valid_fingerprint:
             changes.append("other validation data, so the best loss starts anew")
         if now.has_edited_code(then):

@@ -18,7 +18,7 @@ from minimind_ds.objectives.reinforcement import Reinforcement
 from minimind_ds.recipe import optimizers
 from minimind_ds.recipe.recipe import Pretraining
 from minimind_ds.recipe.sizing import Epoch
-from minimind_ds.recipe.stages import FINE_TUNING, PRETRAINING, Base, Defaults
+from minimind_ds.recipe.stages import FINE_TUNING, Base, Defaults
 from minimind_ds.runs.merge import merge
 from minimind_ds.runs.method import Method
 from minimind_ds.runs.resolve import Facts, Hardware, resolve
@@ -119,7 +119,7 @@ def test_copies_count_as_epochs():
 
 
 def test_a_new_model_is_pretrained_even_if_conversations_prevail():
-    assert (Defaults("chat", 512).stage, Defaults("chat", 512, Base()).stage) == (PRETRAINING, FINE_TUNING)
+    assert (Defaults("chat", 512).name, Defaults("chat", 512, Base()).name) == ("pretraining", "fine-tuning")
 
 
 @pytest.mark.parametrize(
@@ -128,9 +128,9 @@ def test_a_new_model_is_pretrained_even_if_conversations_prevail():
         ("chat", 128, Pretraining("muon", 4e-3), False, "muon", 4e-3),
         ("chat", 128, Pretraining("muon", 6e-3), False, "muon", 4e-3),
         ("chat", 512, Pretraining("adamw", 5e-4), False, "adamw", 5e-4),
-        ("pairs", 128, Pretraining("muon", 4e-3), False, "muon", 5e-5),
+        ("pairs", 128, Pretraining("muon", 4e-3), False, "muon", 4e-4),
         ("prompts", 128, Pretraining("muon", 4e-3), False, "muon", 8e-4),
-        ("chat", 128, Pretraining("muon", 4e-3), True, "adamw", 5e-3),
+        ("chat", 128, Pretraining("muon", 4e-3), True, "muon", 5e-3),
         ("chat", 576, None, False, "adamw", 1e-4),
         ("chat", 576, None, True, "adamw", 1e-3),
         ("prompts", 1152, None, False, "adamw", 1.5e-5),
@@ -184,12 +184,12 @@ def test_a_gain_that_few_prompts_cannot_show_is_not_called_nothing(reward, words
 @pytest.mark.parametrize(
     ("flags", "beta2", "decay_share"),
     [
-        ({"tokens": 10**5}, 0.99, 0.4),
+        ({"tokens": 10**5}, 0.99, 0.7),
         ({"tokens": 10**10}, 0.98, 0.7),
         ({"tokens": 10**10, "decay_share": 0.2}, 0.98, 0.2),
     ],
 )
-def test_a_long_run_decays_for_longer(flags, beta2, decay_share):
+def test_the_averages_go_by_the_length_and_the_rate_decays_for_its_share(flags, beta2, decay_share):
     recipe = job(**flags).schedule.recipe
     assert recipe.beta2 == beta2
     factors = [recipe.rate_factor(10**6, 1 - decay_share * left) for left in (1.1, 1, 0.5, 0)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from helpers import metrics, on_ranks, resolved, same_weights, sentences, status, train, write_jsonl
+from helpers import ds_json, metrics, on_ranks, resolved, same_weights, sentences, status, train, write_jsonl
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -139,6 +139,17 @@ def test_a_run_that_is_cut_short_still_ends_on_whole_rows(long_texts, tmp_path):
     assert max(metrics(tmp_path, "context")[:20]) < 65 < max(metrics(tmp_path, "context")[-6:])
 
 
+def test_a_new_length_gets_its_own_remedies_and_auto_beats_the_json_also_on_a_resume(corpus, tmp_path):
+    file = ds_json(tmp_path / "ds.json", optimizer={"type": "AdamW", "params": {"weight_decay": 0.01}})
+    flags = {"deepspeed_config": file, "weight_decay": "auto", "tokens_per_step": 512}
+    train(corpus, tmp_path / "run", epochs=1, stop_after=1, **flags)
+    assert resolved(corpus, tmp_path / "run", epochs="auto", **flags).config.recipe.weight_decay == 0.1
+    longer, fresh = (resolved(corpus, tmp_path / out, epochs=25, **flags).config.recipe for out in ("run", "new"))
+    for name in ("weight_decay", "dropout", "split_share", "early_tokens"):
+        assert getattr(longer, name) == getattr(fresh, name) > 0
+    assert resolved(corpus, tmp_path / "run", epochs=25, dropout=0).config.recipe.split_share == 0
+
+
 def test_dropout_is_refused_where_two_models_must_agree(stage_files, tmp_path):
     with pytest.raises(InputError, match="--dropout is for text and conversations"):
         resolved(
@@ -156,5 +167,5 @@ def test_a_run_that_does_not_beat_the_tokens_frequencies_fails(corpus, tmp_path)
     with pytest.raises(RunError, match=r"learnt nothing usable: its training loss is .* by its frequency alone"):
         train(corpus, tmp_path, **idle)
     assert status(tmp_path) == "failed"
-    train(corpus, tmp_path, divergence_guard=False, **idle)
-    assert (tmp_path / "model").is_dir()
+    train(corpus, tmp_path, steps=metrics(tmp_path, "step")[-1] + 1, **idle)  # a stated length may be a smoke test
+    assert status(tmp_path) == "finished"

@@ -1,0 +1,58 @@
+"""Add to a recipe for pretraining on text its fragments, and its remedies for repeated data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+from minimind_ds.recipe import repeats, sizing
+from minimind_ds.recipe.optimizers import FOR_TEXT
+from minimind_ds.recipe.recipe import Length, Recipe, RunSize
+from minimind_ds.recipe.sizing import Epoch
+from minimind_ds.runs.merge import Merged
+from minimind_ds.runs.state import RunState
+
+
+@dataclass(frozen=True)
+class TextRules:
+    """For one model and its data."""
+
+    epoch: Epoch
+    distinct_tokens: float  # of one pass, less copies
+    parameters: int
+    merged: Merged
+
+    def for_new_run(self, recipe: Recipe, run: RunSize) -> Recipe:
+        """Another optimizer is a user's own recipe, and a run to a target may end at any step: no fragments there."""
+        stated = self.merged.recipe
+        may_have = recipe.optimizer == FOR_TEXT and not self.merged.settings.target_perplexity
+        wants = may_have and stated.get("fragment_length") != 0
+        remedies = {name: value for name, value in self._remedies(recipe, run).items() if name not in stated}
+        recipe = replace(recipe, fragment_length=sizing.fragment_length(self.epoch, run) if wants else 0)
+        return self._with_early_part(replace(recipe, **remedies), run)  # type: ignore[arg-type]
+
+    def for_resumed_run(self, recipe: Recipe, run: RunSize, saved: RunState) -> Recipe:
+        """All stays as it was, unless the length changes."""
+        was = saved.config.recipe
+        recipe = replace(recipe, early_tokens=was.early_tokens, split_share=was.split_share)
+        old_run = self.epoch.run_of(Length(was.length, was.length_unit), saved.config.rows_per_step)
+        if old_run.length == run.length:
+            return recipe
+        # What the rule chose for the old length, it chooses for the new one.
+        before, after = self._remedies(was, old_run), self._remedies(recipe, run)
+        is_automatic = {name: name not in self.merged.given and getattr(recipe, name) == before[name] for name in after}
+        recipe = replace(recipe, **{name: after[name] for name in after if is_automatic[name]})  # type: ignore[arg-type]
+        # A shorter run must still end on whole rows. A longer one goes back to fragments only for the sake of noise.
+        early = self._with_early_part(recipe, run).early_tokens
+        if recipe.split_share and early > saved.tokens:
+            return replace(recipe, early_tokens=early)
+        return replace(recipe, early_tokens=min(was.early_tokens, max(saved.tokens, early)))
+
+    def _remedies(self, recipe: Recipe, run: RunSize) -> dict[str, float]:
+        passes = self.epoch.targets_in(run) / self.distinct_tokens if self.epoch.ends else 1  # a mixture's differ
+        rate = recipe.peak_rate(run.tokens_per_step)
+        remedies = repeats.remedies(passes, self.distinct_tokens / self.parameters, run.steps, rate)
+        return remedies | {"split_share": 0.0} if self.merged.given.get("dropout") == 0 else remedies
+
+    def _with_early_part(self, recipe: Recipe, run: RunSize) -> Recipe:
+        tokens = sizing.early_tokens(self.epoch.targets_in(run), self.distinct_tokens)
+        return replace(recipe, early_tokens=tokens if recipe.fragment_length or recipe.split_share else 0)
