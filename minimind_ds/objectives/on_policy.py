@@ -32,11 +32,14 @@ class OnPolicyDistillation(OnEpisodes):
     """The mean over a step's reply tokens of KL(student || teacher), plus GRPO's loss if there is a reward."""
 
     teacher: str
-    group_size: int = 1
+    group_size: int = 0  # unless it is given, 1; or GRPO's, where rewards are compared
 
     name = "on-policy distillation"
     inputs = (*OnEpisodes.inputs, "teacher")
     grad_norm_warning = 100.0  # a few wrong tokens carry all of the loss
+
+    def __post_init__(self) -> None:
+        self.group_size = self.group_size or (OnEpisodes.group_size if self.reward else 1)
 
     @property
     def watch(self) -> Watch:  # type: ignore[override]

@@ -12,8 +12,6 @@ from minimind_ds.config.settings import MethodSettings, flag_name
 from minimind_ds.errors import InputError
 from minimind_ds.objectives.built_in import BUILT_IN, BY_NAME
 from minimind_ds.objectives.objective import Objective
-from minimind_ds.objectives.on_policy import OnPolicyDistillation
-from minimind_ds.objectives.reinforcement import Reinforcement
 
 
 def _flags_of(objective: type[Objective]) -> tuple[Field[Any], ...]:
@@ -72,8 +70,8 @@ class Method:
             _require_usable(own)
             return cls(own, lora, is_settled=True)
         if settings.teacher and (on_prompts or settings.samples_replies):
-            groups = {"group_size": Reinforcement.group_size} if settings.reward else {}  # rewards are compared
-            return cls(with_options(OnPolicyDistillation, groups | values), lora, is_settled=True)
+            on_episodes = next(one for one in BUILT_IN if _chooser(one) == "teacher" and "prompts" in one.data_kinds)
+            return cls(with_options(on_episodes, values), lora, is_settled=True)
         if flagged := next((one for one in BUILT_IN if _chooser(one) in values), None):
             return cls(with_options(flagged, values), lora, is_settled=True)
         # Options such as --dpo-beta tell already, and a resumed run has all of them.

@@ -18,7 +18,6 @@ from minimind_ds.data.read.corpus import READER_VERSION
 from minimind_ds.data.sample.sampler import ORDER_VERSION
 from minimind_ds.errors import InputError
 from minimind_ds.model.shape import ModelShape
-from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.recipe import labels as label_rules
 from minimind_ds.recipe import repeats, sizing
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
@@ -80,7 +79,7 @@ class Facts:
     @property
     def is_pretraining_on_text(self) -> bool:
         """From random weights, and with no teacher."""
-        return self.base is None and self.is_all_text and type(self.method.objective) is NextToken
+        return self.base is None and self.is_all_text and self.method.objective.has_perplexity and self.teacher is None
 
 
 @dataclass(frozen=True)
@@ -110,6 +109,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     objective = method.objective
     if settings.target_perplexity and not objective.has_perplexity:
         raise InputError(f"{objective.name} measures no perplexity; leave out --target-perplexity")
+    distinct_share = saved.config.distinct_share if saved else facts.distinct_share  # a resume counts no copies
     defaults = Defaults(facts.kind, shape.hidden_size, facts.base, method.lora is not None, facts.teacher is not None)
 
     # 1. The length and the step. The step never goes by the hardware, unless a JSON multiplies it out.
@@ -128,13 +128,13 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     for_labels = label_rules.recipe_for(epoch.examples, bool(facts.base)) if facts.noise else {}
     recipe = defaults.recipe(for_labels | merged.recipe, run)
     if facts.is_pretraining_on_text:
-        rules = TextRules(epoch, epoch.targets * facts.distinct_share, shape.parameters, merged)
+        rules = TextRules(epoch, epoch.targets * distinct_share, shape.parameters, merged)
         recipe = rules.for_resumed_run(recipe, run, saved) if saved else rules.for_new_run(recipe, run)
     else:  # --settings may have brought these from a run on text
         recipe = replace(recipe, fragment_length=0, split_share=0.0)
     if not method.is_built_in:  # its loss may have any scale
         recipe = replace(recipe, full_rate_loss=0.0)
-    if recipe.dropout and not isinstance(objective, NextToken):
+    if recipe.dropout and not objective.has_perplexity:
         raise InputError(f"--dropout is for text and conversations, and this run trains by {objective.name}")
     if "lr" not in merged.recipe:
         reasons.append(defaults.reason_for_rate)
@@ -182,7 +182,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         has_automatic_length=saved.config.keeps_automatic(length) if saved else "length" not in merged.recipe,
         held_out=facts.held_out,
         held_out_count=sum(map(len, facts.held_out.values())),
-        distinct_share=saved.config.distinct_share if saved else facts.distinct_share,
+        distinct_share=distinct_share,
         noise=facts.noise,
         valid_fingerprint=facts.valid_fingerprint,
         code_digest=facts.code_digest,

@@ -130,6 +130,10 @@ def test_the_wheel_holds_the_configs_and_templates(tmp_path):
 def test_the_help_of_train_has_examples_and_groups(capsys):
     with pytest.raises(SystemExit):
         dispatch(["train", "--help"])
+    short = capsys.readouterr().out
+    assert "--init-from" in short and "--help-all" in short and "--lr-scaling" not in short
+    with pytest.raises(SystemExit):
+        dispatch(["train", "--help-all"])
     text = capsys.readouterr().out
     assert re.findall(r"([a-z]+) options", re.sub(r"\x1b\[[\d;]*m", "", text)) == [
         "common",

@@ -18,7 +18,7 @@ GUIDES += " quickstart.zh tools"
 SMALLER = {
     r"--model (26m|demo)": "--model tiny",
     r"--model 198m-moe": "--model tiny-moe",
-    r"--tokens \w+": "--tokens 500",
+    r"--tokens \S+": "--tokens 500",
     r"--steps \d+": "--steps 2",
     r"--warmup-steps \d+": "--warmup-steps 1",
     r"--max-seq-len 256": "--max-seq-len 512",  # the tiny vocabulary spells a tool's schema out
@@ -26,7 +26,7 @@ SMALLER = {
     r"--reward ": "--reward varied.py:varied ",  # else no reply would be better than another
     r"HuggingFaceTB/\S+": "runs/chat",
 }
-NEEDS_MORE_THAN_FILES = r"^serve|^doctor|http://|^generate \S+$"  # a server, a machine to look at, or someone to type
+NEEDS_MORE_THAN_FILES = r"^serve|^doctor|http://|--tasks|^generate \S+$"  # a server, a benchmark, or someone to type
 
 
 def documented_commands(path):

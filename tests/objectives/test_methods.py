@@ -20,7 +20,7 @@ from minimind_ds.run_files import as_columns, read_run
         ("lora", {"kl_weight": 0}, "--kl-weight has no effect without --reward"),
         ("dpo", {"init_from": None, "model": "tiny"}, "DPO improves a fine-tuned model"),
         ("dpo", {"target_perplexity": 5}, "measures no perplexity"),
-        ("grpo", {"teacher": "other"}, "choose different objectives"),
+        ("grpo", {"group_size": 1}, "none to be compared with"),
         ("grpo", {"steps": None, "tokens": 1000}, "give --steps or --epochs"),
         ("grpo", {"reward": "anwser"}, "not anwser.*answer"),
         ("grpo", {"reward": "gone.py:score"}, "there is no file .*gone.py"),
@@ -92,7 +92,7 @@ def test_plan_agrees_with_the_bare_command(stage_files, tmp_path, cli, stage):
     assert (plan["tokens_per_step"], plan["lr"]) == (settled["tokens_per_step"], settled["lr"])
     assert ("frozen model" in plan["memory_bytes"]) == ("lora" not in stage)
     assert (plan["trainable_parameters"] < plan["parameters"]) == ("lora" in stage)
-    assert (plan["estimated_seconds"] is None) == ("grpo" in stage)
+    assert (plan["estimated_seconds"] is None) == ("grpo" in stage or stage == "on-policy")
 
 
 def test_dpo_that_stays_at_its_first_loss_is_named():

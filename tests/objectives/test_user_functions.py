@@ -9,7 +9,7 @@ from helpers import CLI, environment, flags, metrics, saved_steps, started, trai
 from stages import stage_flags
 
 from minimind_ds.errors import RunError
-from minimind_ds.objectives.reinforcement import advantages
+from minimind_ds.objectives.episodes import advantages
 from minimind_ds.run_files import read_run
 
 FILE = Path(__file__).with_name("user_rewards.py")

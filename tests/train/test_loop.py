@@ -26,7 +26,7 @@ def test_the_run_folder(trained_run):
 
 
 def test_an_epoch_trains_every_target_once_and_tokens_set_a_length(corpus, tmp_path, cli):
-    train(corpus, tmp_path / "epoch", valid=corpus, tokens_per_step=2048)
+    train(corpus, tmp_path / "epoch", valid=corpus, epochs=1, tokens_per_step=2048)
     assert (
         sum(metrics(tmp_path / "epoch", "tokens"))
         == cli("eval", tmp_path / "epoch", "--data", corpus, "--json")["tokens"]

@@ -310,5 +310,6 @@ def _refuse_prompts(file: DataFile, prompts: int, records_seen: int) -> None:
     if prompts > records_seen / 2:
         raise InputError(
             f"{file}: {prompts:,} of {records_seen:,} records end with no reply, or with a placeholder. These are "
-            "prompts: give them to `train` as they are, with --init-from and either --reward or --teacher."
+            "prompts for reinforcement learning or on-policy distillation: give them to `train` as they are, with "
+            "--init-from and either --reward or --teacher."
         )

@@ -114,7 +114,7 @@ class RowOrder(ABC):
     def varied(self, variation: Variation) -> RowOrder:
         """A copy with that variation, and with as many rows."""
         other = copy.copy(self)
-        other.variation, other._latest = variation, None
+        other.variation, other._latest = variation, None if variation.early_tokens else self._latest
         return other
 
     @abstractmethod

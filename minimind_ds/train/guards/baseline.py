@@ -11,7 +11,6 @@ from minimind_ds.data.sample.examples import Examples, Ids
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position, Sampler, Step
 from minimind_ds.evaluation.validation import mean_sums
-from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.objectives.objective import LOSS
 from minimind_ds.train.evaluator import Evaluator
 
@@ -47,8 +46,9 @@ def beside_frequencies(evaluator: Evaluator) -> Comparison:
     examples = valid if valid and valid.count >= MIN_VALIDATION_EXAMPLES else train
     judged, rows = _first_rows(examples, JUDGED_ROWS), evaluator.memory.size.micro_batch_size
     means = mean_sums(
-        evaluator.model_copy(), NextToken(), [judged], evaluator.cluster, rows, evaluator.config.precision
+        evaluator.model_copy(), evaluator.objective, [judged], evaluator.cluster, rows, evaluator.config.precision
     )
+    loss = evaluator.objective.held_out_figures(means, examples)[LOSS]  # the cross-entropy, also with a teacher
     # One is added to each count, so that no token is impossible.
     counts = np.bincount(_targets(_first_rows(train, COUNTED_ROWS)), minlength=evaluator.tokenizer.size) + 1
-    return Comparison(means[LOSS], float(-np.log(counts[_targets(judged)] / counts.sum()).mean()), examples is valid)
+    return Comparison(loss, float(-np.log(counts[_targets(judged)] / counts.sum()).mean()), examples is valid)

@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from dataclasses import replace
 
 import pytest
 from helpers import metrics, saved_steps, sentences, status, train, write_jsonl
@@ -30,11 +31,16 @@ def spoil(monkeypatch, is_bad, loss_factor=1.0, rate_factor=1.0):
     """In the steps that start at some positions, scale the loss as data would, or the rate, which wrecks the model."""
     original = Stepper.run
 
-    def run(self, state, rate, wants_save):
+    def run(self, state, schedule, wants_save):
         if not is_bad(state.position):
-            return original(self, state, rate, wants_save)
+            return original(self, state, schedule, wants_save)
         with self._engine._model.lm_head.register_forward_hook(lambda module, inputs, loss: loss * loss_factor):
-            return original(self, state, rate * rate_factor, wants_save)
+            return original(
+                self,
+                state,
+                replace(schedule, recipe=replace(schedule.recipe, lr=schedule.recipe.lr * rate_factor)),
+                wants_save,
+            )
 
     monkeypatch.setattr(Stepper, "run", run)
 
@@ -169,7 +175,7 @@ def test_a_loss_that_is_not_finite_stays_out_of_the_average():
 
 def test_overfitting_is_no_blow_up(tmp_path):
     data, valid = (write_jsonl(tmp_path / name, texts) for name, texts in (("a", sentences(4)), ("b", ["QZ#@ ~~ JKV"])))
-    train(data, tmp_path / "run", valid=valid, steps=20, lr=3e-2, eval_every=2)
+    train(data, tmp_path / "run", valid=valid, steps=20, lr=3e-2, eval_every=2, dropout=0, weight_decay=0)
     held_out = [record["valid_loss"] for record in metrics(tmp_path / "run") if "valid_loss" in record]
     assert held_out[-1] > min(held_out) + Watch().least_margin
     assert status(tmp_path / "run") == "finished"
@@ -178,10 +184,10 @@ def test_overfitting_is_no_blow_up(tmp_path):
 def test_with_only_a_damaged_checkpoint_a_rollback_goes_to_the_start(corpus, tmp_path, monkeypatch):
     original = Stepper.run
 
-    def run(self, state, rate, wants_save):
+    def run(self, state, schedule, wants_save):
         if state.step == 5 and not state.guard.rollbacks:
             (tmp_path / "checkpoints/step-4/model.safetensors").write_bytes(b"")
-        return original(self, state, rate, wants_save)
+        return original(self, state, schedule, wants_save)
 
     monkeypatch.setattr(Stepper, "run", run)
     spoil(monkeypatch, lambda start: start.row in (20, 24, 28), loss_factor=float("nan"))

@@ -94,10 +94,10 @@ def test_a_low_limit_halves_the_micro_batch_then_checkpoints_and_keeps_the_updat
 def test_memory_is_watched_during_the_run(corpus, tmp_path, monkeypatch, capsys):
     original, limit = Stepper.run, psutil.Process().memory_info().rss + 300_000_000
 
-    def run(self, state, rate, wants_save):
+    def run(self, state, schedule, wants_save):
         if state.updates == 1:
             torch.ones(100_000_000, device=self._cluster.device)
-        return original(self, state, rate, wants_save)
+        return original(self, state, schedule, wants_save)
 
     monkeypatch.setattr(Stepper, "run", run)
     train(corpus, tmp_path, steps=4, memory_limit=limit)
@@ -131,10 +131,10 @@ def run_out_of_memory(corpus, folder):
     folder, original, unlimited = Path(folder), Stepper.run, (resource.RLIM_INFINITY,) * 2
     options = {"model": folder / "config.json", **HUNGRY}
 
-    def run(self, state, rate, wants_save):
+    def run(self, state, schedule, wants_save):
         if state.updates == 1 and self._cluster.rank == self._cluster.size - 1:
             leave_little_memory()
-        return original(self, state, rate, wants_save)
+        return original(self, state, schedule, wants_save)
 
     Stepper.run = run
     if os.environ["WORLD_SIZE"] == "2":
