@@ -21,8 +21,8 @@ python "$examples/tour_data.py" data
 # 1. Remove copies and leaked test questions from the raw text.
 minimind-ds clean data/raw.jsonl --against data/test.jsonl --out cleaned
 
-# 2. Pretraining teaches the language.
-minimind-ds train --data cleaned/kept --model demo --out pretrained "${small[@]}"
+# 2. Pretraining teaches the language. One pass keeps the tour short; without --epochs, so little text would get seven.
+minimind-ds train --data cleaned/kept --model demo --epochs 1 --out pretrained "${small[@]}"
 
 # 3. Fine-tuning teaches the model to chat and to call the calculator. These conversations often do without it, so the
 #    model learns to guess as well. The next three stages cure that.

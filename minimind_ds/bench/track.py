@@ -25,10 +25,11 @@ from minimind_ds.model.shape import ModelShape
 from minimind_ds.run_files import METRICS, read_lines
 
 OURS, EARLIER, RECIPE = "minimind-ds", "the other checkout", "MiniMind's recipe"
-# The loss falls by about this much when a run is e times as long. It corrects only for gaps within NEAR.
+# The loss falls by about this much when a run is e times as long, until two runs tell better.
+# A result is corrected only for a gap within NEAR.
 SLOPE, NEAR = 0.3, 0.025
 MAX_TRIES, MAX_CORRECTION = 4, 3.0
-BENCHMARK_CORPUS = "FINGERPRINT"  # the fingerprint of its validation set; see docs/performance.md
+BENCHMARK_CORPUS = "00a6eb1d2f46197e"  # the fingerprint of the corpus of docs/performance.md
 
 
 class Track(NamedTuple):
@@ -36,7 +37,7 @@ class Track(NamedTuple):
 
     shape: ModelShape
     tokens: int
-    loss: float | None  # the target on the benchmark's corpus
+    loss: float | None  # the target on the benchmark's corpus, if one has been fixed
     # MiniMind's recipe, with the learning rate and the rows a step that did best, and how many times longer it needs.
     recipe_lr: float
     recipe_rows: int
@@ -44,9 +45,9 @@ class Track(NamedTuple):
 
 
 TRACKS = {
-    "short": Track(PRESETS["demo"], 1_500_000, 3.56, 2e-3, 4, 3.0),
-    "long": Track(ModelShape(64, 4, 1, 1, 64, 192, vocab_size=2048), 3_400_000, 3.6, 3e-3, 8, 3.0),
-    # Nothing has run on a card yet. So this track has no target of its own, and the recipe is as MiniMind has it.
+    "short": Track(PRESETS["demo"], 1_500_000, 3.56, 7e-4, 4, 3.1),
+    "long": Track(ModelShape(64, 4, 1, 1, 64, 192, vocab_size=2048), 3_400_000, 3.59, 2e-3, 4, 3.0),
+    # Nothing has run on a card yet. So here the recipe is as MiniMind has it.
     "26m": Track(PRESETS["26m"], 8_000_000, None, 5e-4, 16, 3.0),
 }
 
@@ -60,9 +61,9 @@ class Result(NamedTuple):
     flops: float
     wall_seconds: float  # with start-up, compiling and evaluations
 
-    def at(self, target: float) -> Result:
+    def at(self, target: float, slope: float) -> Result:
         """What a slightly longer or shorter run would have taken."""
-        factor = math.exp((self.loss - target) / SLOPE)
+        factor = math.exp((self.loss - target) / slope)
         added = self.seconds * (factor - 1)
         return Result(
             target, self.tokens * factor, self.seconds + added, self.flops * factor, self.wall_seconds + added
@@ -71,11 +72,15 @@ class Result(NamedTuple):
 
 def run_to(target: float, tokens: float, train: Callable[[int], Result]) -> Result:
     """`train` takes a length in tokens, of which `tokens` is the first guess."""
+    slope, earlier = SLOPE, None
     for _ in range(MAX_TRIES):
         result = train(round(tokens))
+        if earlier and earlier.tokens != result.tokens:
+            slope = max(SLOPE, (earlier.loss - result.loss) / math.log(result.tokens / earlier.tokens))
+        earlier = result
         if abs(result.loss - target) <= NEAR:
-            return result.at(target)
-        tokens = min(MAX_CORRECTION * tokens, max(tokens / MAX_CORRECTION, result.at(target).tokens))
+            return result.at(target, slope)
+        tokens = min(MAX_CORRECTION * tokens, max(tokens / MAX_CORRECTION, result.at(target, slope).tokens))
     raise RunError(f"no run of {MAX_TRIES} ended near a loss of {target:.3f}; the last ended at {result.loss:.3f}")
 
 

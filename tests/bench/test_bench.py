@@ -95,13 +95,13 @@ def test_sigterm_ends_a_child_jobs_processes_too():
 
 def test_the_track_corrects_a_length_until_the_run_ends_at_the_target():
     def train(tokens):
-        return Result(9 - 0.4 * math.log(tokens), tokens, tokens / 100, tokens, 5 + tokens / 100)
+        return Result(14 - 0.8 * math.log(tokens), tokens, tokens / 100, tokens, 5 + tokens / 100)
 
-    result, needed = run_to(3.5, 1e5, train), math.exp(5.5 / 0.4)
+    result, needed = run_to(3.5, 1e5, train), math.exp(10.5 / 0.8)
     assert (result.loss, result.tokens) == (3.5, pytest.approx(needed, rel=0.03))
     assert result.wall_seconds == pytest.approx(5 + result.tokens / 100)
-    with pytest.raises(RunError, match=r"no run of 4 ended near a loss of 1.000"):
-        run_to(1.0, 1e5, train)
+    with pytest.raises(RunError, match=r"no run of 4 ended near a loss of 0.100"):
+        run_to(0.1, 1e5, train)
 
 
 def test_the_track_reports_what_its_runs_took(cli, corpus, tmp_path, monkeypatch):
