@@ -146,3 +146,10 @@ def test_the_help_of_train_has_examples_and_groups(capsys):
     assert all(parsed(line) for line in re.findall(r"\n +minimind-ds (train .*)", text))
     assert text.count("  minimind-ds train --data") == 3
     assert sorted(name for names in GROUPS.values() for name in names) == sorted(TrainSettings.model_fields)
+
+
+def test_the_reports_first_table_has_only_the_figures_of_the_run(cli, trained_run, tmp_path):
+    cli("report", trained_run, "--out", tmp_path / "report.html")
+    heading, row = re.findall(r"<tr>.*</tr>", (tmp_path / "report.html").read_text())[:2]
+    assert "<th>validation loss</th>" in heading and "reward" not in heading
+    assert row.count("<td>") == heading.count("<th>") and "<td>-</td>" not in row
