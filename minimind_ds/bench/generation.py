@@ -5,7 +5,7 @@ from __future__ import annotations
 import runpy
 import statistics
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from minimind_ds.bench.workload import Workload, matmul_flops
+from minimind_ds.bench.workload import Workload, matmul_flops, memory_bandwidth
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.replies import Sampling
 from minimind_ds.data.read.documents import Conversation
@@ -24,6 +24,7 @@ from minimind_ds.generation.decoding import Decoder
 from minimind_ds.generation.episode import Request
 from minimind_ds.generation.local import LocalResponder
 from minimind_ds.model.folder import write_model_folder
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import Transformer, initial_weights
 from minimind_ds.runtime import device as devices
 
@@ -32,6 +33,7 @@ PROMPTS, PROMPT_TOKENS = 128, (20, 60)
 # The weights are random, so one token in 55 is declared a stop token. That gives replies of about 50 tokens.
 STOP_EVERY = 55
 SAMPLING = Sampling(max_new_tokens=128, temperature=1.0, top_k=0, top_p=1.0)
+Lengths = list[tuple[int, int]]  # of each prompt and its reply
 Trial = Callable[[], int]  # it answers all prompts, and returns the number of reply tokens
 
 
@@ -49,7 +51,7 @@ class Task:
 
 def _contenders(
     workload: Workload, peers: Path | None, device: torch.device, precision: Precision, cleanup: ExitStack
-) -> Iterator[tuple[str, Trial]]:
+) -> tuple[dict[str, Trial], Lengths]:
     assert isinstance(workload.sampler.examples, Texts)
     tokenizer, shape, chance = workload.sampler.examples.store.tokenizer, workload.shape, np.random.default_rng(0)
     lengths = chance.integers(*PROMPT_TOKENS, PROMPTS, endpoint=True)
@@ -62,11 +64,29 @@ def _contenders(
     decoder = Decoder(Transformer(shape, weights, device), SAMPLING, set(stop_ids), tokenizer.size, precision)
     responder = LocalResponder(decoder, ChatFormat(tokenizer), devices.total_memory(device, 1) // 4)
     requests = [Request(Conversation([]), seed, prompt) for seed, prompt in enumerate(prompts)]
-    yield OURS, lambda: sum(episode.reply_tokens for _, episode in responder.episodes(requests))
+    trials: dict[str, Trial] = {OURS: lambda: sum(one.reply_tokens for _, one in responder.episodes(requests))}
     if peers:
         task.model_folder.mkdir()
         write_model_folder(task.model_folder, shape, weights, tokenizer, stop_ids, {})
-        yield from runpy.run_path(str(peers / "generators.py"))["contenders"](task, cleanup)
+        trials.update(runpy.run_path(str(peers / "generators.py"))["contenders"](task, cleanup))
+    # This run also pays for the process's one-time set-up, which would else fall on whoever went first.
+    return trials, [(len(one.prompt), one.reply_tokens) for _, one in responder.episodes(requests)]
+
+
+def ceiling(shape: ModelShape, lengths: Lengths, flops: float, bandwidth: float, number_bytes: int) -> float:
+    """Reply tokens a second, if all prompts are one batch and each pass waits only for matmuls or only for memory."""
+    prompts, replies = np.array(lengths).T
+    head_flops = 2 * shape.vocab_size * shape.hidden_size
+
+    def forward_flops(context: float) -> float:
+        return shape.flops_per_token(context) / 3
+
+    seconds = sum(length * (forward_flops(length / 2) - head_flops) for length in prompts) / flops
+    for step in range(replies.max()):
+        contexts = prompts[replies > step] + step
+        numbers = shape.parameters + contexts.sum() * 2 * shape.layers * shape.kv_heads * shape.head_dim
+        seconds += max(sum(map(forward_flops, contexts)) / flops, numbers * number_bytes / bandwidth)
+    return float(replies.sum() / seconds)
 
 
 def generation(
@@ -79,10 +99,10 @@ def generation(
 ) -> dict[str, Any]:
     """The contenders take turns in this process. The prompts' time counts, and their tokens do not."""
     devices.tune_host(device, 1)
+    dtype = devices.DTYPES[precision]
     rates: dict[str, list[float]] = {}
     with ExitStack() as cleanup:
-        contenders = dict(_contenders(workload, peers, device, precision, cleanup))
-        contenders[OURS]()  # whoever went first would pay for the process's one-time set-up
+        contenders, lengths = _contenders(workload, peers, device, precision, cleanup)
         for _ in range(repeats):
             for name, trial in contenders.items():
                 began = time.perf_counter()
@@ -90,14 +110,10 @@ def generation(
                 rates.setdefault(name, []).append(tokens / (time.perf_counter() - began))
                 say(f"{name}: {rates[name][-1]:,.0f} reply tokens/s, {tokens / PROMPTS:.0f} a reply")
     medians = {name: statistics.median(own) for name, own in rates.items()}
-    flops = workload.shape.flops_per_token(sum(PROMPT_TOKENS) / 2) / 3  # the forward pass alone
-    ratios = {
-        "share of the ceiling, with no time for the prompts": medians[OURS]
-        * flops
-        / matmul_flops(device, devices.DTYPES[precision])
-    }
+    best = ceiling(workload.shape, lengths, matmul_flops(device, dtype), memory_bandwidth(device), dtype.itemsize)
+    ratios = {"share of the ceiling": medians[OURS] / best}
     for peer in dict.fromkeys(name.partition(",")[0] for name in rates if name != OURS):
         ratios[f"over {peer} at its best"] = medians[OURS] / max(
             rate for name, rate in medians.items() if name.startswith(peer)
         )
-    return {"reply_tokens_per_second": rates, "ratios": ratios}
+    return {"reply_tokens_per_second": rates, "ceiling": best, "ratios": ratios}

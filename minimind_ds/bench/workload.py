@@ -6,7 +6,9 @@ import itertools
 import json
 import statistics
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +27,7 @@ from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest, write_json
 from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.hf_config import to_config
+from minimind_ds.model.prepacked import linear, prepacked
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import initial_weights
 from minimind_ds.runs.data import Data
@@ -91,18 +94,30 @@ def prepare(settings: JobSettings, cache: Cache, folder: Path) -> Workload:
     )
 
 
+def _median_seconds(work: Callable[[], torch.Tensor]) -> float:
+    seconds: list[float] = []
+    while sum(seconds) < CEILING_SECONDS or len(seconds) < 3:
+        started = time.perf_counter()
+        work().flatten()[0].item()  # it waits for a GPU
+        seconds.append(time.perf_counter() - started)
+    return statistics.median(seconds[1:])
+
+
 def matmul_flops(device: torch.device, dtype: torch.dtype) -> float:
-    """The device's best rate on large square matrices, over sizes and operand orders."""
+    """The device's best rate on large square matrices, over sizes and layouts."""
     rates = []
-    for size, transposed in itertools.product((4096, 8192) if device.type == "cuda" else (1024, 2048), (False, True)):
+    for size in (4096, 8192) if device.type == "cuda" else (1024, 2048):
         left, right = (torch.randn(size, size, device=device, dtype=dtype) for _ in range(2))
-        seconds: list[float] = []
-        while sum(seconds) < CEILING_SECONDS or len(seconds) < 3:
-            started = time.perf_counter()
-            (left @ (right.T if transposed else right))[0, 0].item()
-            seconds.append(time.perf_counter() - started)
-        rates.append(2 * size**3 / statistics.median(seconds[1:]))
+        rates += [
+            2 * size**3 / _median_seconds(partial(linear, left, one)) for one in (right, right.T, prepacked(right))
+        ]
     return max(rates)
+
+
+def memory_bandwidth(device: torch.device) -> float:
+    """The bytes that the device reads in a second, from more memory than any cache holds."""
+    numbers = torch.ones(1 << 27, device=device)
+    return numbers.nbytes / _median_seconds(numbers.sum)
 
 
 # Each stage's flags. benchmarks/trl_stages.py reads them from the workload.

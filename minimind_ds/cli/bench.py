@@ -146,6 +146,8 @@ def _print(results: dict[str, Any]) -> None:
             print(
                 f"{label}: {statistics.median(rates):,.0f} reply tokens/s, from {min(rates):,.0f} to {max(rates):,.0f}"
             )
+        if "ceiling" in suite:
+            print(f"ceiling: {suite['ceiling']:,.0f} reply tokens/s, from the rates of matmuls and of memory")
         if "loss_gap" in suite:
             print(f"largest gap between the splits' losses: {suite['loss_gap']:.1e}")
         for label, points in suite.get("curves", {}).items():

@@ -34,6 +34,7 @@ class Chooser:
     def __init__(self, loaded: LoadedModel, labels: Sequence[str], lowers_shouting: bool = False) -> None:
         """With `lowers_shouting`, runs of words in capitals are put in lower case, since the model has met none."""
         self._loaded, self._lowers_shouting = loaded, lowers_shouting
+        self._model = loaded.model.for_decoding(devices.DTYPES[loaded.precision])
         self._labels = {self._tokens_of(label): label for label in labels}
         # By the tokens so far, those that may follow.
         self._following: dict[Tokens, dict[int, None]] = {}
@@ -95,7 +96,7 @@ class Chooser:
 
     def _logits(self, sequences: list[list[int]]) -> list[torch.Tensor]:
         """After each sequence, those of the labels' tokens. Sequences of about the same length go together."""
-        model = self._loaded.model
+        model = self._model
         found: dict[int, torch.Tensor] = {}
         columns = torch.tensor(list(self._columns), device=model.device)
         waiting = sorted(range(len(sequences)), key=lambda number: -len(sequences[number]))

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minimind_ds.config.batch import IGNORE, ceil_div
 from minimind_ds.model.layers import Layer
+from minimind_ds.model.prepacked import linear
 
 # Logits in a chunk. A GPU wants few launches; a CPU wants little memory.
 CHUNK_LOGITS = {"cuda": 1 << 27, "cpu": 1 << 22}
@@ -135,7 +136,7 @@ class Head(Layer):
     def _logits(self, hidden: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(hidden.device.type):
             hidden = hidden.to(self.weight.dtype)  # a frozen fp32 model may get 16-bit states
-        return F.linear(hidden, self.weight).float()
+        return linear(hidden, self.weight).float()
 
     def _by_chunks(self, per_token: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
         """A token's gradient may depend on later ones, so each chunk's logits are computed again for it."""

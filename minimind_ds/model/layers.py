@@ -10,6 +10,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minimind_ds.model.prepacked import linear
+
 # Muon takes the matrices and AdamW the rest. Norms, which biases count as, get no weight decay.
 Role = Literal["matrices", "embeddings", "norms", "routers"]
 Weights = dict[str, Tensor]
@@ -73,7 +75,7 @@ class Linear(Layer):
         self.adapter: nn.Module | None = None
 
     def forward(self, x: Tensor) -> Tensor:
-        output = F.linear(x, self.weight)
+        output = linear(x, self.weight)
         return output if self.adapter is None else self.adapter(x, output)
 
 

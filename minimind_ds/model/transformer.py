@@ -30,6 +30,7 @@ from minimind_ds.model.layers import (
     Weights,
     saved_tensors,
 )
+from minimind_ds.model.prepacked import prepacked
 from minimind_ds.model.rope import Rotation, rotate, rotation_for
 from minimind_ds.model.shape import ModelShape
 
@@ -228,14 +229,13 @@ class Transformer(nn.Module):
         return self.model.norm(x)
 
     def for_decoding(self, dtype: torch.dtype) -> Transformer:
-        """A copy whose matrices are in `dtype` already. Autocast would cast them anew for each token."""
-        if dtype == torch.float32:
-            return self
+        """A copy whose matrices are cast and prepacked already. Otherwise that would be done for each token."""
         copy = Transformer(self.shape, None, "meta", self.lora)
         for own, theirs in zip(self.modules(), copy.modules(), strict=True):
             if isinstance(own, Layer):
                 weight = own.weight.detach()
                 weight = weight.to(dtype) if own.role in ("matrices", "embeddings") else weight
+                weight = prepacked(weight) if isinstance(own, Linear | Head) else weight
                 theirs.weight = nn.Parameter(weight, requires_grad=False)
         return copy
 

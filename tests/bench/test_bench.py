@@ -9,6 +9,7 @@ import pytest
 import torch
 from helpers import ROOT
 
+from minimind_ds.bench.generation import ceiling
 from minimind_ds.bench.runner import Trial, summarise
 from minimind_ds.bench.suites import compare_curves
 from minimind_ds.bench.track import TRACKS, Result, run_to
@@ -113,3 +114,9 @@ def test_the_track_reports_what_its_runs_took(cli, corpus, tmp_path, monkeypatch
     assert 4000 <= ours["tokens"]["mean"] < 4600 and ours["seconds"]["mean"] < ours["wall_seconds"]["mean"]
     assert ours["flops"]["mean"] > 6 * 30_000 * 4000
     assert list(results["ratios"]) == ["sooner than MiniMind's recipe"]
+
+
+def test_the_ceiling_of_generation_is_set_by_matmuls_or_by_memory():
+    shape, lengths = PRESETS["26m"], [(0, 1)] * 4
+    assert ceiling(shape, lengths, 1e18, 2 * shape.parameters, 2) == pytest.approx(4)
+    assert ceiling(shape, lengths, shape.flops_per_token(0) / 3, 1e18, 2) == pytest.approx(1)

@@ -118,3 +118,12 @@ def test_streamed_text_is_whole_characters_whatever_the_tokens(request, name):
     assert "".join(tokenizer.decode_stream(tokenizer.encode("a鑫")[:-1])) == "a"
     stray = [*tokenizer.encode("鑫"), tokenizer.encode("鑫")[0], *tokenizer.encode(" the")]
     assert "".join(tokenizer.decode_stream(stray)) == "鑫\ufffd the"
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.05)])
+def test_the_copy_for_decoding_gives_the_models_logits(dtype, tolerance):
+    for length in (1, 7, 100):
+        tokens = list(range(length))
+        with torch.no_grad(), torch.autocast("cpu", enabled=dtype != torch.float32):
+            expected, got = logits_of(MODEL, tokens), logits_of(MODEL.for_decoding(dtype), tokens)
+        assert (got - expected).norm() <= tolerance * expected.norm()
