@@ -13,11 +13,9 @@ from minimind_ds.config.noise import Noise
 from minimind_ds.data.sample.examples import Conversations, Ids, Readable, Segment
 from minimind_ds.data.sample.labels import LabelTable
 from minimind_ds.data.sample.packing import LENGTH, START, Piece, Pieces, each_piece
-from minimind_ds.data.sample.spelling import Speller
+from minimind_ds.data.sample.spelling import SPACES, Speller
 from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.files import json_digest
-
-SPACES = ("▁", "Ġ")  # as SentencePiece and byte-level BPE write one
 
 
 @dataclass

@@ -11,33 +11,36 @@ from collections.abc import Iterable
 
 from minimind_ds.data.tokenize.tokenizer import BYTE_TOKEN, Tokenizer
 
+SPACES = ("▁", "Ġ")  # as SentencePiece and byte-level BPE write one
+
 
 class Speller:
-    """`share` is the chance that a token is split in two, and each half again."""
+    """`share` is the chance that a token is split in two or a character into its bytes, and each part again."""
 
     def __init__(self, tokenizer: Tokenizer, share: float) -> None:
         self._share = share
         self._ids = tokenizer.vocabulary
         self.spellings = {number: spelling for spelling, number in self._ids.items()}
         self.added = {token["id"] for token in tokenizer.spec["added_tokens"]}
-        self._halves = functools.cache(self._ways_to_split)
+        self._parts = functools.cache(self._ways_to_split)
 
     def respelt(self, tokens: Iterable[int], chance: random.Random) -> list[int]:
         """At least as many tokens, for the same text."""
         parts = []
         for token in tokens:
-            ways = self._halves(token)
+            ways = self._parts(token)
             if ways and chance.random() < self._share:
                 parts += self.respelt(ways[int(chance.random() * len(ways))], chance)
             else:
                 parts.append(token)
         return parts
 
-    def _ways_to_split(self, token: int) -> list[tuple[int, int]]:
+    def _ways_to_split(self, token: int) -> list[tuple[int, ...]]:
         spelling = self.spellings[token]
         if token in self.added or BYTE_TOKEN.fullmatch(spelling):
             return []
-        halves = [(spelling[:place], spelling[place:]) for place in range(1, len(spelling))]
-        return [
-            (self._ids[left], self._ids[right]) for left, right in halves if left in self._ids and right in self._ids
-        ]
+        ways = [[spelling[:place], spelling[place:]] for place in range(1, len(spelling))]
+        # Most tokens of Chinese are one character. Its bytes are also how every rare character is spelt.
+        if len(spelling) == 1 and not spelling.isascii() and spelling not in SPACES:
+            ways.append([f"<0x{byte:02X}>" for byte in spelling.encode()])
+        return [tuple(self._ids[part] for part in way) for way in ways if all(part in self._ids for part in way)]
