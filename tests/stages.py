@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-STAGES = ["lora", "dpo", "dpo with lora", "distillation", "grpo", "grpo with lora", "on-policy"]
+STAGES = ["lora", "replay", "dpo", "dpo with lora", "distillation", "grpo", "grpo with lora", "on-policy"]
 
 
 def stage_flags(stage, folder):
@@ -10,6 +10,7 @@ def stage_flags(stage, folder):
     folder = Path(folder)
     objective = {
         "lora": {"data": folder / "chats.jsonl", "lora_rank": 4},
+        "replay": {"data": folder / "chats.jsonl", "replay_weight": 1.5},
         "dpo": {"data": folder / "pairs.jsonl"},
         "distillation": {"data": folder / "text.jsonl", "teacher": folder / "pretrained", "max_seq_len": 32},
         "on-policy": {"data": folder / "prompts.jsonl", "teacher": folder / "teacher", "max_new_tokens": 8},

@@ -207,6 +207,8 @@ class MethodSettings(EpisodeSettings):
     """The adapters are scaled by alpha / rank. Default: twice the rank."""
     lora_targets: Annotated[list[Projection], BeforeValidator(_several)] = Field(default_factory=list)
     """The projections that get adapters. Default: all seven."""
+    replay_weight: NonNegativeFloat | None = None
+    """Hold a fine-tune to --init-from on everyday questions. Default: 1.5 for few, narrow records; 0 is off."""
     dpo_beta: PositiveFloat | None = None
     """For preference pairs: higher keeps the model nearer to --init-from. Default: 0.1."""
     dpo_loss: Literal["sum", "mean"] | None = None

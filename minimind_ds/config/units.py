@@ -130,6 +130,11 @@ def show_count(count: float) -> str:
     return f"{float(f'{count / COUNT_UNITS[unit]:.3g}'):g}{unit if unit == 'k' else unit.upper()}"
 
 
+def counted(count: int, plural: str) -> str:
+    """Such as "1 pair" or "1,200 pairs"."""
+    return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
 def show_bytes(count: float) -> str:
     """In MB or GB."""
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from minimind_ds.config.noise import Noise
-from minimind_ds.recipe.recipe import Length
+from minimind_ds.recipe.recipe import Length, RunSize
 from minimind_ds.recipe.repeats import ENOUGH_TOKENS_A_PARAMETER
 from minimind_ds.recipe.sizing import Epoch
 
@@ -18,6 +18,8 @@ SMALL_STEP_TOKENS = 1024
 EPOCHS, MAX_EPOCHS = {False: 55, True: 6}, {False: 300, True: 20}
 NOISE = {False: Noise(deleted=0.2, split=0.2), True: Noise(deleted=0.1)}
 WEIGHT_DECAY = 1.0  # from random weights. It would wear a pretrained model down
+# By then the model knows its rows, and each step fits them in another way. Their average does best on new rows.
+MIN_PASSES_TO_AVERAGE = 10
 
 
 def _for_size(strength: float, rows: int) -> float:
@@ -29,9 +31,12 @@ def noise_for(rows: int, from_model: bool) -> Noise:
     return Noise(*(_for_size(chance, rows) for chance in NOISE[from_model]))
 
 
-def recipe_for(rows: int, from_model: bool) -> dict[str, float]:
+def recipe_for(epoch: Epoch, run: RunSize, from_model: bool) -> dict[str, float]:
     """Fields of `Recipe`."""
-    return {} if from_model else {"weight_decay": _for_size(WEIGHT_DECAY, rows)}
+    if from_model:
+        return {}
+    averages = epoch.targets_in(run) >= MIN_PASSES_TO_AVERAGE * epoch.targets
+    return {"weight_decay": _for_size(WEIGHT_DECAY, epoch.examples), "averages_weights": averages}
 
 
 def rows_for(usual: int, epoch: Epoch) -> int:

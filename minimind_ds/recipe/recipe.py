@@ -89,6 +89,7 @@ class Recipe:
     full_rate_loss: float = 0.0  # see `need`
     signed_norm: bool = False  # see `initial_weights`
     dropout: float = 0.0
+    averages_weights: bool = False  # whether the last step ends on a running average of all steps' weights
     # For the run's first `early_tokens`, text is read in fragments of that length, and that share of tokens is split.
     early_tokens: int = 0
     fragment_length: int = 0

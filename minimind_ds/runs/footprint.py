@@ -107,6 +107,7 @@ class Footprint:
     lora: Lora | None = None
     frozen: ModelShape | None = None  # of a teacher, or of a reference with weights of its own
     loss_by_token: bool = False  # whether autograd takes the head's gradient, from fp32 logits
+    averages_weights: bool = False
 
     @property
     def trainable(self) -> int:
@@ -142,7 +143,7 @@ class Footprint:
             # The unreduced gradient (a bucket of it, with 16-bit weights), and this rank's reduced share.
             "gradients": self.gradient_bytes + fp32_shard_bytes,
             # ZeRO keeps fp32 masters beside the weights, even when those are fp32.
-            "optimizer": int(fp32_shard_bytes * (1 + moments)),
+            "optimizer": int(fp32_shard_bytes * (1 + moments + self.averages_weights)),
         }
         if self.frozen:
             parts["frozen model"] = self.frozen_bytes

@@ -21,14 +21,14 @@ from minimind_ds.config.settings import RIVALS, WAYS_TO_READ, JobSettings, RunSe
 from minimind_ds.config.settings_file import read_flags
 from minimind_ds.config.units import AUTO
 from minimind_ds.errors import InputError
-from minimind_ds.recipe.recipe import LENGTH_UNITS, Recipe, stated_in
+from minimind_ds.recipe.recipe import LENGTH_UNITS, Length, Recipe, stated_in
 from minimind_ds.run_files import RUN, read_run
 from minimind_ds.runs.migrate import settings_in_old_run_json, settings_to_finish
 from minimind_ds.runs.run_config import RunConfig
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
 from minimind_ds.zero.lint import Finding, load_checked
 
-# Values by the names of flags and of the recipe's fields. A run's record also has `rows_per_step` and `deepspeed`.
+# Values by the names of flags and of the recipe's fields. A run's record has a few more, which `_layer_of` adds.
 Stated = dict[str, Any]
 
 OF_ONE_CALL = {"settings", *(TrainSettings.model_fields.keys() - RunSettings.model_fields.keys())}
@@ -50,6 +50,7 @@ class Merged:
     settings: RunSettings
     recipe: dict[str, Any]  # the fields of `Recipe` that are stated
     rows_per_step: int | None  # of the run that is resumed
+    automatic_length: Length | None  # that the rules chose for that run. Its record states it like any other
     file: DeepSpeedFile
     findings: list[Finding]  # the file's warnings and notes
     given: Stated  # by this call itself, in its flags or its --settings
@@ -119,7 +120,7 @@ def merge(given: Stated, recorded: Sequence[Stated] = ()) -> Merged:
     recipe = {name: value for name, value in stated.items() if name in RECIPE_FIELDS}
     for unit in filter(stated.get, LENGTH_UNITS):
         recipe |= {"length": stated[unit], "length_unit": unit}
-    return Merged(settings, recipe, values.get("rows_per_step"), file, findings, given)
+    return Merged(settings, recipe, values.get("rows_per_step"), values.get("automatic_length"), file, findings, given)
 
 
 def records_of(run: Path, checkpoint: RunConfig | None, given: Stated) -> list[Stated]:
@@ -151,12 +152,13 @@ def recorded_in(run: Path) -> Stated:
 
 def _layer_of(config: RunConfig) -> Stated:
     values = config.flat() | {"rows_per_step": config.rows_per_step, "deepspeed": config.deepspeed or None}
-    return _seen_from(Path(config.directory), values)
+    return _seen_from(Path(config.directory), values | {"automatic_length": config.automatic_length})
 
 
 def _to_repeat(record: Stated) -> Stated:
     """What gives a new run the same steps, on any machine."""
     of_that_run = {"rows_per_step", "accumulation_steps", "second_warmup", "pretraining", "early_tokens", "cache_dir"}
+    of_that_run |= {"automatic_length", "averages_weights"}
     layer = {name: value for name, value in record.items() if name not in of_that_run}
     if "rows_per_step" in record:
         layer["tokens_per_step"] = record["rows_per_step"] * record["max_seq_len"]

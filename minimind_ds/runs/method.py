@@ -25,7 +25,10 @@ def _chooser(objective: type[Objective]) -> str | None:
 
 
 def _given(settings: MethodSettings) -> dict[str, Any]:
-    return {name: value for name, value in settings if value not in (None, [])}
+    """A replay of weight 0 is none."""
+    return {
+        name: value for name, value in settings if value not in (None, []) and (name, value) != ("replay_weight", 0)
+    }
 
 
 def with_options(objective: type[Objective], values: dict[str, Any]) -> Objective:

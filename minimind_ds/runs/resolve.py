@@ -125,7 +125,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     ]
 
     # 2. The recipe, which goes by the stage, the model and that step.
-    for_labels = label_rules.recipe_for(epoch.examples, bool(facts.base)) if facts.noise else {}
+    for_labels = label_rules.recipe_for(epoch, run, bool(facts.base)) if facts.noise else {}
     recipe = defaults.recipe(for_labels | merged.recipe, run)
     if facts.is_pretraining_on_text:
         rules = TextRules(epoch, epoch.targets * distinct_share, shape.parameters, merged)
@@ -160,6 +160,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         lora=method.lora,
         frozen=shape if objective.has_reference and not method.lora else facts.teacher,
         loss_by_token=objective.loss_by_token,
+        averages_weights=recipe.averages_weights,
     )
     if objective.reply_budget:
         size = replace(size, rows_each=objective.reply_budget.replies)
@@ -179,7 +180,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         method=method.identity() | ({"teacher": facts.teacher_digest} if facts.teacher_digest else {}),
         recipe=schedule.recipe,
         rows_per_step=size.rows_per_step,
-        has_automatic_length=saved.config.keeps_automatic(length) if saved else "length" not in merged.recipe,
+        has_automatic_length="length" not in merged.recipe or length == merged.automatic_length,
         held_out=facts.held_out,
         held_out_count=sum(map(len, facts.held_out.values())),
         distinct_share=distinct_share,

@@ -70,9 +70,10 @@ class RunConfig(BaseModel):
     def file(self) -> DeepSpeedFile:
         return DeepSpeedFile.of(Path(self.settings.deepspeed_config), self.deepspeed)
 
-    def keeps_automatic(self, length: Length) -> bool:
-        """Whether a resume with that length still has the one that the rules chose."""
-        return self.has_automatic_length and length == (self.recipe.length, self.recipe.length_unit)
+    @property
+    def automatic_length(self) -> Length | None:
+        """None if the length was stated."""
+        return Length(self.recipe.length, self.recipe.length_unit) if self.has_automatic_length else None
 
     def flat(self) -> dict[str, Any]:
         """The settings and the recipe in one mapping, by the names of the flags."""

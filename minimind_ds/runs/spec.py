@@ -26,6 +26,7 @@ from minimind_ds.recipe.stages import Base
 from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.data import Data
 from minimind_ds.runs.divergence import DivergenceGuard
+from minimind_ds.runs.few_records import with_replay_if_needed
 from minimind_ds.runs.footprint import require_host_memory
 from minimind_ds.runs.inputs import StartingModel, find_starting_model
 from minimind_ds.runs.loading import load_data
@@ -125,10 +126,13 @@ def read_and_resolve(
     code_digest = method.objective.code_digest()
     data = load_data(settings, cache, start, saved.config if saved else None, method.objective.reply_budget)
     sampler = data.sampler(settings.seed or 0)
+    method = method.for_data(data.kinds, settings, from_model)
+    if saved is None and settings.replay_weight is None:
+        method = with_replay_if_needed(method, data, start)
     base_notes = start.base.trained if start.base else {}
     facts = Facts(
         shape=start.shape,
-        method=method.for_data(data.kinds, settings, from_model),
+        method=method,
         epoch=data.epoch(sampler),
         kind=data.main_kind,
         is_all_text=set(data.kinds) == {"text"},

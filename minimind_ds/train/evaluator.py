@@ -13,6 +13,7 @@ import numpy as np
 from minimind_ds.config.batch import IGNORE
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.replies import Sampling
+from minimind_ds.config.units import counted
 from minimind_ds.data.sample.examples import Conversations, Examples
 from minimind_ds.data.sample.labels import MIN_HELD_OUT
 from minimind_ds.data.sample.packing import each_piece
@@ -161,7 +162,7 @@ class Evaluator:
     def basis(self) -> str:
         """The same in words."""
         kinds = {one.kind for one in self.data.held_out_sets}
-        return f"{self.count:,} {KINDS[kinds.pop()].examples_name if len(kinds) == 1 else 'examples'}"
+        return counted(self.count, KINDS[kinds.pop()].examples_name if len(kinds) == 1 else "examples")
 
     def run(self, state: RunState) -> Evaluation:
         """Raises `Paused` if a stop request cuts it short."""

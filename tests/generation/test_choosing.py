@@ -6,8 +6,10 @@ import random
 
 import pytest
 import torch
-from helpers import final_weights, metrics, status, train, write_jsonl
+from helpers import final_weights, metrics, on_ranks, resolved, status, train, write_jsonl
+from safetensors.torch import load_file
 
+from minimind_ds import TrainSettings, run_training
 from minimind_ds.data.read.documents import Conversation
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.generation.choosing import Chooser
@@ -100,6 +102,29 @@ def test_noise_leaves_the_update_the_same_on_any_split_and_after_a_stop(tmp_path
     train(data, tmp_path / "split", **options, micro_batch_size=3, batching="packed")
     assert metrics(tmp_path / "split", "loss") == pytest.approx(metrics(tmp_path / "whole", "loss"), abs=1e-4)
     torch.testing.assert_close(final_weights(tmp_path / "split"), final_weights(tmp_path / "whole"), atol=1e-3, rtol=0)
+
+
+def test_many_passes_end_on_the_average_of_their_weights_also_after_a_stop(tmp_path):
+    data = tickets(tmp_path / "a.csv", 24)
+    options = TEMPLATES | {
+        "tokens_per_step": 4096,
+        "schedule": "constant",
+        "warmup_steps": 0,
+        "divergence_guard": False,
+    }
+    each_step = []
+    for step in range(1, 11):  # a longer run has the same weights at these steps, and has not yet averaged them
+        train(data, tmp_path / "longer", **options, epochs=11, stop_after=step)
+        each_step.append(load_file(tmp_path / f"longer/checkpoints/step-{step}/model.safetensors"))
+    average = {name: sum(n * one[name] for n, one in enumerate(each_step, 1)) / 55 for name in each_step[0]}
+    train(data, tmp_path / "run", **options, epochs=10, stop_after=4)
+    on_ranks(2, finish_at_stage_3, tmp_path / "run")
+    torch.testing.assert_close(final_weights(tmp_path / "run"), average, atol=1e-4, rtol=0)
+    assert not resolved(data, tmp_path / "short", **options, epochs=3).config.recipe.averages_weights
+
+
+def finish_at_stage_3(run):
+    run_training(TrainSettings(out=run, deepspeed_config="zero3.json"))
 
 
 def test_only_rows_with_labels_validate_the_labels(tmp_path, corpus, chats):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from helpers import ds_json, metrics, on_ranks, resolved, same_weights, sentence
 from hypothesis import given
 from hypothesis import strategies as st
 
+from minimind_ds import TrainSettings, run_training
 from minimind_ds.checks.check_worker import first_step_errors
 from minimind_ds.data.sample.fragments import scattered
 from minimind_ds.data.sample.packing import LENGTH, cut, each_piece, pack
@@ -19,6 +21,7 @@ from minimind_ds.errors import InputError, RunError
 from minimind_ds.model.dropout import Dropout, multipliers
 from minimind_ds.recipe import repeats
 from minimind_ds.recipe.sizing import Epoch
+from minimind_ds.run_files import read_run
 
 # Some 13 passes in 100 steps, so that it has fragments, dropout and split tokens.
 NOISY = {"max_seq_len": 256, "tokens_per_step": 512, "steps": 100}
@@ -56,6 +59,12 @@ def test_split_tokens_spell_the_same_text(tokenizer, byte_level_tokenizer, seed)
         tokens = one.encode(text)
         assert one.decode(Speller(one, 0.5).respelt(tokens, random.Random(seed))) == text
         assert len(Speller(one, 1.0).respelt(tokens, random.Random(seed))) > len(tokens)
+
+
+def test_a_chinese_character_is_split_into_its_bytes(tokenizer):
+    character = next(spelling for spelling in tokenizer.vocabulary if len(spelling) == 1 and "一" <= spelling <= "鿿")
+    parts = Speller(tokenizer, 1.0).respelt([tokenizer.vocabulary[character]], random.Random(0))
+    assert len(parts) == 3 and tokenizer.decode(parts) == character
 
 
 def test_dropout_keeps_the_mean_and_its_masks_are_unrelated():
@@ -160,6 +169,15 @@ def test_dropout_is_refused_where_two_models_must_agree(stage_files, tmp_path):
             dropout=0.1,
             max_seq_len=96,
         )
+
+
+def test_a_length_stays_automatic_when_a_run_starts_again_without_a_checkpoint(corpus, tmp_path):
+    train(corpus, tmp_path, stop_after=1, max_seq_len=128)
+    shutil.rmtree(tmp_path / "checkpoints")
+    run_training(TrainSettings(out=tmp_path, stop_after=1))
+    assert read_run(tmp_path)["config"]["has_automatic_length"]
+    run_training(TrainSettings(out=tmp_path, steps=3))
+    assert not read_run(tmp_path)["config"]["has_automatic_length"]
 
 
 def test_a_run_that_does_not_beat_the_tokens_frequencies_fails(corpus, tmp_path):

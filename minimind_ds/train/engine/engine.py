@@ -107,11 +107,12 @@ class Engine:
         """This rank's term of the sum that `update` takes."""
         return self._norm.local_square()
 
-    def update(self, rate: float, updates_done: int, squared_norm: float) -> float | None:
+    def update(self, rate: float, updates_done: int, squared_norm: float, is_last_step: bool = False) -> float | None:
         """Apply the accumulated gradient. Returns its norm before clipping, or None if it was not finite."""
         self._norm.provide(squared_norm)
         self._optimizer.rate = rate
         self._optimizer.updates_done = updates_done
+        self._optimizer.is_last_step = is_last_step
         self._deepspeed.set_gradient_accumulation_boundary(True)
         self._deepspeed.step()
         return float(self._deepspeed.get_global_grad_norm()) if self._deepspeed.was_step_applied() else None

@@ -26,6 +26,8 @@ from minimind_ds.train.engine.zero_internals import ShardSlice
 ADAMW_UPDATE_RMS = 0.2
 QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 MAX_STACK_ELEMENTS = 1 << 24
+AVERAGE = "average"
+AVERAGE_POWER = 1  # the weights after update n count in proportion to this power of n (Shamir and Zhang, 2013)
 
 
 def _stacks(slices: list[ShardSlice]) -> list[list[ShardSlice]]:
@@ -59,10 +61,12 @@ class ShardOptimizer(torch.optim.Optimizer):
         self._hidden_size = model.shape.hidden_size
         self.rate = recipe.lr
         self.updates_done = 0
+        self.is_last_step = False
 
     def moment_names(self, role: Role) -> tuple[str, ...]:
         """The state that is kept for each weight of a role."""
-        return OPTIMIZERS[self.recipe.optimizer].matrix_moments if role == "matrices" else ADAM_MOMENTS
+        moments = OPTIMIZERS[self.recipe.optimizer].matrix_moments if role == "matrices" else ADAM_MOMENTS
+        return (*moments, AVERAGE) if self.recipe.averages_weights else moments
 
     def attach(self, slices: list[ShardSlice], divided: set[str]) -> None:
         """Learn how ZeRO has cut the weights. `divided` names the tensors that no single rank holds whole."""
@@ -89,6 +93,13 @@ class ShardOptimizer(torch.optim.Optimizer):
                 else:
                     factor = self.recipe.embedding_rate_factor if group["role"] == "embeddings" else 1.0
                     self._adamw(shard, shard.grad, self.rate * factor, decay / factor)
+                if self.recipe.averages_weights:
+                    self._average(shard)
+
+    def _average(self, shard: Tensor) -> None:
+        average = self.state[shard][AVERAGE].lerp_(shard, (AVERAGE_POWER + 1) / (AVERAGE_POWER + 1 + self.updates_done))
+        if self.is_last_step:
+            shard.copy_(average)
 
     def _adamw(self, shard: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
         state = self.state[shard]

@@ -9,7 +9,7 @@ from typing import Any
 from minimind_ds import __version__
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
-from minimind_ds.config.units import show_count
+from minimind_ds.config.units import counted, show_count
 from minimind_ds.data.sample.examples import Readable
 from minimind_ds.model.transformer import ComputePath
 from minimind_ds.recipe.recipe import Recipe
@@ -45,7 +45,7 @@ class Overview:
         if lora := job.method.lora:
             model += f"\nonly adapters are trained: {job.footprint.trainable:,} parameters, {lora}"
         about = "" if recipe.length_unit == "steps" else "about "
-        warm_up = "1 warm-up step" if recipe.warmup_steps == 1 else f"{recipe.warmup_steps} warm-up steps"
+        warm_up = counted(recipe.warmup_steps, "warm-up steps")
         engine = f"ZeRO-{config.zero_stage} on {self.device_name}, {config.precision}, {self.path.describe()}"
         if self.checkpointing:
             engine += ", gradient checkpointing"
@@ -75,6 +75,7 @@ class Overview:
             f"weight decay {recipe.weight_decay:g}": recipe.weight_decay != Recipe.weight_decay,
             f"less of that rate on data whose loss is under {recipe.full_rate_loss:g} already": recipe.full_rate_loss,
             f"dropout {recipe.dropout:g}": recipe.dropout,
+            "the model is an average of its steps' weights": recipe.averages_weights,
             f"fragments of {recipe.fragment_length} {early}": recipe.fragment_length,
             f"{recipe.split_share:.0%} of tokens split {early}": recipe.split_share,
         }
@@ -85,13 +86,13 @@ class Overview:
         data, lines = self.spec.data, []
         for source in data.sources:
             held_out = source.held_out if data.mixed_sources else data.valid
-            line = f"{source.train.count:,} {KINDS[source.train.kind].examples_name}"
+            line = counted(source.train.count, KINDS[source.train.kind].examples_name)
             if isinstance(source.train, Readable):
                 line += f", {source.train.targets:,} target tokens"
             if data.labels:
                 line += f", {len(data.labels.names):,} labels"
             held_out_name = KINDS[(held_out or source.train).kind].examples_name
-            line += f"; {held_out.count if held_out else 0:,} {held_out_name} for validation"
+            line += f"; {counted(held_out.count if held_out else 0, held_out_name)} for validation"
             if data.mixed_sources:
                 line = f"{source.name}: {source.share * 100:.3g}%, seen {self._passes(source):.3g} times; {line}"
             lines.append(line)
