@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+from minimind_ds.config.units import counted
+
 IGNORE = -100  # in place of a target: this position is not trained on
 
 
@@ -38,11 +40,15 @@ class BatchSize:
 
     @property
     def rows_in_words(self) -> str:
-        return "1 row" if self.rows_per_step == 1 else f"{self.rows_per_step} rows"
+        return counted(self.rows_per_step, "rows")
 
     def capped(self, rows: int) -> BatchSize:
         """The same step, in micro-batches of at most `rows`."""
         return replace(self, micro_batch_cap=min(rows, self.micro_batch_cap))
+
+    def in_narrower_rows(self, factor: int) -> BatchSize:
+        """As many positions in a micro-batch, for rows that are that many times narrower."""
+        return replace(self, rows_each=self.rows_each * factor, micro_batch_cap=self.micro_batch_size * factor)
 
     def describe(self) -> str:
         """The arithmetic, in words."""

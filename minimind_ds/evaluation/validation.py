@@ -69,7 +69,7 @@ def mean_sums(
         for name, figure in step.figures.items():
             figures[name] += figure * len(planned.rows)
             rows[name] += len(planned.rows)
-        size = BatchSize(len(step.rows), micro_batch_size, cluster.size)
+        size = BatchSize(len(step.rows), micro_batch_size * step.narrowing, cluster.size)
         for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
             with devices.autocast(cluster.device, precision):
                 sums = objective.sums(model, collate(layout, step.readable, step.style).to(cluster.device))

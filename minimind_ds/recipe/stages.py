@@ -78,7 +78,8 @@ REINFORCEMENT = Stage(
     rate_share=0.2,
     published_rate=3e-5,
 )
-ON_POLICY = replace(REINFORCEMENT, name="on-policy distillation")
+# A step has one reply for each prompt, of which only the few wrong tokens teach much. So it needs more steps than GRPO.
+ON_POLICY = replace(REINFORCEMENT, name="on-policy distillation", min_steps=100)
 BY_KIND: dict[Kind, Stage] = {"chat": FINE_TUNING, "pairs": PREFERENCE_TUNING, "prompts": REINFORCEMENT}
 
 

@@ -70,6 +70,7 @@ class Feed:
 
     def batches_of(self, step: Step, size: BatchSize) -> StepBatches:
         """Divide `step` among the ranks, and read this rank's share."""
+        size = size.in_narrower_rows(step.narrowing)
         by_rank = lay_out(step.rows, size, self._batching, step.examples.max_seq_len, one_shape=step.planned is None)
         batches = [collate(layout, step.readable, step.style) for layout in by_rank[self._rank]]
         longest = max(int(((batch.positions + 1) * ~batch.is_padding).max()) for batch in batches)

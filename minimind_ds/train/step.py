@@ -151,7 +151,8 @@ class Stepper:
             self._engine.discard_gradient()
             gc.collect()
             devices.release_memory(self._cluster.device)
-            smaller = split(share.layouts, self._memory.size.micro_batch_size * examples.max_seq_len)
+            size = self._memory.size.in_narrower_rows(share.step.narrowing)
+            smaller = split(share.layouts, size.micro_batch_size * examples.max_seq_len)
             batches = [collate(layout, examples, share.step.style) for layout in smaller]
 
     def _accumulate(self, batches: list[MicroBatch], denominator: int) -> dict[str, Tensor]:

@@ -76,6 +76,11 @@ class Step:
         return np.concatenate(self.rows)
 
     @property
+    def narrowing(self) -> int:
+        """How many of its rows fit into one of the run's. An objective may have packed narrower ones."""
+        return (self.planned or self).examples.max_seq_len // self.examples.max_seq_len
+
+    @property
     def example_ids(self) -> list[int]:
         """Of the examples that the step reads from."""
         return sorted(set((self.planned or self).pieces[:, EXAMPLE].tolist()))

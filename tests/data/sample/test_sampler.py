@@ -186,3 +186,11 @@ def test_steps_of_any_size_leave_out_exactly_the_rows_that_are_passed_over(gaps,
     steps = sampler.steps(Position(), rows_per_step, [(rows[gap].start, rows[gap].end) for gap in gaps])
     taken = [row.tolist() for step in takewhile(lambda step: not step.start.epoch, steps) for row in step.rows]
     assert taken == [row.rows[0].tolist() for number, row in enumerate(rows) if number not in gaps]
+
+
+@given(rows=st.integers(1, 40), cap=st.integers(1, 16), ranks=st.integers(1, 4), factor=st.integers(1, 32))
+def test_narrower_rows_never_put_more_positions_into_a_micro_batch(rows, cap, ranks, factor):
+    size = BatchSize(rows, cap, ranks)
+    assert size.in_narrower_rows(factor).micro_batch_size <= factor * size.micro_batch_size
+    assert size.in_narrower_rows(factor).accumulation_steps <= size.accumulation_steps
+    assert size.in_narrower_rows(1).micro_batch_size == size.micro_batch_size
