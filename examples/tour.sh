@@ -31,7 +31,7 @@ minimind-ds train --data data/conversations.jsonl --init-from pretrained --out f
 # 4. The model answers new questions. Its right replies are added to the conversations, since training on so few alone
 #    can undo what it has learnt.
 minimind-ds generate fine-tuned --data data/practice-1.jsonl --out checked.jsonl "${task[@]}" \
-  --samples 4 --keep best --min-reward 1
+  --samples 8 --temperature 1 --keep best --min-reward 1
 minimind-ds train --data data/conversations.jsonl checked.jsonl --init-from fine-tuned --out self-taught "${small[@]}"
 
 # 5. DPO teaches it to prefer its right replies to its wrong ones. A high temperature draws out its mistakes.

@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 QUERY_BLOCK = 128
 MAX_QUERY_BLOCKS = 4
@@ -73,7 +74,8 @@ def matmul(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
     kv_heads = keys.shape[2]
     grouped = (queries * dim**-0.5).view(rows, length, kv_heads, -1, dim).transpose(1, 2)
     keys, values = keys.transpose(1, 2).contiguous(), values.transpose(1, 2).contiguous()
-    blocks = MAX_QUERY_BLOCKS if length >= MAX_QUERY_BLOCKS * QUERY_BLOCK else 1
+    # Where the length changes from step to step, asking for it would compile the model anew in mid-run.
+    blocks = MAX_QUERY_BLOCKS if statically_known_true(length >= MAX_QUERY_BLOCKS * QUERY_BLOCK) else 1
     outputs = []
     for block in range(blocks):
         first, end = length * block // blocks, length * (block + 1) // blocks
