@@ -2,7 +2,17 @@
 
 from pathlib import Path
 
-STAGES = ["lora", "replay", "dpo", "dpo with lora", "distillation", "grpo", "grpo with lora", "on-policy"]
+STAGES = [
+    "lora",
+    "replay",
+    "replay with lora",
+    "dpo",
+    "dpo with lora",
+    "distillation",
+    "grpo",
+    "grpo with lora",
+    "on-policy",
+]
 
 
 def stage_flags(stage, folder):

@@ -14,15 +14,28 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from minimind_ds.bench.contenders import Contender
 from minimind_ds.bench.workload import Workload
-from minimind_ds.config.precision import has_fp32_weights
+from minimind_ds.config.precision import Precision, has_fp32_weights
+from minimind_ds.config.settings import PrecisionFlag
 from minimind_ds.errors import RunError
 from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
+from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.launch_env import NO_STRAY_MODULES, child_environment, deepspeed_command, run_job
+from minimind_ds.zero import precision
 
 # The allocator settings that minimind-ds makes for itself on a CPU. The peers get them too.
 ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+
+
+def machine(wanted: PrecisionFlag) -> tuple[torch.device, Precision, list[str]]:
+    """The device, the precision that all contenders get on it, and the names of its GPUs."""
+    device = devices.pick()
+    on_gpu = device.type == "cuda"
+    arithmetic, _ = precision.choose(wanted, None, devices.native_formats(device), not on_gpu)
+    return device, arithmetic, visible_gpus(torch.cuda.device_count()) if on_gpu else []
 
 
 def visible_gpus(count: int) -> list[str]:

@@ -28,7 +28,7 @@ OURS, EARLIER, RECIPE = "minimind-ds", "the other checkout", "MiniMind's recipe"
 # The loss falls by about this much when a run is e times as long, until two runs tell better.
 # A result is corrected only for a gap within NEAR.
 SLOPE, NEAR = 0.3, 0.025
-MAX_TRIES, MAX_CORRECTION = 4, 3.0
+MAX_TRIES, NOISY_TRIES, MAX_CORRECTION = 4, 3, 3.0
 BENCHMARK_CORPUS = "00a6eb1d2f46197e"  # the fingerprint of the corpus of docs/performance.md
 
 
@@ -46,7 +46,7 @@ class Track(NamedTuple):
 
 TRACKS = {
     "short": Track(PRESETS["demo"], 1_500_000, 3.56, 7e-4, 4, 3.1),
-    "long": Track(ModelShape(64, 4, 1, 1, 64, 192, vocab_size=2048), 3_400_000, 3.59, 2e-3, 4, 3.0),
+    "long": Track(ModelShape(64, 4, 1, 1, 64, 192, vocab_size=2048), 3_400_000, 3.59, 1e-3, 2, 2.2),
     # Nothing has run on a card yet. So here the recipe is as MiniMind has it.
     "26m": Track(PRESETS["26m"], 8_000_000, None, 5e-4, 16, 3.0),
 }
@@ -72,14 +72,19 @@ class Result(NamedTuple):
 
 def run_to(target: float, tokens: float, train: Callable[[int], Result]) -> Result:
     """`train` takes a length in tokens, of which `tokens` is the first guess."""
-    slope, earlier = SLOPE, None
+    slope, tried = SLOPE, list[Result]()
     for _ in range(MAX_TRIES):
         result = train(round(tokens))
-        if earlier and earlier.tokens != result.tokens:
-            slope = max(SLOPE, (earlier.loss - result.loss) / math.log(result.tokens / earlier.tokens))
-        earlier = result
+        if tried and tried[-1].tokens != result.tokens:
+            slope = max(SLOPE, (tried[-1].loss - result.loss) / math.log(result.tokens / tried[-1].tokens))
+        tried.append(result)
         if abs(result.loss - target) <= NEAR:
             return result.at(target, slope)
+        # Where the noise from run to run is greater than NEAR, more tries would only end near the target by luck.
+        gaps = [one.loss - target for one in tried[-NOISY_TRIES:]]
+        if len(gaps) == NOISY_TRIES and -3 * NEAR < min(gaps) < 0 < max(gaps) < 3 * NEAR:
+            corrected = [one.at(target, SLOPE) for one in tried[-NOISY_TRIES:]]
+            return Result(*map(statistics.mean, zip(*corrected, strict=True)))
         tokens = min(MAX_CORRECTION * tokens, max(tokens / MAX_CORRECTION, result.at(target, slope).tokens))
     raise RunError(f"no run of {MAX_TRIES} ended near a loss of {target:.3f}; the last ended at {result.loss:.3f}")
 

@@ -79,22 +79,18 @@ HEADER = ["tokens/s", "spread", "micro-batch", "memory", "fill", "data wait", "r
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     deadline = time.monotonic() + flags.time_limit if flags.time_limit else None
-    import torch
-
     from minimind_ds.bench import runner, suites, workload
     from minimind_ds.bench.generation import generation
     from minimind_ds.bench.plot import plot
     from minimind_ds.data.read.demo_text import write_demo_text
     from minimind_ds.data.store.cache import Cache
     from minimind_ds.runtime import device as devices
-    from minimind_ds.zero import precision
 
     if flags.peers and not (flags.peers / "trainer.py").is_file():
         raise InputError(f"--peers {flags.peers} is not the repository's benchmarks folder")
-    cache, device = Cache(flags, note), devices.pick()
+    cache = Cache(flags, note)
+    device, arithmetic, gpus = runner.machine(flags.precision)
     on_gpu = device.type == "cuda"
-    gpus = runner.visible_gpus(torch.cuda.device_count()) if on_gpu else []
-    arithmetic, _ = precision.choose(flags.precision, None, devices.native_formats(device), not on_gpu)
     shared = flags.model_dump(include=set(JobSettings.model_fields) - {"steps"})
     settings = JobSettings.model_validate(shared | {"data": flags.data or [str(write_demo_text(cache.folder))]})
     rows = max(1, (flags.tokens_per_step or (65536 if on_gpu else 8192)) // flags.max_seq_len)

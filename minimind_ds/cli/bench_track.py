@@ -48,23 +48,19 @@ class Flags(CacheSettings):
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     deadline = time.monotonic() + flags.time_limit if flags.time_limit else None
-    import torch
-
     from minimind_ds.bench import runner, track, workload
     from minimind_ds.data.read.demo_text import write_library_source
     from minimind_ds.data.store.cache import Cache
     from minimind_ds.model.hf_config import to_config
     from minimind_ds.runtime import device as devices
-    from minimind_ds.zero import precision
 
     if flags.checkout and not (flags.checkout / "minimind_ds").is_dir():
         raise InputError(f"--checkout {flags.checkout} is no repository of minimind-ds")
-    cache, device = Cache(flags, note), devices.pick()
+    cache = Cache(flags, note)
+    device, arithmetic, gpus = runner.machine(flags.precision)
     on_gpu = device.type == "cuda"
     size = flags.size or ("26m" if on_gpu else "short")
     chosen = track.TRACKS[size]._replace(tokens=flags.tokens or track.TRACKS[size].tokens)
-    gpus = runner.visible_gpus(torch.cuda.device_count()) if on_gpu else []
-    arithmetic, _ = precision.choose(flags.precision, None, devices.native_formats(device), not on_gpu)
     with tempfile.TemporaryDirectory(prefix="minimind-ds-track-") as scratch:
         write_json(model := Path(scratch) / "config.json", to_config(chosen.shape))
         data = flags.data or [str(write_library_source(cache.folder))]

@@ -7,6 +7,7 @@ Their replies are only the contexts in which the two models are compared, so the
 
 from __future__ import annotations
 
+import functools
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -63,12 +64,12 @@ class Replay(NextToken):
         return True
 
     def describe(self) -> str:
-        return f", with replay of weight {self.replay_weight:g}, which keeps the model's other answers as they are"
+        return f", with replay of weight {self.replay_weight:g}"
 
     def begin(self, run: RunContext) -> None:
         super().begin(run)
         self._everyday = _everyday_conversations(ChatFormat(run.tokenizer))
-        self._shares_prompts = run.shares_prompts
+        self._shares_prompts, self._warn_once = run.shares_prompts, functools.cache(run.warn)
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         """A replayed segment is known by its negative weight."""
@@ -77,6 +78,9 @@ class Replay(NextToken):
         due = [self._everyday[number] for number in numbers % len(self._everyday)]
         weight = -len(records) / REPLAYED_A_STEP
         replayed = [one._replace(weight=weight) for one in due if len(one.inputs) <= step.examples.max_seq_len]
+        if len(replayed) < len(due):
+            longest = max(len(one.inputs) for one in self._everyday)
+            self._warn_once(f"replay leaves out what does not fit a row; --max-seq-len {longest} would fit all")
         both = step_of_replies(step, [*records, *filter(None, [replayed])], self._shares_prompts)
         return replace(both, style=both.style._replace(dropout=step.style.dropout))
 
@@ -86,7 +90,8 @@ class Replay(NextToken):
 
         def both_terms(logits: Tensor, targets: Tensor, states_then: Tensor) -> Tensor:
             with torch.no_grad():
-                then = first.lm_head(states_then).log_softmax(-1)
+                # Under LoRA this is the head that is calling. ZeRO-3's hooks must not gather it again for each chunk.
+                then = first.lm_head.forward(states_then).log_softmax(-1)
             now = logits.log_softmax(-1)
             kl = (then.exp() * (then - now)).sum(-1) * (targets != IGNORE)
             return torch.stack([F.nll_loss(now, targets, ignore_index=IGNORE, reduction="none"), kl], dim=1)
@@ -96,7 +101,9 @@ class Replay(NextToken):
         cross_entropy, kl = map(batch.sum_by_segment, terms.unbind(1))
         weights = batch.segment_weights
         sums = {LOSS: (cross_entropy * (weights > 0)).sum(), KL: (kl * (-weights).clamp(min=0)).sum()}
-        return sums | balance_sums(routings, batch)
+        of_records = batch.target_table.clone()
+        of_records[1] = torch.where(weights[of_records[2]] > 0, batch.targets, IGNORE)
+        return sums | balance_sums(routings, batch._replace(target_table=of_records))
 
     def total_loss(self, sums: dict[str, Tensor]) -> Tensor:
         return super().total_loss(sums) + self.replay_weight * sums[KL]

@@ -57,7 +57,7 @@ def diagnose(
     waiting, filled, talking = (series(metrics, key, first_step=1) for key in ("data_wait", "fill", "communication"))
     if len(waiting) and np.mean(waiting) > 0.05:
         yield "Starved of data", f"{np.mean(waiting):.0%} of the time goes on waiting. Put --cache-dir on a local disk."
-    if "prompts" not in objective.data_kinds and len(filled) and np.median(filled) < 0.8:
+    if not objective.repacks_steps and len(filled) and np.median(filled) < 0.8:
         yield (
             "Low fill",
             f"Only {np.median(filled):.0%} of the computed positions are real. "

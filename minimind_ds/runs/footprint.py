@@ -160,7 +160,7 @@ class Footprint:
             raise InputError(
                 f"the weights, gradients and optimizer state of {self.shape.parameters:,} parameters need "
                 f"{show_bytes(needed)} a rank, and the device has {show_bytes(available)}. Choose a smaller model, "
-                "more ranks, zero3.json or zero2_offload.json."
+                "--lora-rank, more ranks, zero3.json or zero2_offload.json."
             )
 
     def activation_bytes(self, rows: int, checkpointing: bool, device_type: str) -> int:

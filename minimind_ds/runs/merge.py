@@ -40,6 +40,7 @@ VOIDS: dict[str, Sequence[str]] = {
     **{name: rivals for rivals in (*RIVALS, (*WAYS_TO_READ, "reply_template")) for name in rivals},
     "lr": ["muon_lr", "full_rate_loss"],
     "deepspeed_config": ["deepspeed"],
+    **{name: ["replay_weight"] for name in ("teacher", "reward")},
 }
 
 
@@ -160,6 +161,7 @@ def _to_repeat(record: Stated) -> Stated:
     of_that_run = {"rows_per_step", "accumulation_steps", "second_warmup", "pretraining", "early_tokens", "cache_dir"}
     of_that_run |= {"automatic_length", "averages_weights"}
     layer = {name: value for name, value in record.items() if name not in of_that_run}
+    layer.setdefault("replay_weight", 0)
     if "rows_per_step" in record:
         layer["tokens_per_step"] = record["rows_per_step"] * record["max_seq_len"]
     return layer

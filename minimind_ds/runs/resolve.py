@@ -18,6 +18,7 @@ from minimind_ds.data.read.corpus import READER_VERSION
 from minimind_ds.data.sample.sampler import ORDER_VERSION
 from minimind_ds.errors import InputError
 from minimind_ds.model.shape import ModelShape
+from minimind_ds.objectives.replay import Replay
 from minimind_ds.recipe import labels as label_rules
 from minimind_ds.recipe import repeats, sizing
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
@@ -138,6 +139,8 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         raise InputError(f"--dropout is for text and conversations, and this run trains by {objective.name}")
     if "lr" not in merged.recipe:
         reasons.append(defaults.reason_for_rate)
+    if isinstance(objective, Replay) and settings.replay_weight is None:
+        reasons.append("so few and narrow records would make the model forget; --replay-weight 0 turns replay off")
     steps_per_epoch = epoch.steps(size.rows_per_step)
     schedule = Schedule(
         recipe, run.tokens_per_step, epoch.targets, steps_per_epoch, epoch.ends, settings.stop_at_target

@@ -101,8 +101,9 @@ class Stepper:
         means = {name: total / denominator for name, total in sums.items()} | share.step.figures
         rate = schedule.rate(state, self._objective.watch.harm(means))
         scale_can_fall = self._engine.loss_scale_can_fall()
-        is_last = schedule.is_over(state.moved_past(share.step))
-        grad_norm = self._engine.update(rate, state.updates, sum(report.squared_norm for report in reports), is_last)
+        grad_norm = self._engine.update(rate, state.updates, sum(report.squared_norm for report in reports))
+        if schedule.recipe.averages_weights and state.updates and schedule.is_over(state.moved_past(share.step)):
+            self._engine.take_average()
         skipped: SkipReason | None = None
         if grad_norm is None:
             skipped = "loss_scale" if scale_can_fall and math.isfinite(sums[LOSS]) else "non_finite"

@@ -120,3 +120,9 @@ def test_the_ceiling_of_generation_is_set_by_matmuls_or_by_memory():
     shape, lengths = PRESETS["26m"], [(0, 1)] * 4
     assert ceiling(shape, lengths, 1e18, 2 * shape.parameters, 2) == pytest.approx(4)
     assert ceiling(shape, lengths, shape.flops_per_token(0) / 3, 1e18, 2) == pytest.approx(1)
+
+
+def test_runs_that_scatter_around_the_target_are_averaged():
+    losses = iter([3.5, 3.6, 3.5])
+    result = run_to(3.55, 1000, lambda tokens: Result(next(losses), 1000, 10.0, 1.0, 12.0))
+    assert result.loss == pytest.approx(3.55) and result.seconds == pytest.approx(9.58, abs=0.01)

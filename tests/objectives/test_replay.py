@@ -55,6 +55,8 @@ def test_only_narrow_records_for_a_published_model_get_it_by_default(published, 
     assert not replays(narrow, stage_files / "chat")
     train(narrow, tmp_path / "begun", init_from=published, steps=2, stop_after=1, **FLAGS)
     assert replays(narrow, published, out="begun")
+    train(varied, tmp_path / "plain", init_from=published, steps=1, divergence_guard=False, **FLAGS)
+    assert not replays(narrow, published, settings=tmp_path / "plain")
 
 
 @pytest.mark.parametrize("adapters", [{}, {"lora_rank": 4}])
@@ -101,6 +103,12 @@ def test_the_loss_is_the_plain_formula(published, stage_files, tmp_path):
         then, now = at_targets(objective.frozen.model, one), at_targets(model, one)
         wanted += 1.5 * len(records) / 4 * (then.exp() * (then - now)).sum()
     torch.testing.assert_close(got, wanted, rtol=1e-4, atol=0)
+
+
+def test_it_says_when_rows_are_too_short_for_its_conversations(published, tmp_path, capsys):
+    data = write_jsonl(tmp_path / "a.jsonl", ABOUT_ITSELF)
+    train(data, tmp_path / "run", init_from=published, steps=2, stop_after=1, model=None, max_seq_len=72)
+    assert "".join(capsys.readouterr()).count("replay leaves out what does not fit a row") == 1
 
 
 def test_dropout_stays_on_and_the_gradient_is_that_of_one_example_at_a_time(published, tmp_path):

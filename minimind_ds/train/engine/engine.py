@@ -19,7 +19,7 @@ from minimind_ds.objectives.objective import Objective
 from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.engine import zero_internals
-from minimind_ds.train.engine.optimizer import ShardOptimizer
+from minimind_ds.train.engine.optimizer import AVERAGE, ShardOptimizer
 from minimind_ds.train.engine.zero_internals import ShardSlice
 
 
@@ -107,15 +107,21 @@ class Engine:
         """This rank's term of the sum that `update` takes."""
         return self._norm.local_square()
 
-    def update(self, rate: float, updates_done: int, squared_norm: float, is_last_step: bool = False) -> float | None:
+    def update(self, rate: float, updates_done: int, squared_norm: float) -> float | None:
         """Apply the accumulated gradient. Returns its norm before clipping, or None if it was not finite."""
         self._norm.provide(squared_norm)
         self._optimizer.rate = rate
         self._optimizer.updates_done = updates_done
-        self._optimizer.is_last_step = is_last_step
         self._deepspeed.set_gradient_accumulation_boundary(True)
         self._deepspeed.step()
         return float(self._deepspeed.get_global_grad_norm()) if self._deepspeed.was_step_applied() else None
+
+    @torch.no_grad()
+    def take_average(self) -> None:
+        """Replace the weights with their running average, after at least one update."""
+        for shard in {part.shard for part in self._slices}:
+            shard.copy_(self._optimizer.state[shard][AVERAGE])
+        zero_internals.publish_masters(self._deepspeed)
 
     def loss_scaler(self) -> dict[str, float]:
         """The state of fp16's loss scale. Empty unless the scale is dynamic."""

@@ -27,7 +27,6 @@ ADAMW_UPDATE_RMS = 0.2
 QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 MAX_STACK_ELEMENTS = 1 << 24
 AVERAGE = "average"
-AVERAGE_POWER = 1  # the weights after update n count in proportion to this power of n (Shamir and Zhang, 2013)
 
 
 def _stacks(slices: list[ShardSlice]) -> list[list[ShardSlice]]:
@@ -61,7 +60,6 @@ class ShardOptimizer(torch.optim.Optimizer):
         self._hidden_size = model.shape.hidden_size
         self.rate = recipe.lr
         self.updates_done = 0
-        self.is_last_step = False
 
     def moment_names(self, role: Role) -> tuple[str, ...]:
         """The state that is kept for each weight of a role."""
@@ -94,12 +92,8 @@ class ShardOptimizer(torch.optim.Optimizer):
                     factor = self.recipe.embedding_rate_factor if group["role"] == "embeddings" else 1.0
                     self._adamw(shard, shard.grad, self.rate * factor, decay / factor)
                 if self.recipe.averages_weights:
-                    self._average(shard)
-
-    def _average(self, shard: Tensor) -> None:
-        average = self.state[shard][AVERAGE].lerp_(shard, (AVERAGE_POWER + 1) / (AVERAGE_POWER + 1 + self.updates_done))
-        if self.is_last_step:
-            shard.copy_(average)
+                    # The weights after update n count n times (Shamir and Zhang, 2013).
+                    self.state[shard][AVERAGE].lerp_(shard, 2 / (2 + self.updates_done))
 
     def _adamw(self, shard: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
         state = self.state[shard]
