@@ -56,7 +56,7 @@ def _contenders(
     tokenizer, shape, chance = workload.sampler.examples.store.tokenizer, workload.shape, np.random.default_rng(0)
     lengths = chance.integers(*PROMPT_TOKENS, PROMPTS, endpoint=True)
     prompts = [chance.integers(tokenizer.size, size=length).tolist() for length in lengths]
-    stop_ids = list(range(0, tokenizer.size, STOP_EVERY))
+    stop_ids = list(range(0, shape.vocab_size, STOP_EVERY))  # the peers also sample rows that have no text
     task, weights = (
         Task(workload.folder / "generator", prompts, stop_ids, SAMPLING, device, precision),
         initial_weights(shape, 0),

@@ -28,7 +28,7 @@ from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.log_probabilities import states_at_targets
 from minimind_ds.objectives.next_token import NextToken
-from minimind_ds.objectives.objective import LOSS, Policy, RunContext
+from minimind_ds.objectives.objective import LOSS, Objective, Policy, RunContext
 from minimind_ds.objectives.replies import step_of_replies
 
 REPLAYED_A_STEP = 4
@@ -110,3 +110,8 @@ class Replay(NextToken):
 
     def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         return super().held_out_figures({name: mean for name, mean in means.items() if name != KL}, examples)
+
+
+def with_replay(objective: Objective, weight: float) -> Objective:
+    """Only plain next-token prediction takes it. Any other objective is returned as it is."""
+    return Replay(weight) if type(objective) is NextToken else objective

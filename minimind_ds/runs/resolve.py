@@ -18,7 +18,6 @@ from minimind_ds.data.read.corpus import READER_VERSION
 from minimind_ds.data.sample.sampler import ORDER_VERSION
 from minimind_ds.errors import InputError
 from minimind_ds.model.shape import ModelShape
-from minimind_ds.objectives.replay import Replay
 from minimind_ds.recipe import labels as label_rules
 from minimind_ds.recipe import repeats, sizing
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
@@ -139,7 +138,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         raise InputError(f"--dropout is for text and conversations, and this run trains by {objective.name}")
     if "lr" not in merged.recipe:
         reasons.append(defaults.reason_for_rate)
-    if isinstance(objective, Replay) and settings.replay_weight is None:
+    if "replay_weight" in method.flags() and settings.replay_weight is None:
         reasons.append("so few and narrow records would make the model forget; --replay-weight 0 turns replay off")
     steps_per_epoch = epoch.steps(size.rows_per_step)
     schedule = Schedule(

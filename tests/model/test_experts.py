@@ -98,9 +98,9 @@ def test_a_certain_router_has_a_finite_gradient(tokenizer):
 
 
 def test_a_new_top_1_router_commits_and_stays_in_balance(corpus, tmp_path, monkeypatch):
-    train(corpus, tmp_path / "ours", model="tiny-moe", steps=40)
+    train(corpus, tmp_path / "ours", model="tiny-moe", steps=60)
     monkeypatch.setattr(balance, "NEW_TOP_1_WEIGHTS", balance.NEW_TOP_1_WEIGHTS | {"router_entropy": 0})
-    train(corpus, tmp_path / "balance alone", model="tiny-moe", steps=40)
+    train(corpus, tmp_path / "balance alone", model="tiny-moe", steps=60)
     ours, plain = (metrics(tmp_path / name)[-1] for name in ("ours", "balance alone"))
     assert ours["router_entropy"] < 0.7 * plain["router_entropy"]
     assert not list(collapsed_experts(ours["expert_load"]))

@@ -124,7 +124,7 @@ def test_long_prompts_and_missing_answers_are_counted(stage_files, tmp_path, cap
     }
     with pytest.raises(InputError, match="line 3: --reward answer needs the right answer"):
         train(out=tmp_path / "run", **options)
-    train(out=tmp_path / "run", **options, skip_bad=True)
+    train(out=tmp_path / "run", **options, skip_bad=True, stop_after=1)  # its model need not earn a reward
     assert "1 of 2 prompts are dropped: they are over the 89 tokens" in capsys.readouterr().err
 
 
