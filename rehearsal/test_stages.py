@@ -51,6 +51,7 @@ def test_every_stage_waits_once_a_step_and_grpo_once_in_many_tokens(machine, car
     shared = f"--init-from {base} --max-seq-len 512 --tokens-per-step 4096 {eager}"
     runs = {
         "lora": f"{shared} --data {chats} --lora-rank 16",
+        "replay": f"{shared} --data {chats} --replay-weight 1.5",
         "dpo with lora": f"{shared} --data {preferences} --lora-rank 16",
         "dpo": f"{shared} --data {preferences}",
         "distillation": f"{shared} --teacher {base}",
@@ -132,6 +133,23 @@ def test_experts_with_changing_shapes_in_fp16_and_at_stage_3(machine):
     runs = machine.train({str(number): flags for number, flags in enumerate(engines)})
     for run, engine in zip(runs.values(), engines.values(), strict=True):
         run.assert_smooth(engine)
+
+
+def test_a_table_of_labels_ends_on_its_average(machine):
+    rows = [{"question": text, "answer": "yes" if len(text) % 2 else "no"} for text in sentences(16, longest=5)]
+    table = write_jsonl(machine.folder / "table.jsonl", rows)
+    flags = [
+        "--model",
+        "tiny",
+        "--epochs",
+        10,
+        "--no-compile",
+        "--no-divergence-guard",
+        "--out",
+        machine.folder / "run",
+    ]
+    assert "an average of its steps' weights" in machine.run([*CLI, "train", "--data", table, *flags], "t4").stdout
+    assert (machine.folder / "run/model/model.safetensors").is_file()
 
 
 def test_choosing_among_labels(machine):

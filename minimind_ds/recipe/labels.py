@@ -9,6 +9,7 @@ from minimind_ds.recipe.recipe import Length, RunSize
 from minimind_ds.recipe.repeats import ENOUGH_TOKENS_A_PARAMETER
 from minimind_ds.recipe.sizing import Epoch
 
+STAGE = "learning labels"  # from random weights, in place of "pretraining"
 ROW_LENGTHS = (256, 512)  # if every prompt fits. Short rows make small steps possible, and attention cheap
 GRAD_NORM_WARNING = 100.0  # a step has few targets, so a healthy gradient is large
 # The figures below are for a table of this many rows. A larger one needs less of each.

@@ -198,7 +198,8 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         deepspeed=file.as_written,
         precision=arithmetic,
         zero_stage=zero_stage,
-        stage=(saved and saved.config.stage) or defaults.name,
+        stage=(saved and saved.config.stage)
+        or (label_rules.STAGE if facts.noise and not facts.base else defaults.name),
         reasons=saved.config.reasons if saved else reasons,
     )
     return Job(config, method, schedule, size, fits_micro_batch, footprint, notice, list(filter(None, warnings)))
