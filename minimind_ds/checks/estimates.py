@@ -22,7 +22,7 @@ from minimind_ds.runtime.cards import Card
 
 # An assumption, not a measurement: upstream's published time on an RTX 3090 works out at 46% of its peak.
 ASSUMED_PEAK_SHARE = 0.4
-# The host's seconds for one layer, from the GPU rehearsal on a Zen 3 core (docs/performance.md).
+# The host's seconds for one layer, from the GPU rehearsal on a Zen 3 core (docs/contributing/gpu.md).
 COMPILED_PASS_SECONDS = 0.001  # forward and backward, for one micro-batch
 UNCOMPILED_PASS_SECONDS = 0.003
 UPDATE_SECONDS = 0.0007
