@@ -11,10 +11,11 @@ export PYTHONPATH=$PWD${PYTHONPATH:+:$PYTHONPATH}
 "$python" -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "error: torch sees no GPU")' || exit 2
 
 part() {
-  timeout "$2" "$python" "${@:3}" 2>&1 | tee "$out/$1.txt" || status=1
+  # On SIGINT pytest still prints the failures so far.
+  timeout --signal INT --kill-after 10 "$2" "$python" "${@:3}" 2>&1 | tee "$out/$1.txt" || status=1
 }
 part doctor $((limit / 9)) -m minimind_ds doctor
-part tests $((limit / 4)) -m pytest --quiet --gpu
+part tests $((limit / 4)) -m pytest --verbose --gpu
 part track $((limit / 3)) -m minimind_ds bench track --out "$out" --seeds 1 --time-limit $((limit / 3 - 20))s \
   ${GPU_CHECK_TRACK:-}
 part bench $((limit - 10 - SECONDS)) -m minimind_ds bench --peers benchmarks --out "$out" --suites speed --repeats 1 \

@@ -15,8 +15,9 @@ fi
 # A user that the image does not know has neither a name nor a home, and torch wants both.
 export USER=${USER:-trainer}
 [ -w "${HOME:-/nowhere}" ] || export HOME=/tmp
-# Token stores and compiled code outlive the container if they lie on the volume.
+# Downloads, token stores and compiled code outlive the container if they lie on the volume.
 [ ! -w . ] || export XDG_CACHE_HOME=${XDG_CACHE_HOME:-$PWD/.cache}
+export MODELSCOPE_CACHE=${MODELSCOPE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/modelscope}
 export TORCHINDUCTOR_CACHE_DIR=${TORCHINDUCTOR_CACHE_DIR:-${XDG_CACHE_HOME:-/tmp}/torchinductor}
 
 nodes=${NNODES:-1}

@@ -11,17 +11,21 @@ set -euo pipefail
 
 if [ $# -eq 1 ] && [[ $1 != -* ]]; then
   case ${HUB:-hf} in
-    hf) published=hf://datasets/jingyaogong/minimind_dataset ;;
+    # Upstream has replaced these files before.
+    hf) published=hf://datasets/jingyaogong/minimind_dataset@312afb4f76391145c6902f765bb51691c09a12f5 ;;
     ms) published=ms://datasets/gongjy/minimind_dataset ;;
     *) echo "error: HUB is hf or ms, not $HUB" >&2; exit 2 ;;
   esac
   set -- "$published/pretrain_t2t_mini.jsonl" "$published/sft_t2t_mini.jsonl" "$1"
+  # One odd record among two million must not stop the job halfway. Those that are skipped are counted.
+  PRETRAIN_FLAGS="--skip-bad ${PRETRAIN_FLAGS:-}" CHAT_FLAGS="--skip-bad ${CHAT_FLAGS:-}"
   # At 3.3 bytes a token, the two files have 360M and 480M tokens. The times are `plan`'s for those.
   cat <<END
 This trains MiniMind on its published data, from $published.
 disk  about 8 GB: 2.8 GB of downloads, 2.2 GB of tokens in the cache, and the rest for the two runs
 time  about 2 hours on an RTX 3090, besides the downloads: 20 minutes to tokenise, 40 to pretrain and 50 to fine-tune
-These are estimates. You can stop at any time, and the same command goes on.
+These are estimates. You can stop at any time, and the same command goes on; only a file that was half downloaded
+may start over.
 END
 elif [ $# -ne 3 ]; then
   echo "usage: $0 [PRETRAIN_DATA CHAT_DATA] OUT_FOLDER" >&2

@@ -32,6 +32,10 @@ class RunError(MinimindError):
     """A run or a check failed."""
 
 
+class BadWeights(RunError):
+    """A run has diverged, or has learnt nothing. After any other failure its checkpoints are sound."""
+
+
 class RankError(RunError):
     """A failure that the other ranks know nothing of."""
 

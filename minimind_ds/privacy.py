@@ -10,6 +10,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
+from minimind_ds.paths import is_open_folder, walk
+
 GROUP, OTHERS = 0o070, 0o007
 # A folder of ours, or a model's, counts as one thing: safetensors leaves even public weights readable by one user.
 WHOLE_FOLDERS = ("run.json", "store.json", "config.json", "adapter_config.json")
@@ -39,8 +41,8 @@ def _read_through(name: str | Path) -> Iterator[Path]:
     path = next(filter(os.path.isfile, path.parents), path)  # a part of an archive or of a workbook stands for it all
     for match in [path] if os.path.exists(path) else map(Path, glob.glob(str(path), recursive=True)):  # noqa: PTH110
         yield match
-        if match.is_dir() and not any((match / mark).is_file() for mark in WHOLE_FOLDERS):
-            yield from (one for one in match.rglob("*") if not one.name.startswith("."))
+        if is_open_folder(match) and not any((match / mark).is_file() for mark in WHOLE_FOLDERS):
+            yield from (one for one in walk(match) if not one.name.startswith("."))
 
 
 @contextmanager
@@ -70,3 +72,16 @@ def keep_private(path: Path) -> None:
         with suppress(OSError):  # it may be another user's
             if not one.is_symlink():
                 one.chmod(one.stat().st_mode & ~lost)
+
+
+@contextmanager
+def only_for_the_owner(folder: Path) -> Iterator[None]:
+    """Close `folder` to everybody else, and with it all that this block writes."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    earlier = os.umask(GROUP | OTHERS)
+    try:
+        folder.mkdir(exist_ok=True)
+        folder.chmod(0o700)
+        yield
+    finally:
+        os.umask(earlier)

@@ -7,7 +7,7 @@ from dataclasses import replace
 import pytest
 from helpers import CLI, conversations, pairs, sentences, write_jsonl
 
-from minimind_ds.data.tokenize.tokenizer import load_tokenizer
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.presets import PRESETS

@@ -20,7 +20,7 @@ from helpers import (
 from hypothesis import settings
 
 from minimind_ds.cli.main import dispatch
-from minimind_ds.data.tokenize.tokenizer import load_tokenizer
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.data.tokenize.tokenizer_training import train_tokenizer
 from minimind_ds.generation.decoding import Batch
 

@@ -22,6 +22,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.history = {}  # by data set: its files at each commit, the newest last
         self.gated = set()
+        self.most_listed = 1000  # files, in a data set's summary
         self.requests, self.downloads = [], []
         self.models = {}
 
@@ -83,6 +84,7 @@ class Handler(BaseHTTPRequestHandler):
         for pattern, method in {
             rf"/api/v1/datasets/{name}/repo/tree": self.modelscope_tree,
             rf"/api/v1/datasets/{name}/repo": self.modelscope_file,
+            rf"/api/datasets/{name}/tree/(\w+)": self.tree,
             rf"/api/datasets/{name}(?:/revision/(.+))?": self.data_set,
             rf"/datasets/{name}/resolve/([^/]+)/(.+)": self.file,
             "/api/repos/create": self.create,
@@ -105,7 +107,11 @@ class Handler(BaseHTTPRequestHandler):
         if (files := self.server.files(name, revision)) is None:
             return self.answer({}, 404, X_Error_Code="RepoNotFound")
         listed = [{"rfilename": path, "size": len(content)} for path, content in files.items()]
-        return self.answer({"id": name, "sha": commit_of(files), "siblings": listed})
+        return self.answer({"id": name, "sha": commit_of(files), "siblings": listed[: self.server.most_listed]})
+
+    def tree(self, name, revision):
+        files = self.server.files(name, revision).items()
+        self.answer([{"type": "file", "path": path, "size": len(content), "oid": "0"} for path, content in files])
 
     def file(self, name, revision, path):
         if name in self.server.gated and not self.has_token:

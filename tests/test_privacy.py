@@ -59,6 +59,7 @@ def test_outputs_are_no_wider_than_their_inputs(stage_files, public, cli, name, 
     cli("generate", base, "--data", data, "--max-new-tokens", 1, "--out", outs["replies.jsonl"])
     cli("export", outs["run"], "--out", outs["model"])  # weights can repeat what they have learnt
     cli("report", outs["run"], "--out", outs["a.html"])
+    assert readers_of(*outs.pop("cache").iterdir()) == {0}
     assert readers_of(*outs.values()) == {readers}
     assert os.umask(0o022) == 0o022
 
@@ -131,3 +132,9 @@ def test_stray_modules_in_the_current_folder_are_not_run(stage_files, tmp_path):
     output = run([*CLI, *words, "--reward", "mine/own.py:one"], env=environment(), cwd=tmp_path).stdout
     assert "1.000" in output
     assert not (tmp_path / "RAN").exists()
+
+
+def test_the_cache_is_its_owners_alone_since_a_source_may_become_private_later(corpus, tmp_path, cli):
+    (tmp_path / "cache/stores").mkdir(parents=True, mode=0o755)  # as an earlier release left it
+    cli("prepare", corpus, "--vocab-size", 400, "--cache-dir", tmp_path / "cache")
+    assert {path.stat().st_mode & 0o077 for path in (tmp_path / "cache").rglob("*")} == {0}

@@ -13,10 +13,10 @@ from minimind_ds.objectives.built_in import BUILT_IN
 PACKAGE = ROOT / "minimind_ds"
 # Lowest first. A part may import from itself and from lower lines.
 LAYERS = [
-    ["interrupts", "terminal", "privacy"],
-    ["errors"],
-    ["files", "hub"],
-    ["run_files", "worker"],
+    ["interrupts", "terminal", "paths"],
+    ["errors", "privacy"],
+    ["files"],
+    ["hub", "run_files", "worker"],
     ["config"],
     ["zero", "data", "model", "runtime"],
     ["recipe", "rewards", "tools"],

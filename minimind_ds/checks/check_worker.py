@@ -78,18 +78,10 @@ def first_step_errors(run: Path, own_objective: Objective | None = None) -> Erro
     )
 
 
-SAFE_LOSS_SCALE_POWER = 12
-
-
 def _write_inputs(folder: Path) -> None:
     # Uneven lengths, so that a wrong weighting of micro-batches shows.
     lines = (" ".join(f"w{start * word % 23}" for word in range(1 + start * 7 % 13)) for start in range(500))
     (folder / "corpus.txt").write_text("\n".join(lines))
-    file = deepspeed_file.load(str(folder / "ds.json"))
-    # A high first scale only skips steps until it has fallen, and the first step must count.
-    if file.get("fp16.initial_scale_power", 0) > SAFE_LOSS_SCALE_POWER:
-        lowered = file.as_written["fp16"] | {"initial_scale_power": SAFE_LOSS_SCALE_POWER}
-        write_json(folder / "ds.json", file.as_written | {"fp16": lowered})
 
 
 def check_config(folder: Path, cluster: Cluster, stop: StopRequest) -> None:

@@ -24,6 +24,7 @@ from minimind_ds.errors import first_line
 from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.zero import precision
 
 Level = Literal["ok", "warning", "error"]
 MIN_SHARED_MEMORY, MIN_DISK = 10**9, 5 * 10**9
@@ -62,7 +63,11 @@ def check_machine(folders: dict[str, Path], local_rank: int = 0) -> list[Check]:
         _check("torch", torch_version >= (2, 11), torch_text, "pip install 'torch>=2.11'", "error"),
         _check("deepspeed", is_tested, deepspeed_text, "pip install deepspeed==0.20.3", "error"),
         _check(
-            "tokenizers", (0, 21) <= tokenizers_version < (1,), tokenizers_text, "pip install 'tokenizers<1'", "error"
+            "tokenizers",
+            (0, 22) <= tokenizers_version < (1,),
+            tokenizers_text,
+            "pip install 'tokenizers>=0.22,<1'",
+            "error",
         ),
         *_devices(local_rank),
         _compiler(),
@@ -81,10 +86,8 @@ def _devices(local_rank: int) -> Iterator[Check]:
     count = f"{torch.cuda.device_count()} x " if has_gpu else "no GPU; "
     found = f"{count}{devices.name(device)}, {show_bytes(devices.total_memory(device, 1))}"
     yield _check("device", has_gpu, found, "a CPU suits the demo and checks; in Docker, pass --gpus all")
-    has_bf16 = "bf16" in devices.native_formats(device)
-    yield Check(
-        "bf16", "ok", "in hardware" if has_bf16 else f"not in hardware; runs use {'fp16' if has_gpu else 'fp32'}"
-    )
+    best, _ = precision.choose("auto", None, devices.native_formats(device), can_emulate=False)
+    yield Check("bf16", "ok", "in hardware" if best == "bf16" else f"not in hardware; runs use {best}")
     if has_gpu:
         yield _triton(device)
 

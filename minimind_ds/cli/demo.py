@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from minimind_ds.config.settings import Settings, TrainSettings
-from minimind_ds.config.units import Count
+from minimind_ds.config.units import Steps
 from minimind_ds.errors import Paused
 from minimind_ds.files import default_cache_dir
 from minimind_ds.terminal import printable
@@ -18,7 +18,7 @@ class Flags(Settings):
 
     out: Path = Path("runs/demo")
     """The run folder."""
-    steps: Count = 200
+    steps: Steps = 200
     """Length of the run in optimizer steps."""
 
 

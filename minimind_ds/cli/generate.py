@@ -152,10 +152,14 @@ def _stream(flags: Flags) -> None:
     if chats:
         if not is_chat_model:
             note("note: this model was not fine-tuned to chat")
-        _chat(
-            flags,
-            lambda said: [{"role": "assistant", "content": _print_stream(model.reply(said, sampling, flags.seed))}],
-        )
+
+        def reply(messages: list[Message]) -> list[Message]:
+            text = _print_stream(model.reply(messages, sampling, flags.seed))
+            if model.was_cut:
+                note("note: --max-new-tokens cut this reply off")
+            return [{"role": "assistant", "content": text}]
+
+        _chat(flags, reply)
         return
     prompt = _valid_unicode(flags.prompt or "")
     print(printable(prompt), end="")

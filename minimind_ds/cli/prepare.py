@@ -39,7 +39,7 @@ def run(flags: Flags) -> int:
     from minimind_ds.data.sample.validation import copies_share, copies_warning
     from minimind_ds.data.store.cache import Cache, prepared_store_path
     from minimind_ds.data.store.token_store import may_become_store
-    from minimind_ds.data.tokenize.tokenizer import load_tokenizer
+    from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
     from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS
 
     out = flags.out
@@ -53,7 +53,7 @@ def run(flags: Flags) -> int:
     tokenizer = (
         load_tokenizer(flags.tokenizer) if flags.tokenizer else cache.tokenizer_for(flags.paths, flags.vocab_size)
     )
-    store = cache.store_for(flags.paths, tokenizer, out)
+    store = cache.store_for(flags.paths, cache.with_template_for([flags.paths], tokenizer), out)
     store.check_all()
     length = flags.max_seq_len or fitting_length(
         partial(lost_share_of, store), KINDS[store.kind].max_seq_len, PRESETS[DEFAULT_PRESET].max_positions

@@ -77,4 +77,6 @@ def run(flags: Flags) -> int:
         "--ctx-size": slots * context,  # the slots divide it
         "--parallel": slots,
     }
+    if tokenizer.chat_template == tokenizer.chatml(thinks_by_default=False):
+        os.environ.setdefault("LLAMA_ARG_REASONING", "off")  # else the server turns the template's switch on
     os.execv(program, [program, "--jinja", *(str(word) for option in options.items() for word in option)])

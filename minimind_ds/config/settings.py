@@ -29,12 +29,15 @@ from minimind_ds.config.units import (
     CountOrAuto,
     DecayOrAuto,
     EpochsOrAuto,
+    Interval,
     Memory,
     Seconds,
+    Steps,
     Weights,
     parse_weights,
 )
 from minimind_ds.errors import InputError
+from minimind_ds.paths import is_address
 
 Batching = Literal["packed", "bucketed", "padded"]
 OptimizerName = Literal["adamw", "muon"]
@@ -46,6 +49,13 @@ Model = TypeVar("Model", bound=BaseModel)
 MIN_DATA_SHARE = 1e-12
 # Of all commands.
 INPUTS = ("data", "valid", "paths", "against", "model", "init_from", "teacher", "tokenizer", "runs", "choices")
+OTHER_PATHS = ("deepspeed_config", "files", "reward", "tools")
+# By the flag. Data sets are read from two hubs, and a model may be a server.
+SCHEMES_TAKEN = {
+    **dict.fromkeys(("data", "valid", "paths"), ("hf", "ms")),
+    "model": ("http", "https"),
+    "against": ("hf", "ms", "http", "https"),
+}
 # Each group sets one thing.
 RIVALS = (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step"))
 WAYS_TO_READ = ("text_field", "text_template", "prompt_template")
@@ -111,13 +121,13 @@ class ReadSettings(Settings):
     reply_template: str | None = None
     """Build the answer to that question."""
     text_split: Literal["auto", "line", "paragraph", "file"] = "auto"
-    """What one document is in a plain text file. auto is a line, or a paragraph if the lines look wrapped."""
+    """What one document is in a plain text file. auto goes by its separators, its ending and its empty lines."""
     encoding: str | None = None
     """The encoding of all text files, such as gbk. UTF-8 and UTF-16 need none."""
     skip_bad: bool = False
     """Count bad records and go on, also if many are flawed or too long for a row."""
     split_markers: bool = True
-    """Take <s>...</s> and <|im_start|>...<|im_end|> around a text as document boundaries."""
+    """Take <|endoftext|>, and <s>...</s> or <|im_start|>...<|im_end|> around a text, as document boundaries."""
 
     @field_validator("encoding")
     @classmethod
@@ -129,8 +139,7 @@ class ReadSettings(Settings):
             codec = codecs.lookup(name).name
         except LookupError:
             raise ValueError(f"unknown encoding {name!r}; try gbk, big5 or cp1252") from None
-        # Files called GBK often hold characters that only its superset has, and those in UTF-8 a byte order mark.
-        return {"gbk": "gb18030", "gb2312": "gb18030", "utf-8": "utf-8-sig"}.get(codec, codec)
+        return "utf-8-sig" if codec == "utf-8" else codec  # such files often begin with a byte order mark
 
     @field_validator("text_template", "prompt_template", "reply_template")
     @classmethod
@@ -275,7 +284,7 @@ class JobSettings(MethodSettings, CacheSettings):
     """Start from a run folder, model folder, hub name or upstream .pth."""
     tokenizer: Name | None = None
     """A SentencePiece .model, a tokenizer.json, their folder or a hub name. Else one is trained."""
-    steps: Count | None = None
+    steps: Steps | None = None
     """Length of the run in optimizer steps."""
     epochs: EpochsOrAuto | None = None
     """Length of the run in passes over the data, such as 0.5 or 3. Default: auto, which is more for less data."""
@@ -306,7 +315,7 @@ class JobSettings(MethodSettings, CacheSettings):
     schedule: ScheduleName | None = None
     """How the learning rate changes after the warm-up. Default: wsd, which holds it and then lets it fall to 0."""
     decay_share: Annotated[float, Field(gt=0, le=1)] | None = None
-    """The last part of the run, in which wsd's learning rate falls. Default: 0.4, and up to 0.7 in long pretraining."""
+    """The last part of the run, in which wsd's learning rate falls. Default: 0.7 in pretraining with Muon, else 0.4."""
     warmup_steps: NonNegativeInt | None = None
     """Steps over which the learning rate rises to its peak. Default: 2% to 10% of the run, by the stage."""
     seed: Annotated[int, Field(ge=0, lt=2**63)] | None = None
@@ -357,9 +366,9 @@ class RunSettings(JobSettings):
 
     compile: bool = True
     """Compile the model's blocks with torch.compile."""
-    save_every: Count | None = None
-    """Steps between checkpoints. Default: every 10 minutes."""
-    eval_every: Count | None = None
+    save_every: Interval | None = None
+    """Steps between checkpoints, such as 500, or a time, such as 90s, 2m or 1h. Default: 10m."""
+    eval_every: Steps | None = None
     """Steps between evaluations on the validation set. Default: a tenth of the run, or less if it may overfit."""
     memory_limit: Memory = 0.8
     """The most memory to use, such as 0.8 or 6GB. Above it the micro-batch is halved."""
@@ -392,7 +401,7 @@ class TrainSettings(RunSettings):
     """The run folder. Given alone, it resumes that run."""
     resume: Literal["auto", "require"] = "auto"
     """`require` fails if there is no checkpoint to resume from."""
-    stop_after: Count | None = None
+    stop_after: Steps | None = None
     """Save and stop at this step, leaving the schedule as it is."""
     time_limit: Seconds | None = None
     """Save and stop before this much time has passed, such as 2h."""
@@ -415,9 +424,25 @@ def validated(model: type[Model], values: dict[str, Any]) -> Model:
         return f"{flag} is required" if is_missing else f"{flag} {problem['input']}: {message}"
 
     try:
-        return model.model_validate(values)
+        settings = model.model_validate(values)
     except ValidationError as invalid:
         raise InputError("\n  ".join(map(described, invalid.errors()))) from None
+    for name, value in settings:
+        _refuse_addresses(name, value if isinstance(value, list) else [value])
+    return settings
+
+
+def _refuse_addresses(field: str, values: list[Any]) -> None:
+    """Taken for a path, s3://bucket/run would be a folder called s3: on a disk that may vanish."""
+    for value in values:
+        is_a_path = isinstance(value, Path) or (isinstance(value, str) and field in (*INPUTS, *OTHER_PATHS))
+        scheme, _, rest = str(value).partition(":")
+        is_taken = isinstance(value, str) and scheme.lower() in SCHEMES_TAKEN.get(field, ()) and rest.startswith("//")
+        if is_a_path and is_address(value) and not is_taken:
+            raise InputError(
+                f"{flag_name(field)} {scheme}://{rest.lstrip('/')} is an address, and only a path on this machine is "
+                "taken here. Use a disk that outlives the machine, or copy the files with the store's own client."
+            )
 
 
 def flag_name(field: str) -> str:

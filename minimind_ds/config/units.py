@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Annotated, Any, Literal
 
@@ -35,6 +36,26 @@ def parse_count(value: Any) -> Any:
     """Such as 500k or 1B."""
     count = _quantity(value, COUNT_UNITS, "16384, 500k, 20M or 1B")
     return round(count) if isinstance(value, str) else count
+
+
+def _is_a_time(value: Any) -> bool:
+    """Among steps, 2M is two million and 2m is two minutes."""
+    return isinstance(value, str) and bool(re.search(r"[\d\s](m|(?i:s|min|h|d))\s*$|:", value))
+
+
+def parse_steps(value: Any) -> Any:
+    """A count, where a reader might think that a time would do."""
+    if _is_a_time(value):
+        raise ValueError("this is a number of steps, and no time. Write millions as 2M; --time-limit takes a time")
+    return parse_count(value)
+
+
+def parse_interval(value: Any) -> int | str:
+    """A number of steps, or a time, which becomes text such as "120s"."""
+    amount = parse_seconds(value) if _is_a_time(value) else parse_count(value)
+    if not isinstance(amount, int | float) or not 0 < amount < math.inf or (amount % 1 and not _is_a_time(value)):
+        raise ValueError("write a number of steps above 0, such as 500, or a time, such as 90s, 2m or 1h")
+    return f"{amount:f}".rstrip("0").rstrip(".") + "s" if _is_a_time(value) else int(amount)
 
 
 def parse_seconds(value: Any) -> Any:
@@ -101,6 +122,8 @@ def _flag(metavar: str) -> PrimitiveConstructorSpec[Any]:
 
 
 Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count), _flag("N")]
+Steps = Annotated[int, Field(gt=0), BeforeValidator(parse_steps), _flag("N")]
+Interval = Annotated[int | str, PlainValidator(parse_interval), _flag("N|TIME")]
 CountOrAuto = Annotated[int | Literal["auto"], _or_auto(Count, "a count above 0 such as 16 or 32k"), _flag("N|auto")]
 _Epochs = Annotated[float, Field(gt=0), AfterValidator(_whole_if_possible)]
 _Chance = Annotated[float, Field(ge=0, le=0.9)]
@@ -133,6 +156,11 @@ def show_count(count: float) -> str:
 def counted(count: int, plural: str) -> str:
     """Such as "1 pair" or "1,200 pairs"."""
     return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
+
+
+def agreeing(count: int, words: str) -> str:
+    """The words, with the singular or the plural of each pair in them, as "[is|are] empty" has one."""
+    return re.sub(r"\[([^][|]*)\|([^][|]*)]", r"\1" if count == 1 else r"\2", words)
 
 
 def show_bytes(count: float) -> str:

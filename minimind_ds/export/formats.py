@@ -29,6 +29,7 @@ from minimind_ds.model.folder import LINEAGE, SavedModel, write_checksums, write
 from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.shape import ModelShape, RopeScaling
+from minimind_ds.privacy import only_for_the_owner
 
 DTYPES = {"f32": torch.float32, "f16": torch.float16, "bf16": torch.bfloat16}
 # The first of each is the default.
@@ -126,7 +127,7 @@ def cached_gguf(model: SavedModel, tokenizer: Tokenizer, cache_dir: Path) -> Pat
     )
     version = [__version__, tokenizer.bos_id, tokenizer.adds_bos, *content]
     path = cache_entry(cache_dir / "served", str(origin), version, "f16", ".gguf")
-    with locked(path):
+    with only_for_the_owner(path.parent), locked(path):
         if not path.is_file():
             _write(model, model.weights(), tokenizer, "gguf", "f16", path)
             evict_older_versions(path)

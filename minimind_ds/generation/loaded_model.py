@@ -12,7 +12,8 @@ from minimind_ds.config.replies import Sampling
 from minimind_ds.config.settings import PrecisionFlag
 from minimind_ds.data.read.documents import Message
 from minimind_ds.data.tokenize.chat import ChatFormat
-from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.generation.decoding import Decoder
 from minimind_ds.model.folder import SavedModel, open_model
@@ -28,7 +29,10 @@ def tokenizer_of(model: SavedModel, given: str | None) -> Tokenizer:
         raise InputError(f"{model.path} comes with no tokenizer. Pass the one it was trained with as --tokenizer.")
     tokenizer = load_tokenizer(given or str(folder))
     if folder and given and (own := load_tokenizer(folder).fingerprint) != tokenizer.fingerprint:
-        raise InputError(f"{model.path} was trained with tokenizer {own}, but {given} is {tokenizer.fingerprint}")
+        raise InputError(
+            f"{model.path} was trained with tokenizer {own}, but {given} is {tokenizer.fingerprint}. A model knows "
+            "only its own tokens, so leave --tokenizer out. To use the other one, train a model without --init-from."
+        )
     if tokenizer.size > model.shape.vocab_size:
         raise InputError(f"the tokenizer has {tokenizer.size} tokens, but {model.path} has {model.shape.vocab_size}")
     return tokenizer
@@ -61,6 +65,7 @@ class LoadedModel:
     ) -> None:
         self._warn = warn
         self._thinking = thinking
+        self.was_cut = False  # whether --max-new-tokens ended the latest text
         self.saved, self.tokenizer = open_with_tokenizer(name, tokenizer, warn)
         self.model = Transformer(self.saved.shape, self.saved.weights(), device or devices.pick())
         self.model.use(ComputePath(chunked_head=True))
@@ -72,7 +77,10 @@ class LoadedModel:
 
     @cached_property
     def chat(self) -> ChatFormat:
-        return ChatFormat(self.tokenizer, self._thinking)
+        chat = ChatFormat(self.tokenizer, self._thinking)
+        if chat.warning:
+            self._warn(chat.warning)
+        return chat
 
     def decoder(self, sampling: Sampling, stop_ids: list[int]) -> Decoder:
         return Decoder(self.model, sampling, stop_ids, self.tokenizer.size, self.precision, self._warn)
@@ -101,9 +109,11 @@ class LoadedModel:
 
     def _tokens(self, prompt: list[int], seed: int | None, sampling: Sampling, stop_ids: list[int]) -> Iterator[int]:
         """It warns once the text has really grown past the trained length."""
-        warning = None
+        warning, positions, self.was_cut = None, 0, False
         tokens = self.decoder(sampling, stop_ids).continuation(prompt, seed)
         for positions, token in enumerate(tokens, len(prompt)):
             if not warning and (warning := self.saved.length_warning(positions)):
                 self._warn(warning)
             yield token
+        if positions - len(prompt) + 1 >= sampling.max_new_tokens:
+            self.was_cut = True

@@ -179,7 +179,7 @@ def _open_run(run: Path, as_base: bool) -> SavedModel:
     candidates = [*final, *numbered_checkpoints(run)] if finished else [*numbered_checkpoints(run), *final]
     if not candidates:
         raise InputError(f"the run in {run} has saved no model or checkpoint yet")
-    if info.get("status") == "failed":
+    if info.get("status") == "failed" and not info.get("sound_weights"):
         sound = [f"{path}, or " for path in (*final, run / BEST) if path.is_dir()]
         raise InputError(
             f"the run in {run} has failed, so its weights may be untrained or ruined. Resume it, or name the weights "

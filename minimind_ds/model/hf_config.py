@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from minimind_ds.errors import InputError
+from minimind_ds.errors import InputError, suggestion
 from minimind_ds.files import read_json
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.shape import ARCHITECTURES, GRANITE_MOE, Experts, ModelShape, RopeScaling
@@ -50,6 +51,26 @@ ROPE_KEYS = {
     "llama3": ("factor", "original_max_position_embeddings", "low_freq_factor", "high_freq_factor"),
     "yarn": ("factor", "original_max_position_embeddings", "attention_factor", "beta_fast", "beta_slow"),
 }
+# Keys that say nothing of how a model computes or trains, and whole families of such keys.
+DESCRIPTIVE_KEYS = re.compile(
+    r"architectures|model_type|(torch_)?dtype|use_cache|pretraining_tp|minimind_ds|is_llama_config|max_window_layers"
+    r"|output_\w+|return_dict|\w+_token_id|\w+_version|transformers\.js_config|unsloth_\w+|_.*"
+)
+KEYS_THAT_ARE_READ = {*CONFIG_KEYS.values(), *REQUIRED_VALUES, "rope_scaling", "rope_parameters", "initializer_range"}
+EXPERT_KEYS = {"num_experts", "num_local_experts", "num_experts_per_tok"}
+KEYS_OF_FAMILY = {
+    "qwen2": {"sliding_window"},  # which use_sliding_window turns off
+    "qwen3": {"sliding_window"},
+    "qwen3_moe": {*EXPERT_KEYS, *REQUIRED_WITH_EXPERTS["qwen3_moe"], "moe_intermediate_size", "sliding_window"},
+    GRANITE_MOE: {
+        *EXPERT_KEYS,
+        *REQUIRED_WITH_EXPERTS[GRANITE_MOE],
+        "shared_intermediate_size",
+        "attention_multiplier",
+    },
+}
+# transformers writes these into every config. With these values they ask for nothing.
+IDLE_VALUES = {"attention_dropout": 0, "router_aux_loss_coef": 0.001, "use_mrope": False}
 Config = dict[str, Any]
 
 
@@ -89,6 +110,18 @@ def read_shape(path: Path) -> ModelShape:
     _require_values(config, REQUIRED_VALUES, path)
     shape = replace(_dense_shape(config, family, path), rope_scaling=_rope_scaling(config, path))
     return _with_experts(shape, config, path) if ARCHITECTURES[family].has_experts else shape
+
+
+def read_initializer_range(path: Path) -> float | None:
+    """For a model that is to be trained from this config, which is refused if any of its keys would have no effect."""
+    config = {key: value for key, value in read_json(path).items() if value is not None}
+    known = KEYS_THAT_ARE_READ | KEYS_OF_FAMILY.get(config.get("model_type", "llama"), set())
+    for key, value in config.items():
+        is_idle = value == IDLE_VALUES.get(key) or (key == "layer_types" and set(value) == {"full_attention"})
+        if key not in known and not is_idle and not DESCRIPTIVE_KEYS.fullmatch(key):
+            hint = "; --dropout acts on the layers' outputs" if "drop" in key else suggestion(key, known)
+            raise InputError(f"{path}: {key}={value} would have no effect on this model, so remove it{hint}")
+    return _positive(config, "initializer_range", path, whole=False) if "initializer_range" in config else None
 
 
 def _require_values(config: Config, required: Config, path: Path) -> None:

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from minimind_ds.errors import InputError
 from minimind_ds.model.prepacked import linear
 
 # Muon takes the matrices and AdamW the rest. Norms, which biases count as, get no weight decay.
@@ -139,6 +140,12 @@ def saved_tensors(model: nn.Module) -> Iterator[SavedTensor]:
     """In the model's order. A weight that two layers share is saved once, under the first one's name."""
     seen: set[int] = set()
     for path, layer in model.named_modules():
+        for name, _ in layer.named_parameters(recurse=False):
+            if not isinstance(layer, Layer) or name != "weight":
+                raise InputError(
+                    f"{path}.{name} would be neither trained nor saved, since it is not the weight of a Layer. Use "
+                    "Linear, RMSNorm or another subclass of minimind_ds.model.layers.Layer."
+                )
         if not isinstance(layer, Layer) or id(layer.weight) in seen:
             continue
         seen.add(id(layer.weight))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from minimind_ds.errors import InputError
-from minimind_ds.model.hf_config import read_shape
+from minimind_ds.model.hf_config import read_initializer_range, read_shape
 from minimind_ds.model.shape import GRANITE_MOE, Experts, ModelShape
 
 PRESETS = {
@@ -25,9 +25,16 @@ DEFAULT_PRESET = "26m"
 
 def named_shape(name: str) -> ModelShape:
     """A preset, a config.json, or its folder."""
-    if name.lower() in PRESETS:
-        return PRESETS[name.lower()]
+    return PRESETS.get(name.lower()) or read_shape(_config_file(name))
+
+
+def initializer_range_of(name: str) -> float | None:
+    """What that config.json states for a new model's weights. It is refused if it has a key that would be ignored."""
+    return None if name.lower() in PRESETS else read_initializer_range(_config_file(name))
+
+
+def _config_file(name: str) -> Path:
     path = Path(name).expanduser()
     if not path.exists():
         raise InputError(f"--model {name} is neither a config.json nor a preset ({', '.join(PRESETS)})")
-    return read_shape(path / "config.json" if path.is_dir() else path)
+    return path / "config.json" if path.is_dir() else path

@@ -36,9 +36,11 @@ from minimind_ds.model.shape import ModelShape
 
 MAX_BLOCKS_PER_GRAPH = 8
 SLOW_CPU_BLOCK_PARAMETERS = 100_000
-# The compiler chooses these GPU optimisations by a batch's size. Another size would be compiled anew, and unchecked.
 MAX_COMPILED_VARIANTS = 64
-FOR_CHANGING_SHAPES = {"triton.mix_order_reduction": False, "shape_padding": False}
+# This fusion of RMSNorm's backward pass is reported to be slower, and to exceed a consumer card's shared memory.
+COMPILER_OPTIONS = {"triton.mix_order_reduction": False}
+# The compiler pads by a batch's size. Another size would be compiled anew, and unchecked.
+FOR_CHANGING_SHAPES = COMPILER_OPTIONS | {"shape_padding": False}
 Routings = list[Tensor]  # what each `MixtureOfExperts` did; empty for a dense model
 
 
@@ -149,7 +151,7 @@ class Transformer(nn.Module):
     def use(self, path: ComputePath) -> None:
         """Compute by `path` from now on."""
 
-        def prepared(function: Callable, options: dict[str, Any] | None = None) -> Callable:
+        def prepared(function: Callable, options: dict[str, Any] = COMPILER_OPTIONS) -> Callable:
             # Shapes are fixed unless `forward` marks them as changing.
             return torch.compile(function, dynamic=False, options=options) if path.compiled else function
 
@@ -159,7 +161,7 @@ class Transformer(nn.Module):
         if path.compiled and self.shape.experts:
             # Advice that does not apply to a router: it is meant to be fp32, and its softmax is tiny.
             warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax is disabled")
-        options = None if path.fixed_shape else FOR_CHANGING_SHAPES
+        options = COMPILER_OPTIONS if path.fixed_shape else FOR_CHANGING_SHAPES
         self.path = path
         self._run_norm = prepared(_run_norm, options)
         self._run_blocks = prepared(_run_blocks, options)
@@ -280,7 +282,11 @@ def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:
 
 
 def initial_weights(
-    shape: ModelShape, seed: int, embedding_std: float = INIT_STD, signed_norm: bool = False
+    shape: ModelShape,
+    seed: int,
+    embedding_std: float = INIT_STD,
+    signed_norm: bool = False,
+    initializer_range: float = INIT_STD,
 ) -> Weights:
     """Random weights, the same on every machine.
 
@@ -293,6 +299,8 @@ def initial_weights(
         weights[saved.name] = saved.layer.initial_value(saved.shape, generator)
         if isinstance(saved.layer, Embedding):
             weights[saved.name] *= embedding_std / INIT_STD
+        if saved.layer.role != "norms":
+            weights[saved.name] *= initializer_range / INIT_STD
     if signed_norm and shape.tied_embeddings:
         weights["model.norm.weight"][::2] *= -1
     return {saved.name: weights[saved.name] for saved in tensors}

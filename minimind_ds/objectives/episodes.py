@@ -165,9 +165,12 @@ class OnEpisodes(Objective):
     def begin(self, run: RunContext) -> None:
         super().begin(run)
         self._latest: list[Group] = []
+        chat = ChatFormat(run.tokenizer, self.thinking)
+        if chat.warning:
+            run.warn(chat.warning)
         self._rollouts = Rollouts(
             run,
-            ChatFormat(run.tokenizer, self.thinking),
+            chat,
             # With the unlikely tokens cut off, the replies would not be the policy's own.
             Sampling(self.max_new_tokens, self.temperature, top_k=0, top_p=1.0),
             Rewards(self.reward, self.reward_weights, run.should_stop),

@@ -13,6 +13,8 @@ from minimind_ds.zero.lint import OPTIMIZER_TYPES, SCHEDULER_TYPES
 LengthUnit = Literal["steps", "epochs", "tokens"]
 LENGTH_UNITS: tuple[LengthUnit, ...] = get_args(LengthUnit)
 MAX_WARMUP_STEPS = 500
+# What DeepSpeed's schedulers take for a key that a file leaves out.
+SCHEDULER_DEFAULTS = {"warmup_type": "log", "warmup_num_steps": 1000, "cos_min_ratio": 0.0001}
 
 
 class Pretraining(NamedTuple):
@@ -94,24 +96,48 @@ class Recipe:
     early_tokens: int = 0
     fragment_length: int = 0
     split_share: float = 0.0
+    initializer_range: float = 0.02  # the standard deviation of random first matrices
+    # A DeepSpeed file's scheduler sets these three, and the curve is then that of DeepSpeed's own class.
+    warmup_type: Literal["log", "linear"] | None = None
+    warmup_min_lr: float = 0.0  # also where a linear schedule ends
+    warmup_min_ratio: float = 0.0
+    decays_after_warmup: bool = False  # else the decay counts from step 0, so that the warm-up never reaches the peak
+    decay_gain: float = 1.0  # above 1 in a run that was shortened, whose rate falls from where it was then
 
     def peak_rate(self, tokens_per_step: int) -> float:
         """`lr`, scaled with the step size if `lr_scaling` says so."""
         power = {"none": 0.0, "sqrt": 0.5, "linear": 1.0}[self.lr_scaling]
         return float(self.lr * (tokens_per_step / self.lr_reference_tokens) ** power)
 
-    def rate_factor(self, step: int, progress: float) -> float:
+    @property
+    def floor(self) -> float:
+        """The share of the peak rate that the decay ends on."""
+        return {"cosine": self.cosine_floor, "linear": min(1.0, self.warmup_min_lr / self.lr)}.get(self.schedule, 0.0)
+
+    def rate_factor(self, step: int, progress: float, total_steps: float = math.inf) -> float:
         """The share of the peak rate at `step` (from 1), when `progress` (0 to 1) of the run lies before it."""
-        progress = min(1.0, progress)
-        decay = {
-            "constant": 1.0,
-            "linear": 1 - progress,
-            "wsd": min(1.0, (1 - progress) / self.decay_share),
-            "cosine": self.cosine_floor + (1 - self.cosine_floor) * (1 + math.cos(math.pi * progress)) / 2,
-        }[self.schedule]
-        if self.second_warmup:
-            decay = min(decay, self.second_warmup.ceiling(step))
-        return min(decay, step / self.warmup_steps) if step < self.warmup_steps else decay
+        left = min(1.0, self.decay_gain * self._decay_left(progress, total_steps))
+        factor = min(self.floor + (1 - self.floor) * left, self._warmup_factor(step))
+        return min(factor, self.second_warmup.ceiling(step)) if self.second_warmup else factor
+
+    def _warmup_factor(self, step: int) -> float:
+        if step > self.warmup_steps:
+            return 1.0
+        if self.warmup_type is None:
+            return step / self.warmup_steps
+        steps, start = max(2, self.warmup_steps), min(1.0, self.warmup_min_ratio or self.warmup_min_lr / self.lr)
+        risen = math.log(step, steps) if self.warmup_type == "log" else (step - 1) / steps
+        return start + (1 - start) * risen
+
+    def _decay_left(self, progress: float, total_steps: float) -> float:
+        """From 1 before the decay to 0 at its end."""
+        span = 1 - self.warmup_steps / total_steps if self.decays_after_warmup else 1.0
+        if self.schedule == "constant" or span <= 0:
+            return 1.0
+        if self.schedule == "cosine" and self.warmup_type:
+            progress += 1 / total_steps  # DeepSpeed's cosine is a step ahead of its other curves
+        left = min(1.0, max(0.0, 1 - progress) / (min(span, self.decay_share) if self.schedule == "wsd" else span))
+        return (1 - math.cos(math.pi * left)) / 2 if self.schedule == "cosine" else left
 
     def need(self, loss: float) -> float:
         """The share of the rate that data with that loss gets.
@@ -132,8 +158,8 @@ class Recipe:
         return Length(self.length, self.length_unit).in_steps(tokens_per_epoch, steps_per_epoch)
 
     def changes_from(self, earlier: Recipe) -> list[str]:
-        """In words."""
-        now = asdict(replace(self, second_warmup=earlier.second_warmup))  # that follows from the length
+        """In words, without what follows from a new length."""
+        now = asdict(replace(self, second_warmup=earlier.second_warmup, decay_gain=earlier.decay_gain))
         changed = {key: old for key, old in asdict(earlier).items() if now[key] != old}
         names = {} if "length_unit" in changed else {"length": f"length in {self.length_unit}"}
         return [f"{names.get(key, key)} {old} -> {now[key]}" for key, old in changed.items()]
@@ -146,6 +172,9 @@ def stated_in(file: DeepSpeedFile) -> dict[str, Any]:
         return {name.lower(): ours for name, ours in names.items()}.get(file.get(f"{block}.type", "").lower())
 
     params, timing = file.get("optimizer.params", {}), file.get("scheduler.params", {})
+    if file.get("scheduler.type"):
+        defaults = SCHEDULER_DEFAULTS.items()
+        timing = {key: value for key, value in defaults if not file.says_auto(f"scheduler.params.{key}")} | timing
     optimizer = translated("optimizer", OPTIMIZER_TYPES)
     rate = timing.get("warmup_max_lr", params.get("lr"))
     beta1, beta2 = params.get("betas", (None, None))
@@ -158,6 +187,7 @@ def stated_in(file: DeepSpeedFile) -> dict[str, Any]:
         **{key: params.get(key) for key in ("eps", "weight_decay", "momentum")},
         "schedule": translated("scheduler", SCHEDULER_TYPES),
         "cosine_floor": timing.get("cos_min_ratio"),
+        **{key: timing.get(key) for key in ("warmup_type", "warmup_min_lr", "warmup_min_ratio")},
         "gradient_clipping": file.get("gradient_clipping"),
     }
     if "warmup_num_steps" in timing:

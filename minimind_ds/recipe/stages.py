@@ -125,6 +125,7 @@ class Defaults:
             length=run.length.amount,
             length_unit=run.length.unit,
             pretraining=self.base.pretraining if self.base else None,
+            decays_after_warmup=True,
         )
         if self.base is None and not stated.get("muon_lr"):  # a JSON's own two rates stay as they are
             recipe = replace(recipe, **optimizer.pretraining_settings(run.steps, self.width))

@@ -51,7 +51,7 @@ def _for_whole_replies(reward: Reward) -> Reward:
     return paid
 
 
-def _checked(needed: Needed | None, completions: list[Any], **columns: Any) -> list[float | None]:
+def _checked(needed: Needed | None, /, completions: list[Any], **columns: Any) -> list[float | None]:
     rewards: list[float | None] = []
     for place, completion in enumerate(completions):
         own = {name: values[place] for name, values in columns.items() if name.strip().lower() in ANSWER_COLUMNS}
@@ -110,7 +110,7 @@ def no_repetition(completions: list[Any], **columns: Any) -> list[float]:
 
 
 @_for_whole_replies
-def length(shortest: int, longest: int, completions: list[Any], **columns: Any) -> list[float]:
+def length(shortest: int, longest: int, /, completions: list[Any], **columns: Any) -> list[float]:
     """1 within that range of characters. Outside it falls off, so that nearer replies are still better."""
     sizes = [len(text.strip()) for text in _texts(completions)]
     return [size / shortest if size < shortest else min(1.0, longest / max(1, size)) for size in sizes]

@@ -44,9 +44,8 @@ class DivergenceGuard(BaseModel):
     at_lowest: StepRange | None = None  # the step at which the average was lowest
     non_finite: list[StepRange] = []  # within the last NON_FINITE_WINDOW steps
     high_loss: list[StepRange] = []  # since the last good step
-    # These four are carried back through a rollback.
+    # These three are carried back through a rollback.
     non_finite_steps: int = 0
-    loss_scale_skips: int = 0
     rollbacks: int = 0
     passed_over: list[Range] = []  # data that is not trained on
     # Ranges that have been trained on, and are skipped while the run goes back for the data that it passed over.
@@ -132,7 +131,7 @@ class DivergenceGuard(BaseModel):
 
     def without_places(self) -> DivergenceGuard:
         """For when positions in the data have lost their meaning. Only the counts stay."""
-        counts = {"watch", "non_finite_steps", "loss_scale_skips", "rollbacks"}
+        counts = {"watch", "non_finite_steps", "rollbacks"}
         return DivergenceGuard(**{name: getattr(self, name) for name in counts})
 
     def with_data_restored(self, position: Position) -> tuple[DivergenceGuard, Position]:
@@ -148,10 +147,6 @@ class DivergenceGuard(BaseModel):
             reached = max(reached, end)
         return self._with(passed_over=[], already_trained=sorted(already_trained)), behind[0][0]
 
-    def after_loss_scale_skip(self) -> DivergenceGuard:
-        """fp16 skips steps while it finds its loss scale. That is no sign of trouble."""
-        return self._with(loss_scale_skips=self.loss_scale_skips + 1)
-
     def after_new_recipe(self) -> DivergenceGuard:
         """A changed recipe resets the count of rollbacks."""
         return self._with(rollbacks=0)
@@ -166,7 +161,6 @@ class DivergenceGuard(BaseModel):
         return earlier._with(
             non_finite=[],
             non_finite_steps=self.non_finite_steps,
-            loss_scale_skips=self.loss_scale_skips,
             rollbacks=self.rollbacks + 1,
             passed_over=sorted({*earlier.passed_over, *self.passed_over, *bad_ranges}),
         )

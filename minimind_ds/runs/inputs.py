@@ -10,12 +10,14 @@ from pathlib import Path
 
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.store.cache import Cache
-from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.generation.loaded_model import tokenizer_of
+from minimind_ds.hub import is_hub_name
 from minimind_ds.model.folder import BASE, START, SavedModel, open_model
 from minimind_ds.model.layers import Weights
-from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, named_shape
+from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, initializer_range_of, named_shape
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import initial_weights
 from minimind_ds.recipe.recipe import Recipe
@@ -32,6 +34,7 @@ class StartingModel:
     tokenizer: Tokenizer
     base: SavedModel | None  # the model of --init-from, or the run's own copy of it
     base_digest: str | None
+    initializer_range: float | None = None  # that a new model's config.json states
     teacher: SavedModel | None = None
     teacher_digest: str | None = None
 
@@ -41,7 +44,7 @@ class StartingModel:
             return self.base.weights()
         if self.base_digest:
             raise RunError("the run must go back to the model of --init-from, which is gone. Restore it, and name it.")
-        return initial_weights(self.shape, seed, recipe.embedding_std, recipe.signed_norm)
+        return initial_weights(self.shape, seed, recipe.embedding_std, recipe.signed_norm, recipe.initializer_range)
 
     def warnings(self) -> list[str]:
         """What the user should know of the models."""
@@ -50,8 +53,7 @@ class StartingModel:
 
 def lasting_name(name: str) -> str:
     """A model's name, whatever the working directory."""
-    path = Path(name).expanduser()
-    return str(path.absolute()) if path.parent.exists() else name
+    return name if is_hub_name(name) else str(Path(name).expanduser().absolute())
 
 
 def find_starting_model(
@@ -80,6 +82,7 @@ def find_starting_model(
 
     shape = base.shape if base else named_shape(model) if model else saved.shape if saved else PRESETS[DEFAULT_PRESET]
     check_shape(shape)
+    initializer_range = initializer_range_of(model) if model and not base and not saved else None
     if base and model and named_shape(model).with_vocabulary(shape.vocab_size) != shape:
         raise InputError(f"--model {model} is not the shape of {settings.init_from}. Leave --model out.")
     if resumed and not named_tokenizer:
@@ -94,6 +97,10 @@ def find_starting_model(
         tokenizer = cache.for_purpose("train", settings.valid).tokenizer_for_sources(
             source_files(settings), shape.vocab_size
         )
+    if resumed and tokenizer.chat_template == tokenizer.chatml():  # the run may have given it a switch for thoughts
+        tokenizer = replace(tokenizer, own_chat_template=load_tokenizer(resumed.path).own_chat_template)
+    elif not resumed and not method.objective.reply_budget:
+        tokenizer = cache.for_purpose("train", settings.valid).with_template_for(source_files(settings), tokenizer)
     if not base and not saved and shape.architecture == "qwen2" and not tokenizer.splits_as_qwen2:
         raise InputError(
             "transformers loads every qwen2 model with Qwen2's own tokenizer class, which would garble text under "
@@ -101,7 +108,7 @@ def find_starting_model(
         )
 
     digest = _digest(base) if base else saved.initial_weights if saved else None
-    start = StartingModel(shape.with_vocabulary(tokenizer.size), tokenizer, base, digest)
+    start = StartingModel(shape.with_vocabulary(tokenizer.size), tokenizer, base, digest, initializer_range)
     if teacher is None:
         return start
     _require_same_tokens(teacher, teachers_tokenizer, tokenizer, settings)

@@ -6,6 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +41,7 @@ from minimind_ds.objectives.objective import ReplyBudget
 from minimind_ds.recipe import labels as label_rules
 from minimind_ds.runs.data import Data, Source
 from minimind_ds.runs.inputs import StartingModel, source_files
-from minimind_ds.runs.migrate import FROM_FILES
+from minimind_ds.runs.migrate import FROM_FILES, FROM_FOLDERS
 from minimind_ds.runs.prompt_data import read_prompt_files
 from minimind_ds.runs.run_config import RunConfig
 
@@ -125,10 +126,7 @@ class _Loader:
             )
         elif len(sources) == 1 and valid is None:
             self.notes.append(NOTHING_HELD_OUT)
-        read_now = [store for store, files in zip(stores, names, strict=True) if not prepared_store_path(files)]
-        noticed = {
-            one for store in read_now for one in (FROM_FILES, *store.manifest.counts, *store.not_trained["files"])
-        }
+        noticed = set().union(*map(_noticed, stores, names))
         return Data(
             sources, valid, self.notes, self.remarks, account, self.held_out_ids, noticed, self.labels, self.noise
         )
@@ -189,7 +187,7 @@ class _Loader:
         if base is None or not base.path.is_dir():
             return length
         # Training on shorter rows than before would wear away what the model can do with long ones.
-        trained = base.trained.get("max_seq_len", 0)
+        trained = max(base.trained["max_seq_len"], base.row_length or 0) if "max_seq_len" in base.trained else 0
         return int(trained or MAX_ASSUMED_ROW_LENGTH if set(kinds) == {"text"} else max(length, trained))
 
     def _length_for(self, stores: list[TokenStore], valid: list[TokenStore]) -> int:
@@ -303,6 +301,14 @@ class _Loader:
                 "and are left out of its figures"
             )
         return is_trained
+
+
+def _noticed(store: TokenStore, names: list[str]) -> set[str]:
+    """What the reader met in making that store of those files. Empty for a store that was prepared."""
+    if prepared_store_path(names):
+        return set()
+    found = {FROM_FILES, *store.manifest.records, *store.manifest.counts, *store.not_trained["files"]}
+    return found if all(Path(name).expanduser().is_file() for name in names) else found | {FROM_FOLDERS}
 
 
 def _occurrences(store: TokenStore, examples: Ids, stores: list[TokenStore]) -> NDArray[np.int64]:

@@ -33,11 +33,14 @@ Stated = dict[str, Any]
 
 OF_ONE_CALL = {"settings", *(TrainSettings.model_fields.keys() - RunSettings.model_fields.keys())}
 RECIPE_FIELDS = {field.name for field in fields(Recipe)} - {"length", "length_unit"}
+SHAPE_OF_CURVE = ("warmup_type", "warmup_min_lr", "warmup_min_ratio", "warmup_steps", "cosine_floor")
 MAY_BE_AUTO = ("weight_decay", "dropout", "epochs")
 PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir", "teacher")
 # A layer that states the key also voids these in the layers beneath it.
 VOIDS: dict[str, Sequence[str]] = {
-    **{name: rivals for rivals in (*RIVALS, (*WAYS_TO_READ, "reply_template")) for name in rivals},
+    **{name: rivals for rivals in RIVALS for name in rivals},
+    **dict.fromkeys(("text_field", "text_template"), (*WAYS_TO_READ, "reply_template")),
+    **dict.fromkeys(("prompt_template", "reply_template"), ("text_field", "text_template")),
     "lr": ["muon_lr", "full_rate_loss"],
     "deepspeed_config": ["deepspeed"],
     **{name: ["replay_weight"] for name in ("teacher", "reward")},
@@ -110,7 +113,10 @@ def merge(given: Stated, recorded: Sequence[Stated] = ()) -> Merged:
     else:
         file, findings = load_checked(name)
     if "deepspeed_config" in given or not record:
-        values = reduce(_over, [stated_in(file), recorded_values, given], record)
+        of_file = stated_in(file)
+        if record.get("deepspeed") == file.as_written:  # the run has decided what curve this very file stands for
+            of_file |= {name: record.get(name) for name in SHAPE_OF_CURVE}
+        values = reduce(_over, [of_file, recorded_values, given], record)
 
     flags = {name: value for name, value in values.items() if name in RunSettings.model_fields.keys() - OF_ONE_CALL}
     settings = validated(RunSettings, flags)
@@ -159,7 +165,7 @@ def _layer_of(config: RunConfig) -> Stated:
 def _to_repeat(record: Stated) -> Stated:
     """What gives a new run the same steps, on any machine."""
     of_that_run = {"rows_per_step", "accumulation_steps", "second_warmup", "pretraining", "early_tokens", "cache_dir"}
-    of_that_run |= {"automatic_length", "averages_weights"}
+    of_that_run |= {"automatic_length", "averages_weights", "decays_after_warmup", "decay_gain"}
     layer = {name: value for name, value in record.items() if name not in of_that_run}
     layer.setdefault("replay_weight", 0)
     if "rows_per_step" in record:

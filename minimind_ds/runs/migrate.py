@@ -24,11 +24,12 @@ SHAPE_PREFIX = "model "
 # run.json has the values that a machine made of these. Another machine should choose again, unless they were given.
 OF_ONE_MACHINE = ("micro_batch_size", "accumulation_steps", "precision", "compile", "gradient_checkpointing")
 FROM_FILES = "read from files"  # and not from a prepared store
-# What today's reader notices, where the last release's made other tokens of the same files.
-NEW_SINCE_READER_3 = {
-    *("cut_off", "garbled", "formatted", "placeholder", "other_prompts", "scored_backwards"),
-    *("options", "class", "tool_turns", "unscored", OTHER_SPLIT),
-}
+FROM_FOLDERS = "read from folders"  # or from patterns
+# What today's reader notices, where an earlier one made other tokens of the same files.
+NEW_SINCE_READER_5 = {FROM_FOLDERS, "text by template", "separated", "file", "paragraph", "marked", "bad"}
+NEW_SINCE_READER_5 |= {"garbled", "blemished"}
+NEW_SINCE_READER_3 = NEW_SINCE_READER_5 | {"cut_off", "formatted", "placeholder", "other_prompts", "scored_backwards"}
+NEW_SINCE_READER_3 |= {"options", "class", "tool_turns", "unscored", OTHER_SPLIT}
 
 
 def migrate(state: Record) -> Record:
@@ -94,9 +95,8 @@ def settings_in_old_run_json(run: Record) -> Record:
 
 def may_have_read_otherwise(reader_version: int, noticed: set[str]) -> bool:
     """Whether that reader could have made other tokens of the same files, given what today's has `noticed` in them."""
-    return reader_version < READER_VERSION and not noticed.isdisjoint(
-        {FROM_FILES} if reader_version < 3 else NEW_SINCE_READER_3
-    )
+    new = {FROM_FILES} if reader_version < 3 else NEW_SINCE_READER_3 if reader_version < 5 else NEW_SINCE_READER_5
+    return reader_version < READER_VERSION and not noticed.isdisjoint(new)
 
 
 def settings_to_finish(reader_version: int) -> Record:

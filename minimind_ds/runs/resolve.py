@@ -64,6 +64,7 @@ class Facts:
     noise: Noise | None = None  # for a table of labels
     base: Base | None = None  # None for random weights
     teacher: ModelShape | None = None
+    initializer_range: float | None = None  # that a new model's config.json states
     # These go into `RunConfig` as they are.
     tokenizer: str = ""
     initial_weights: str | None = None
@@ -126,7 +127,8 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
 
     # 2. The recipe, which goes by the stage, the model and that step.
     for_labels = label_rules.recipe_for(epoch, run, bool(facts.base)) if facts.noise else {}
-    recipe = defaults.recipe(for_labels | merged.recipe, run)
+    of_the_model = {"initializer_range": facts.initializer_range} if facts.initializer_range else {}
+    recipe = defaults.recipe(for_labels | merged.recipe | of_the_model, run)
     if facts.is_pretraining_on_text:
         rules = TextRules(epoch, epoch.targets * distinct_share, shape.parameters, merged)
         recipe = rules.for_resumed_run(recipe, run, saved) if saved else rules.for_new_run(recipe, run)
@@ -145,7 +147,8 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         recipe, run.tokens_per_step, epoch.targets, steps_per_epoch, epoch.ends, settings.stop_at_target
     )
     if saved:
-        schedule = schedule.warming_up_again(saved)
+        schedule = schedule.going_on_from(saved)
+    warnings.append(schedule.warmup_warning())
 
     # 3. The arithmetic and the micro-batch, which go by the hardware.
     can_emulate = hardware.device_type == "cpu"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 from minimind_ds.data.sample.sampler import Position, RowOrder
 from minimind_ds.recipe.recipe import MAX_WARMUP_STEPS, Recipe, SecondWarmUp
@@ -11,6 +12,7 @@ from minimind_ds.runs.state import RunState
 
 MAX_JUMP = 0.1  # of the peak rate
 SECOND_WARMUP_SHARE = 0.1  # of the steps that are left
+CURVE = ("length", "length_unit", "schedule", "decay_share", "cosine_floor", "warmup_steps")  # fields of the recipe
 MAX_COUNTED_STEPS = 2000
 MAX_COUNTED_TARGETS = 50_000_000
 
@@ -64,23 +66,55 @@ class Schedule:
     def _ends_with_an_epoch(self) -> bool:
         return self.recipe.length_unit == "epochs" and self.epochs_end and self.recipe.length % 1 == 0
 
-    def warming_up_again(self, saved: RunState) -> Schedule:
-        """With a second warm-up after `saved`, if a new length or schedule would make the rate jump there."""
-        was = replace(self, recipe=saved.config.recipe)._factor(saved)
-        if self.is_over(saved) or self._factor(saved) <= was + MAX_JUMP:
-            return self
+    def going_on_from(self, saved: RunState) -> Schedule:
+        """A new length or schedule must not make the rate jump after `saved`. It climbs, or falls, from where it is."""
+        before = saved.config.recipe
+        was = replace(self, recipe=before)._factor(saved)
+        has_same_curve = all(getattr(before, name) == getattr(self.recipe, name) for name in CURVE)
+        new = self._with(decay_gain=before.decay_gain if has_same_curve else 1.0)
+        now, floor = new._factor(saved), new.recipe.floor
+        if has_same_curve or new.is_over(saved):
+            return new
+        if floor < now < was:
+            return new._with(decay_gain=(was - floor) / (now - floor))
+        if now <= was + MAX_JUMP:
+            return new
         steps = min(MAX_WARMUP_STEPS, max(1, round(self.steps_left(saved) * SECOND_WARMUP_SHARE)))
-        return replace(self, recipe=replace(self.recipe, second_warmup=SecondWarmUp(saved.step, steps, was)))
+        return new._with(second_warmup=SecondWarmUp(saved.step, steps, was))
+
+    def _with(self, **changes: Any) -> Schedule:
+        return replace(self, recipe=replace(self.recipe, **changes))
 
     def _factor(self, state: RunState) -> float:
-        return self.recipe.rate_factor(state.step + 1, self.progress(state))
+        return self.recipe.rate_factor(state.step + 1, self.progress(state), self.total_steps)
 
-    def ends_before(self, state: RunState) -> bool:
-        """Whether a run of this length would have ended before it came as far as `state`."""
+    def highest_rate_after(self, steps_done: int) -> float:
+        """Below the peak if the decay begins before a warm-up has ended, or has begun already."""
+        total = self.total_steps
+        steps = range(steps_done + 1, max(total, steps_done + 1) + 1)
+        # The curve is highest where a warm-up ends, so a long run need not be gone through.
+        some = steps[: max(MAX_WARMUP_STEPS, self.recipe.warmup_steps) + 1]
+        return self.peak_rate * max(self.recipe.rate_factor(step, (step - 1) / total, total) for step in some)
+
+    def warmup_warning(self) -> str | None:
+        """For a run that ends before its warm-up does."""
+        if self.recipe.warmup_steps < max(2, self.total_steps):
+            return None
+        return (
+            f"the warm-up of {self.recipe.warmup_steps:,} steps outlasts the run's {self.total_steps:,}, so the "
+            f"learning rate reaches only {self.highest_rate_after(0):.2g} and never decays. Lower --warmup-steps."
+        )
+
+    def would_end_badly_at(self, state: RunState) -> bool:
+        """Whether a new length, which leaves no step after `state`, cuts off what the end of a run is for."""
         if self._ends_with_an_epoch:
-            return state.position > Position(int(self.recipe.length))
-        # A run overshoots a length in tokens by less than a step.
-        return self.recipe.progress(state.step - 1, state.tokens - self.tokens_per_step, self.tokens_per_epoch) >= 1
+            is_past = state.position > Position(int(self.recipe.length))
+        else:  # a run overshoots a length in tokens by less than a step
+            tokens = state.tokens - self.tokens_per_step
+            is_past = self.recipe.progress(state.step - 1, tokens, self.tokens_per_epoch) >= 1
+        before = state.config.recipe
+        has_an_ending = before.schedule != "constant" or before.averages_weights or state.tokens <= before.early_tokens
+        return is_past or (has_an_ending and not replace(self, recipe=before).is_over(state))
 
     def steps_left(self, state: RunState) -> int:
         """An estimate, like `total_steps`."""

@@ -61,7 +61,8 @@ class RunSpec:
     @property
     def first_state(self) -> RunState:
         """The state before step 1."""
-        context = self.start.base.context_length if self.start.base else self.config.max_seq_len
+        own_context = self.config.recipe.fragment_length or self.config.max_seq_len
+        context = self.start.base.context_length if self.start.base else own_context
         guard = DivergenceGuard(watch=self.job.method.objective.watch)
         return RunState(config=self.config, context=context, guard=guard)
 
@@ -140,6 +141,7 @@ def read_and_resolve(
         noise=data.noise,
         base=Base.from_notes(base_notes) if from_model else None,
         teacher=start.teacher.shape if start.teacher else None,
+        initializer_range=start.initializer_range,
         tokenizer=start.tokenizer.fingerprint,
         initial_weights=start.base_digest,
         teacher_digest=start.teacher_digest,

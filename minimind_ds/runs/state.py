@@ -41,13 +41,12 @@ class RunState(BaseModel):
         return self.model_copy(update=changes)
 
     def after_step(
-        self, step: Step, means: Mapping[str, float], skipped: str | None, longest: int, is_idle: bool
+        self, step: Step, means: Mapping[str, float], skipped: bool, longest: int, is_idle: bool
     ) -> RunState:
-        """`skipped` says why no weight changed: "non_finite" or "loss_scale". `longest` is the longest segment."""
-        if skipped == "loss_scale":
-            guard = self.guard.after_loss_scale_skip()
-        else:
-            guard = self.guard.after_step(StepRange(self.step + 1, step.start, step.end), None if skipped else means)
+        """A step is `skipped` if its gradient was not finite. `longest` is its longest segment."""
+        guard = self.guard.after_step(StepRange(self.step + 1, step.start, step.end), None if skipped else means)
+        if self.config.recipe.fragment_length and not step.style.span:  # whole rows have begun
+            longest = self.config.max_seq_len
         updates = self.updates if skipped else self.updates + 1
         counts = {"updates": updates, "idle_steps": self.idle_steps + is_idle, "context": max(self.context, longest)}
         first_loss = self.first_loss if self.updates or skipped else guard.watch.harm(means)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -37,4 +37,6 @@ def find_card(name: str) -> Card | None:
     words = set(re.split(r"[\s_-]+|(?<=rtx)", name.lower()))
     if words & {"ti", "laptop", "nvl"}:
         return None  # other chips under the same number
-    return next((card for key, card in CARDS.items() if words.issuperset(key.split("-"))), None)
+    card = next((card for key, card in CARDS.items() if words.issuperset(key.split("-"))), None)
+    memory = re.search(r"(?<![a-z\d])(\d+) ?gi?b?\b", name.lower())  # some cards come in several sizes
+    return replace(card, memory_gib=int(memory[1])) if card and memory else card

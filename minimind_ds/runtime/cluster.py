@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import itertools
 import os
+import re
 import socket
 import sys
+import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -174,8 +176,7 @@ def _connect() -> Cluster:
     """Once a process: several runs may follow each other in it."""
     rendezvous.discover()
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
-    # torchrun keeps its store when it restarts the ranks, with all that the last attempt left in it.
-    store = dist.PrefixStore(os.environ.get("TORCHELASTIC_RESTART_COUNT", "0"), rendezvous.open_store())
+    store = rendezvous.for_this_attempt(rendezvous.open_store(), rank, size)
     cluster = Cluster(rank, size, store=dist.PrefixStore("minimind-ds", store))
     # The first rank of each node is local rank 0, also where containers on one machine share its name.
     hosts = cluster.gather((socket.gethostname(), os.environ["LOCAL_RANK"] == "0"))
@@ -205,28 +206,46 @@ def _connect() -> Cluster:
     return cluster
 
 
+def link_failure(error: BaseException, rank: int) -> str | None:
+    """Our own words for an error of torch's networking. None for any other."""
+    text = str(error).strip()
+    is_of_a_link = isinstance(error, dist.DistError) or any(sign in text for sign in LINK_FAILURE_SIGNS)
+    if not isinstance(error, RuntimeError) or not is_of_a_link:
+        return None
+    # NCCL names the cause in its last line. Gloo does in its first sentence, after the place in its source.
+    cause = text.splitlines()[-1] if "NCCL" in text else re.sub(r"^\[.*?] ", "", text).split(". ")[0]
+    message = lost_contact(f"rank {rank}: {textwrap.shorten(cause, 200)}")
+    return f"{message} NCCL needs more of /dev/shm: docker run --shm-size 2g" if "/dev/shm" in text else message
+
+
+@contextmanager
+def _explaining_links() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if message := link_failure(error, int(os.environ.get("RANK", 0))):
+            raise RankError(message) from None
+        raise
+
+
 _visits = itertools.count()
 
 
 @contextmanager
 def join(stop: StopRequest) -> Iterator[Cluster]:
     """Meet the other ranks, watch over them during the block, and leave together."""
-    cluster = _connect()
+    with _explaining_links():
+        cluster = _connect()
     if cluster.size > 1 and cluster.store is not None:
         own_connection = cluster.store.clone()  # type: ignore[attr-defined]
         beats = dist.PrefixStore(f"heartbeat/{next(_visits)}", own_connection)
         cluster.heartbeat = Heartbeat(beats, cluster.rank, cluster.size, stop)
     try:
-        yield cluster
+        with _explaining_links():
+            yield cluster
     except MinimindError as error:
         if error.on_every_rank:
             _leave(cluster)
-        raise
-    except RuntimeError as error:
-        if isinstance(error, dist.DistError) or any(sign in str(error) for sign in LINK_FAILURE_SIGNS):
-            # NCCL names the cause in its last line, gloo in its first.
-            cause = str(error).strip().splitlines()[-1 if "NCCL" in str(error) else 0]
-            raise RankError(lost_contact(f"rank {cluster.rank}: {cause[-200:]}")) from None
         raise
     else:
         _leave(cluster)

@@ -6,6 +6,8 @@ import os
 import socket
 import sys
 import threading
+import time
+import uuid
 from datetime import timedelta
 
 import psutil
@@ -97,11 +99,7 @@ def _own_address() -> str:
 
 
 def choose_interface(on_one_host: bool) -> None:
-    """Gloo binds whatever the host name resolves to, which is often wrong. Use the route to the master instead."""
-    if on_one_host and (loopback := _interfaces().get(LOOPBACK)):
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", loopback)  # else NCCL listens on the network, even for one rank
-    if "GLOO_SOCKET_IFNAME" in os.environ:
-        return
+    """Use the route to the master. Gloo would go by the host name, and NCCL may take a bridge or a VPN."""
     own = LOOPBACK
     if not on_one_host:
         with socket.socket(type=socket.SOCK_DGRAM) as probe:
@@ -110,7 +108,9 @@ def choose_interface(on_one_host: bool) -> None:
         if own.startswith("127."):
             own = _own_address()
     if name := _interfaces().get(own):
-        os.environ["GLOO_SOCKET_IFNAME"] = name
+        chosen = os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        # To NCCL a bare name is a prefix, which eth1 shares with eth10.
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", name if on_one_host else f"={chosen}")
 
 
 def _is_on_one_machine() -> bool:
@@ -148,3 +148,23 @@ def open_store() -> dist.Store:
         ) from None
     finally:
         reminder.cancel()
+
+
+def for_this_attempt(store: dist.Store, rank: int, size: int) -> dist.Store:
+    """A part of the store that no earlier start of the job has used.
+
+    torchrun keeps its store when it restarts the ranks, with all that they left in it, and each node has a count of
+    restarts of its own. So every rank makes up a name, and rank 0 answers each with its own until all have heard it.
+    """
+    own = uuid.uuid4().hex
+    with ended_by_signals():
+        if rank:
+            store.set(f"hello/{rank}", own)
+            attempt = store.get(f"answer/{own}").decode()
+            store.set(f"{attempt}/heard/{rank}", "")
+            return dist.PrefixStore(attempt, store)
+        for other in range(1, size):
+            while not store.check([f"{own}/heard/{other}"]):
+                store.set(f"answer/{store.get(f'hello/{other}').decode()}", own)
+                time.sleep(0.002)
+    return dist.PrefixStore(own, store)

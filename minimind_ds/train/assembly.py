@@ -98,6 +98,7 @@ class Assembly:
             model.path,
             devices.name(cluster.device),
             journal.last_step,
+            state.step,
         )
         self._show(overview, resumed)
         if self._folder:

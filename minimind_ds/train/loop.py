@@ -70,7 +70,9 @@ class Loop:
         self.journal.set_step(self.state.step + 1)
         result = self.stepper.run(self.state, self.schedule, self.saver.is_due(self.state.step + 1))
         is_idle = self.evaluator.objective.step_warning(result.means) is not None
-        self.state = self.state.after_step(result.step, result.means, result.skipped, result.longest_segment, is_idle)
+        self.state = self.state.after_step(
+            result.step, result.means, result.is_skipped, result.longest_segment, is_idle
+        )
         self.journal.warn_of_bad_step(self.state, result)
         evaluation = None
         try:

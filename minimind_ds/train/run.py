@@ -13,7 +13,7 @@ from typing import Any
 
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
-from minimind_ds.errors import InputError, Paused, RankError
+from minimind_ds.errors import BadWeights, InputError, Paused, RankError
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.privacy import as_private_as, keep_private
 from minimind_ds.run_files import METRICS, as_columns, each_record, series
@@ -21,7 +21,7 @@ from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.merge import Invocation, Stated, merge, records_of
 from minimind_ds.runs.spec import RunSpec, specify_run
 from minimind_ds.runs.state import RunState
-from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.runtime.cluster import Cluster, link_failure
 from minimind_ds.runtime.device import is_out_of_memory
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.terminal import masked
@@ -131,11 +131,11 @@ class Run:
 
         now, then = spec.config, saved.config
         if not self._cluster.run_on_leader(self._has_final_model):
-            if schedule.ends_before(saved) and now.recipe != then.recipe:
+            if schedule.would_end_badly_at(saved) and now.recipe != then.recipe:
                 raise InputError(
-                    f"{out} is at step {saved.step}, past the length that is now asked for, so it would end at a high "
-                    f"learning rate. To end early, give a length a little beyond that, such as --steps "
-                    f"{saved.step + max(1, saved.step // 5)}: it then falls over the steps that are left."
+                    f"{out} is at step {saved.step}, at or past the length that is now asked for, so it would end at a "
+                    f"high learning rate. To end early, give a length a little beyond that, such as --steps "
+                    f"{saved.step + max(1, saved.step // 4)}: it then falls over the steps that are left."
                 )
             return None
         # After an upgrade, the same flags may give another validation set.
@@ -157,7 +157,7 @@ class Run:
     def _train(self, spec: RunSpec, resumed: Checkpoint | None) -> RunResult:
         self._cluster.run_on_leader(lambda: trackers.require_installed(spec.config.settings.report_to))
         if self._cluster.heartbeat:
-            self._cluster.heartbeat.on_loss = lambda message: self._set_status("failed", message)
+            self._cluster.heartbeat.on_loss = lambda message: self._set_status("failed", message, sound_weights=True)
         objective = spec.begin_objective(self._cluster, lambda: self._stop.reason, self._console.warn)
         self._cleanup.callback(objective.close)
         assembly = Assembly(
@@ -165,7 +165,7 @@ class Run:
         )
         loop = None
         try:
-            self._set_status("running", "", worse=False, shortfall=None)
+            self._set_status("running", "", worse=False, shortfall=None, sound_weights=None)
             loop = assembly.build_loop(resumed)
             self._has_trained = True
             ending = loop.run()
@@ -175,8 +175,8 @@ class Run:
             advice = assembly.memory.advice(spec.config.tokens_per_step) if self._has_trained else NOTHING_LEFT
             explanation = self._explain(error, advice)
             outcome = loop.evaluator.outcome(loop.state) if loop else None
-            worse = isinstance(error, ModelGotWorse)
-            self._set_status("failed", explanation or str(error), worse=worse, **_outcome_in_run_json(outcome))
+            blame = {"worse": isinstance(error, ModelGotWorse), "sound_weights": not isinstance(error, BadWeights)}
+            self._set_status("failed", explanation or str(error), **blame, **_outcome_in_run_json(outcome))
             if explanation:
                 raise RankError(explanation) from None
             raise
@@ -190,7 +190,7 @@ class Run:
             return f"cannot {verb} {error.filename or self._call.out}: {error.strerror}"
         if is_out_of_memory(error):
             return f"rank {self._cluster.rank} ran out of memory; any checkpoint is intact. {memory_advice}"
-        return None
+        return link_failure(error, self._cluster.rank)
 
     def _end(self, ending: Ending, loop: Loop, spec: RunSpec) -> RunResult:
         out, state, verdict = self._call.out, loop.state, loop.verdict

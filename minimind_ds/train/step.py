@@ -6,7 +6,7 @@ import gc
 import math
 import time
 from dataclasses import dataclass, replace
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,8 +25,6 @@ from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.feed import Feed, StepBatches
 from minimind_ds.train.memory import MemoryGuard
 
-SkipReason = Literal["non_finite", "loss_scale"]
-
 
 @dataclass(frozen=True)
 class StepResult:
@@ -36,8 +34,7 @@ class StepResult:
     means: dict[str, float]  # the objective's loss and metrics
     longest_segment: int
     rate: float
-    grad_norm: float | None  # before clipping; None if the step was skipped
-    skipped: SkipReason | None  # why no weight changed
+    grad_norm: float | None  # before clipping; None if it was not finite, and so changed no weight
     loss_scale: float | None
     fill: float
     memory_bytes: int
@@ -46,6 +43,10 @@ class StepResult:
     communication_seconds: float
     stop_requested: bool
     save_requested: bool
+
+    @property
+    def is_skipped(self) -> bool:
+        return self.grad_norm is None
 
 
 class RankReport(NamedTuple):
@@ -83,6 +84,42 @@ class Stepper:
         share = self._prepared(share, state.step)
         denominator = self._objective.denominator(share.step)
 
+        scaler, communication = self._engine.loss_scaler(), 0.0
+        while True:
+            reports, sums, waited = self._reduce_gradient(share, denominator, wants_save)
+            communication += waited
+            means = {name: total / denominator for name, total in sums.items()} | share.step.figures
+            rate = schedule.rate(state, self._objective.watch.harm(means))
+            may_be_the_scale = self._engine.loss_scale_can_fall() and math.isfinite(sums[LOSS])
+            grad_norm = self._engine.update(rate, state.updates, sum(report.squared_norm for report in reports))
+            # An overflow in fp16 has lowered the loss scale. The step is taken again, so that its data is not lost.
+            if grad_norm is not None or not may_be_the_scale:
+                break
+        if grad_norm is None:
+            self._engine.restore_loss_scaler(scaler)  # the scale was not to blame
+        if schedule.recipe.averages_weights and state.updates and schedule.is_over(state.moved_past(share.step)):
+            self._engine.take_average()
+        peak_memory = self._follow_memory(reports)
+        return StepResult(
+            step=share.step,
+            means=means,
+            longest_segment=max(report.longest_segment for report in reports),
+            rate=rate,
+            grad_norm=grad_norm,
+            loss_scale=self._engine.loss_scaler().get("cur_scale"),
+            fill=share.fill,
+            memory_bytes=peak_memory,
+            seconds=time.perf_counter() - began,
+            data_wait_seconds=data_wait,
+            communication_seconds=communication if self._cluster.size > 1 else 0.0,
+            stop_requested=any(report.wants_stop for report in reports),
+            save_requested=any(report.wants_save for report in reports),
+        )
+
+    def _reduce_gradient(
+        self, share: StepBatches, denominator: int, wants_save: bool
+    ) -> tuple[list[RankReport], dict[str, float], float]:
+        """Returns every rank's report, the objective's sums over all ranks, and the seconds of waiting for them."""
         with self._engine.accumulating():
             own_sums = self._accumulate_within_memory(share, denominator)
             reduction = devices.Stopwatch(self._cluster.device)  # leaving the block reduces the gradient
@@ -96,34 +133,7 @@ class Stepper:
         )
         if any(report.abandoned for report in reports):
             raise Paused
-        communication = reduction.seconds() + time.perf_counter() - exchange_began
-
-        means = {name: total / denominator for name, total in sums.items()} | share.step.figures
-        rate = schedule.rate(state, self._objective.watch.harm(means))
-        scale_can_fall = self._engine.loss_scale_can_fall()
-        grad_norm = self._engine.update(rate, state.updates, sum(report.squared_norm for report in reports))
-        if schedule.recipe.averages_weights and state.updates and schedule.is_over(state.moved_past(share.step)):
-            self._engine.take_average()
-        skipped: SkipReason | None = None
-        if grad_norm is None:
-            skipped = "loss_scale" if scale_can_fall and math.isfinite(sums[LOSS]) else "non_finite"
-        peak_memory = self._follow_memory(reports)
-        return StepResult(
-            step=share.step,
-            means=means,
-            longest_segment=max(report.longest_segment for report in reports),
-            rate=rate,
-            grad_norm=grad_norm,
-            skipped=skipped,
-            loss_scale=self._engine.loss_scaler().get("cur_scale"),
-            fill=share.fill,
-            memory_bytes=peak_memory,
-            seconds=time.perf_counter() - began,
-            data_wait_seconds=data_wait,
-            communication_seconds=communication if self._cluster.size > 1 else 0.0,
-            stop_requested=any(report.wants_stop for report in reports),
-            save_requested=any(report.wants_save for report in reports),
-        )
+        return reports, sums, reduction.seconds() + time.perf_counter() - exchange_began
 
     def _planned_batches(self, state: RunState) -> StepBatches:
         # Only the rank that reads a damaged part of the store finds it, but all must stop and save together.

@@ -87,7 +87,8 @@ def load(name: str) -> DeepSpeedFile:
                 continue
             if key in values:
                 duplicates.append(key)
-            values[key] = value
+            # DeepSpeed takes any string for true. So "false" is left as it is, for the lint to refuse.
+            values[key] = True if value in ("true", "True") else value
         if values.get("stage") == "auto":
             values["stage"] = 2
         return values

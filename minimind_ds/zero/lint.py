@@ -115,6 +115,7 @@ SCHEMA: dict[str, Any] = {
             **_all(float, "warmup_min_lr warmup_max_lr warmup_min_ratio cos_min_ratio"),
             **_all(int, "warmup_num_steps total_num_steps"),
             "warmup_type": ("log", "linear"),
+            "last_batch_iteration": (-1,),  # a run goes on by its checkpoint, and not by this
         },
     },
 }
@@ -271,9 +272,13 @@ def _combinations(file: DeepSpeedFile) -> Iterator[Finding]:
         yield Finding("warning", "a fixed fp16.loss_scale cannot back off after an overflow; 0 makes it dynamic")
     if file.get("optimizer.params.adam_w_mode") is False and file.get("optimizer.params.weight_decay"):
         yield Finding("warning", "optimizer.params.adam_w_mode is false, but weight decay is always decoupled here")
-    for key, ours in (("warmup_type", "linear"), ("warmup_min_lr", 0), ("warmup_min_ratio", 0)):
-        if file.get(f"scheduler.params.{key}", ours) != ours:
-            yield Finding("warning", f"scheduler.params.{key} has no effect: the warm-up is linear from 0")
+    scheduler = file.get("scheduler.type", "")
+    is_cosine = scheduler.lower() == "warmupcosinelr"
+    for key in ("warmup_min_lr",) if is_cosine else ("warmup_min_ratio", "cos_min_ratio"):
+        if file.get(f"scheduler.params.{key}"):
+            yield Finding(
+                "warning", f"scheduler.params.{key} is no parameter of {scheduler}, so DeepSpeed would refuse it"
+            )
     for key in SCALING_KEYS:
         if file.get(key) not in (None, False, 1):
             yield Finding("note", f"{key} has no effect: the loss is already divided by the step's targets")

@@ -9,7 +9,7 @@ from helpers import final_weights, lively, metrics, sentences, train
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from minimind_ds.config.replies import Sampling
-from minimind_ds.data.tokenize.tokenizer import load_tokenizer
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.generation.loaded_model import LoadedModel
 from minimind_ds.model.folder import open_model, write_model_folder

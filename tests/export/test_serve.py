@@ -127,7 +127,7 @@ def test_the_openai_client_gets_streams_stops_tool_calls_and_thoughts(tmp_path):
         with ThreadPoolExecutor(4) as pool:  # each needs most of the model's context
             weather = list(pool.map(lambda _: ask("Weather?", tools=TOOLS).choices[0].finish_reason, range(4)))
         assert weather == ["tool_calls"] * 4
-        thought = ask("Think").choices[0].message
+        thought = ask("Think", extra_body={"chat_template_kwargs": {"enable_thinking": True}}).choices[0].message
         assert (thought.reasoning_content.strip(), thought.content) == ("Two and two.", "Four.")
         [call] = ask("Weather?", tools=TOOLS).choices[0].message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("weather", {"city": "Oslo"})

@@ -4,7 +4,7 @@ import pytest
 from helpers import conversations, metrics, pairs, resolved, sentences, train, write_jsonl
 from stages import STAGES, stage_flags
 
-from minimind_ds.data.tokenize.tokenizer import load_tokenizer
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.objectives.preference import Preference
 from minimind_ds.report.diagnosis import diagnose

@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from minimind_ds import TrainSettings, run_training
 from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
+from minimind_ds.run_files import read_run
 from minimind_ds.runs.checkpoint import read_checkpoint
 from minimind_ds.runs.merge import Invocation, merge
 from minimind_ds.runs.migrate import migrate, settings_in_old_run_json
@@ -150,3 +151,20 @@ def test_a_finished_run_its_store_and_its_outputs_open(copy_of, cli):
     assert summary["lines"] == 40
     assert cli("clean", "text.jsonl", "--out", "cleaned", "--json")["documents"] == 60
     assert cli("eval", "table", "--data", "table.csv", "--json")["examples"] == 60  # by the templates in its run.json
+
+
+@pytest.mark.parametrize("name", ["fragments", "cosine", "thoughts", "labels"])
+def test_a_stopped_run_of_format_4_goes_on_with_the_same_losses(name, copy_of):
+    copy_of(f"format-4/{name}")
+    same_command = read_run(Path(name))["flags"] | {"stop_after": None}
+    assert run_training(TrainSettings(**same_command)).status == "finished"
+    for key, expected in json.loads(Path("expected.json").read_text())[name].items():
+        # Another CPU's rounding grows over a long run, so only the first losses are compared.
+        some = slice(8 if key in ("loss", "grad_norm") else None)
+        assert metrics(name, key)[some] == pytest.approx(expected[some], rel=1e-4, abs=1e-5), key
+    assert run_training(TrainSettings(**same_command)).status == "finished"
+
+
+def test_a_run_on_markdown_that_was_read_by_lines_finishes(copy_of, capsys):
+    assert run_training(TrainSettings(out=copy_of("format-4/markdown"))).step == 6
+    assert capsys.readouterr().err.count(NOTICE) == 1

@@ -1,16 +1,22 @@
 """What ranks open to the network, what they accept from it, and how long they wait for a broken link."""
 
+import os
 import pickle
+import re
 import socket
 import subprocess
 import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from helpers import CLI, flags, run, started_ranks
+import torch.distributed as dist
+from helpers import CLI, flags, run, started_ranks, wait_for_step
 
 from minimind_ds.errors import InputError, RankError
 from minimind_ds.generation.episode import Episode
+from minimind_ds.run_files import read_run
 from minimind_ds.runtime import plain_data, rendezvous
 
 
@@ -79,3 +85,36 @@ def test_a_link_that_hangs_ends_the_rank_with_the_remedy(tmp_path, monkeypatch):
     ended = run([sys.executable, tmp_path / "hang.py"], check=False)
     assert ended.returncode == 1
     assert ended.stdout.startswith("passed") and "NCCL_P2P_DISABLE=1" in ended.stdout
+
+
+def test_each_start_of_a_job_meets_anew_in_a_store_that_outlives_it():
+    store, attempts = dist.HashStore(), []
+
+    def rank(number, delay):
+        time.sleep(delay)
+        own = rendezvous.for_this_attempt(store, number, 3)
+        own.add("came", 1)
+        return own
+
+    for delays in ((0, 0.05, 0), (0, 0.05, 0.1), (0.1, 0, 0)):  # rank 0 may first meet what the last start left
+        with ThreadPoolExecutor(3) as ranks:
+            attempts.append(list(ranks.map(rank, range(3), delays)))
+    assert [own.add("came", 0) for attempt in attempts for own in attempt] == [3] * 9
+
+
+def test_a_dead_rank_leaves_a_usable_checkpoint_and_a_whole_message(corpus, tmp_path, cli):
+    command = [*CLI, "train", *flags(corpus, tmp_path, steps=10_000, save_every=2)]
+    with started_ranks(2, command) as (first, second):
+        wait_for_step(tmp_path, 4, first)
+        second.kill()
+        assert first.wait(60) == 1
+    message = read_run(tmp_path)["message"]
+    assert re.fullmatch(r"a rank died or a link went down \(rank 0: [A-Z][^!]{5,120}\)\. The same command .*", message)
+    assert cli("generate", tmp_path, "--prompt", "the", "--max-new-tokens", 2).startswith("the")
+
+
+def test_nccl_gets_the_interface_that_leads_to_the_master(monkeypatch):
+    monkeypatch.setattr("os.environ", {"MASTER_ADDR": "127.0.0.1"})
+    monkeypatch.setattr(rendezvous, "_interfaces", lambda: {"127.0.0.1": "lo", "192.0.2.1": "eth1"})
+    rendezvous.choose_interface(on_one_host=False)
+    assert (os.environ["GLOO_SOCKET_IFNAME"], os.environ["NCCL_SOCKET_IFNAME"]) == ("eth1", "=eth1")

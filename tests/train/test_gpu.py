@@ -37,6 +37,15 @@ def test_the_kernel_agrees_with_the_plain_one(tokenizer, name, precision, style)
     assert check.error(model, rows=2) < 0.04
 
 
+def test_the_compiled_26m_model_agrees_at_a_real_micro_batch(tokenizer):
+    """The compiler chooses other kernels for many rows than for two."""
+    shape, device = replace(PRESETS["26m"], layers=2), torch.device("cuda")
+    model = Transformer(shape, initial_weights(shape, 0))
+    check = PathCheck(model, NextToken(), 512, "bf16")
+    model.to(device).use(ComputePath(attention.fastest(device, torch.bfloat16, True, 64), True, chunked_head=True))
+    assert check.error(model, rows=64) < 0.04
+
+
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 @pytest.mark.parametrize("precision", ERRORS)
 def test_several_steps_follow_plain_pytorch(corpus, tmp_path, capsys, optimizer, precision):

@@ -153,6 +153,7 @@ def test_flags_beat_the_json_and_the_json_beats_defaults(tmp_path):
     }
     chosen = new_recipe(loaded(tmp_path, blocks), warmup_steps=7)
     stated = {"beta1": 0.8, "beta2": 0.9, "length": 50, "length_unit": "steps"}
+    stated |= {"cosine_floor": 0.0001, "warmup_type": "log", "decays_after_warmup": True}
     assert chosen == recipe.Recipe("adamw", 2e-4, 7, "cosine", **stated)
 
 
@@ -166,7 +167,7 @@ def test_muons_rate_in_a_json_stays_muons(tmp_path):
 def test_the_rate_warms_up_decays_and_scales(corpus, tmp_path, scaling, factor):
     options = {"lr": 1e-3, "lr_scaling": scaling, "lr_reference_tokens": 32, "tokens_per_step": 128}
     train(corpus, tmp_path, steps=5, warmup_steps=2, schedule="linear", **options)
-    assert metrics(tmp_path, "lr") == pytest.approx([1e-3 * factor * share for share in (0.5, 0.8, 0.6, 0.4, 0.2)])
+    assert metrics(tmp_path, "lr") == pytest.approx([1e-3 * factor * share for share in (0.5, 1, 1, 2 / 3, 1 / 3)])
 
 
 @pytest.mark.parametrize("stage", [0, "auto", 3])

@@ -18,6 +18,7 @@ from minimind_ds.data.clean.overlap import TestSets
 from minimind_ds.data.clean.rules import line_hashes
 from minimind_ds.data.clean.words import Hashes, folded, hashed, runs_of, words_of
 from minimind_ds.data.read.documents import Conversation, Document, Message, Pair
+from minimind_ds.data.read.flaws import is_garbled
 from minimind_ds.data.read.records import FOR_REWARDS
 
 SHINGLE_WORDS = 3
@@ -146,7 +147,7 @@ def _bands(shingles: list[Hashes], parts: NDArray[np.uint8]) -> Hashes:
 def _broken_rule(texts: list[str], words: list[list[str]], hashes: list[Hashes], replies: Sequence[str]) -> str | None:
     """Only the reply that is learnt must not repeat itself. A rejected one may be as bad as it likes."""
     learnt = min(1, len(texts) - 1)
-    if any(map(rules.is_mojibake, texts[: learnt + 1])):
+    if any(map(is_garbled, texts[: learnt + 1])):
         return rules.MOJIBAKE
     if len(texts) == 1 and rules.has_hardly_any_text(texts[0], words[0]):
         return rules.NO_TEXT

@@ -22,34 +22,9 @@ MAX_CHARACTERS_A_WORD = 30  # more is mere symbols
 MIN_WORDS_TO_REPEAT, MIN_KEYWORDS = 20, 50
 MIN_CHARACTERS_TO_COMPRESS, MIN_COMPRESSED_SHARE = 1000, 0.025
 MIN_NEW_RUNS = 0.25  # the share of a text's runs of three words that must be new
-MAX_LOST_SHARE = 0.02  # of the characters
-NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
-LOST = re.compile("\ufffd|锟斤拷|烫烫烫|\0")
 RULING = re.compile(r"\s+|([^\w\s])\1{2,}")  # white space, and the lines that tables are drawn with
 BLOB = re.compile(r"[\w+/=-]{60,}", re.ASCII)  # such as base64
 SYMBOL = re.compile(r"\d+[a-z]{0,2}|[a-z]{1,2}|true|false|[零一二三四五六七八九十百千万得]")
-CHINESE = re.compile(r"[\u3000-\u9fff\uff00-\uffef]")
-# Windows reads the five bytes that its code page lacks as Latin-1 does.
-FROM_WINDOWS = {ord(bytes([byte]).decode("cp1252", "ignore") or chr(byte)): byte for byte in range(0x80, 0xA0)}
-
-
-def is_mojibake(text: str) -> bool:
-    """Whether characters were lost, or the text was once read in the wrong encoding. Undoing that gives valid text."""
-    if text.isascii() and "\0" not in text:
-        return False
-    lost = LOST.findall(text)
-    if len(lost) > 1 and sum(map(len, lost)) > MAX_LOST_SHARE * len(text):
-        return True
-    sample = " ".join(NOT_ASCII.findall(text[:20_000])).replace("\ufffd", "")[:400]
-    size = len(sample) - sample.count(" ")
-    as_latin = sample.translate(FROM_WINDOWS).encode("latin-1", "replace").decode(errors="ignore")
-    if size >= 4 and len("".join(NOT_ASCII.findall(as_latin)).encode()) > 0.7 * size:
-        return True
-    as_chinese = sample.encode("latin-1", "replace").decode("gb2312", "ignore")  # GBK that was read as Latin-1
-    if size >= 12 and size > 4 * sample.count(" ") and 2 * len(CHINESE.findall(as_chinese)) > 0.9 * size:
-        return True
-    as_gbk = sample.encode("gb18030", "replace").decode(errors="ignore")
-    return size >= 12 and 3 * len(CHINESE.findall(as_gbk)) > 0.5 * 2 * size
 
 
 def is_repetitive(text: str, words: list[str], hashes: Hashes) -> bool:

@@ -17,9 +17,9 @@ from minimind_ds.config.kinds import Kind
 from minimind_ds.config.settings import ReadSettings
 from minimind_ds.data.read import formats, label_field, messages, plain_text, records, sources, tables
 from minimind_ds.data.read.documents import KIND_OF, Document, PromptRecord, texts_of
-from minimind_ds.data.read.flaws import flaw_of, is_garbled
+from minimind_ds.data.read.flaws import GARBLED_MARK, flaw_of
 from minimind_ds.data.read.formats import BadRecord, WrapperField
-from minimind_ds.data.read.listing import UNKNOWN_ENDING, Listing, Selection
+from minimind_ds.data.read.listing import UNKNOWN_ENDING, UNREACHABLE, Listing, Selection
 from minimind_ds.data.read.records import Reading, WrongFields
 from minimind_ds.data.read.sources import DataFile
 from minimind_ds.data.read.tally import Tally
@@ -27,7 +27,7 @@ from minimind_ds.errors import InputError, name_some
 from minimind_ds.privacy import shut_out
 
 # Raise this whenever the same files would give other tokens. It is part of the cache's keys.
-READER_VERSION = 5
+READER_VERSION = 6
 EARLY_VERDICT_RECORDS = 1000
 GLANCED_RECORDS = 100
 Documents = Iterator[tuple[str, Document]]  # each with the words that say where it stands
@@ -36,8 +36,13 @@ Documents = Iterator[tuple[str, Document]]  # each with the words that say where
 ASIDES = (WrapperField, tables.Title, tables.BlankRow)  # what a file holds besides its records
 
 
-class Paragraph(str):
-    """A text whose lines were kept together because they look wrapped."""
+CONTROL_CHARACTER = re.compile("[\0-\7\x0e-\x1a]")
+
+
+class Lines(str):
+    """A document of plain text whose bounds were chosen for the user."""
+
+    rule: str  # a key of tally.RECORD_COUNTERS
 
 
 class Corpus:
@@ -63,6 +68,8 @@ class Corpus:
         self.on_progress = on_progress
         self.kind: Kind | None = None
         self.tally = Tally()
+        if (lost := self.listing.passed_over.get(UNREACHABLE)) and not settings.skip_bad:
+            self.refuse(name_some(lost), "this is a link to nothing, or cannot be read, so some data would be missing")
 
     def identity(self) -> object:
         """Changes whenever reading again could give other documents."""
@@ -207,8 +214,8 @@ class Corpus:
         if reading.dropped_as == "labelled_bad" and label_field.may_be_a_class(value) and self._has_classes:
             reading = self._interpret_alone(label_field.without_label(value))
             reading.changes.add("class")
-        if isinstance(value, Paragraph):
-            reading.changes.add("wrapped")
+        if isinstance(value, Lines):
+            reading.changes.add(value.rule)
         return reading
 
     def _interpret_alone(self, value: Any) -> Reading:
@@ -227,13 +234,16 @@ class Corpus:
         """Count the record, and return its documents."""
         document = reading.document
         if document is not None:
+            has_marks = any(not text.isascii() and GARBLED_MARK.search(text) for text in texts_of(document))
             # A file in UTF-8 can decode as GBK or cp1252 without an error.
-            if self.settings.encoding not in (None, "utf-8-sig") and is_garbled(texts_of(document)):
+            if has_marks and self.settings.encoding not in (None, "utf-8-sig"):
                 self.reject(place, BadRecord(f"the text looks garbled. {formats.ONE_ENCODING}"))
                 return []
             if flaw := flaw_of(document, has_template=bool(self.settings.named_fields)):
                 self.tally.count(flaw, place)
                 return []
+            if has_marks:
+                self.tally.count("blemished", place)
             kind = "text" if isinstance(document, str) else KIND_OF[type(document)]
             if self.kind not in (None, kind):
                 earlier = next(iter(self.tally.styles))
@@ -252,6 +262,8 @@ class Corpus:
             if parts is not None:
                 self.tally.count("marked", place)
                 return parts
+            if plain_text.END_OF_TEXT in document:
+                self.tally.count("spelt_marker", place)
         return [document]
 
     def _values(self, file: DataFile, bar: tqdm) -> formats.Values:
@@ -265,10 +277,10 @@ class Corpus:
                 values = read_workbook(stream, self._wanted_header, file)
             else:
                 encoding = self.settings.encoding or json.detect_encoding(head)
-                opening = re.sub("\r\n?", "\n", head.decode(encoding, "replace"))
-                if opening.count("\0") > len(opening) // 10:
-                    raise InputError(f"{file} is binary, or UTF-16. For the latter pass --encoding utf-16-le.")
-                values = self._parse(file, sources.as_text(stream, encoding), opening)
+                opening = sources.decoded_head(head, encoding)
+                if len(CONTROL_CHARACTER.findall(opening)) > len(opening) // 10:
+                    raise InputError(f"{file} {sources.NOT_TEXT} If it is in UTF-16, pass --encoding utf-16-le.")
+                values = self._parse(file, sources.as_text(stream, encoding), opening, encoding)
             for count, value in enumerate(values):
                 if count % 256 == 0:
                     self.on_progress()
@@ -281,28 +293,37 @@ class Corpus:
         named = [name.strip().lower() for name in self.settings.named_fields] or self._table_columns
         return tables.Wanted(named or records.KNOWN_FIELDS, records.advice_for)
 
-    def _parse(self, file: DataFile, text: TextIO, head: str) -> formats.Values:
-        suffix, settings = file.suffix, self.settings
+    def _parse(self, file: DataFile, text: TextIO, head: str, encoding: str) -> formats.Values:
+        suffix = file.suffix
         if not head.strip() and len(head) < 1000:
             return
         if suffix in (".csv", ".tsv"):
             yield from tables.read_delimited(text, head, self._wanted_header, str(file))
         elif suffix in (".jsonl", ".ndjson", ".json") or re.match(r'\s*(\[\s*)?\{\s*"', head):
             yield from formats.read_json(text, head, str(file))
-        elif settings.split_markers and plain_text.has_marker_lines(head):
-            # The file says itself where its documents end, so lines do not.
-            split = "paragraph" if settings.text_split == "paragraph" else "file"
-            yield from formats.read_text(text, split, last_line=plain_text.END_OF_TEXT)
-        elif settings.text_split == "auto" and not self._as_prompts and plain_text.looks_wrapped(head):
-            if file.size > sources.HEAD_BYTES and not plain_text.has_paragraphs(head):
-                raise InputError(
-                    f"{file}: its lines look wrapped, but no empty line ends a paragraph. Say what one document is, "
-                    "with --text-split line or --text-split file."
-                )
-            for line, value in formats.read_text(text, "paragraph"):
-                yield line, Paragraph(value) if isinstance(value, str) else value
         else:
-            yield from formats.read_text(text, "line" if settings.text_split == "auto" else settings.text_split)
+            yield from self._plain_text(file, text, head, encoding)
+
+    def _plain_text(self, file: DataFile, text: TextIO, head: str, encoding: str) -> formats.Values:
+        separator, stated = None, self.settings.text_split
+        if self.settings.split_markers:
+            # The first separator may follow a whole book.
+            start = sources.decoded_head(sources.read_head(file, formats.MAX_RECORD_CHARACTERS), encoding)
+            separator = plain_text.separator_in(start, file.suffix)
+        if stated != "auto" or (self._as_prompts and not separator):
+            yield from formats.read_text(text, "line" if stated == "auto" else stated, separator)
+            return
+        split = "file" if separator else plain_text.automatic_split(head, file.suffix)
+        if split == "paragraph" and file.size > sources.HEAD_BYTES and not plain_text.has_paragraphs(head):
+            raise InputError(
+                f"{file}: its lines look wrapped, but no empty line ends a paragraph. Say what one document is, "
+                "with --text-split line or --text-split file."
+            )
+        for line, value in formats.read_text(text, split, separator):
+            if isinstance(value, str) and (separator or "\n" in value):
+                value = Lines(value)
+                value.rule = "separated" if separator else split
+            yield line, value
 
 
 def _refuse_prompts(file: DataFile, prompts: int, records_seen: int) -> None:

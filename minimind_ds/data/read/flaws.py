@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
 
 from minimind_ds.data.read.documents import Conversation, Document, texts_of
 
 # Lost bytes, and UTF-8 that was once read as GBK or as Latin-1.
-GARBLED = re.compile(
+GARBLED_MARK = re.compile(
     "\ufffd{2}|锟斤拷|烫烫烫|鐨[勬勫勭勪]|锛[屾屼屽岃]|銆[傘傛傚]|浣犲|鎴戜|â€[™œ“”]|(?:[ä-é][\x80-\xbf€-™Œ-ž]{2}){2}|Ã[©¨¤¶¼]|\0"
 )
+LOST = re.compile("\ufffd|锟斤拷|烫烫烫|\0")
+MAX_MARKED_SHARE = 0.02  # of a text's characters. A long text is worth keeping in spite of a few
+NOT_ASCII = re.compile(r"[^\x00-\x7f]+")
+CHINESE = re.compile(r"[\u3000-\u9fff\uff00-\uffef]")
+SAMPLED_CHARACTERS = 400
+# Windows reads the five bytes that its code page lacks as Latin-1 does.
+FROM_WINDOWS = {ord(bytes([byte]).decode("cp1252", "ignore") or chr(byte)): byte for byte in range(0x80, 0xA0)}
 FORMATTED = re.compile(
     r"\s*(<s>|<bos>|<\|begin_of_text\|>)?\s*(\[INST\]|<start_of_turn>|<\|(im_start|start_header_id|system|user)\|>)"
 )
@@ -20,16 +26,34 @@ UNFILLED = re.compile(r"\{\{\s*\w+\s*\}\}")
 ABOUT_TEMPLATES = re.compile(r"[`<]|\{%|template|模板", re.IGNORECASE)  # in code, such braces are meant
 
 
-def is_garbled(texts: Sequence[str]) -> bool:
-    """Whether any was once decoded with the wrong encoding."""
-    texts = [text.rstrip("\0") for text in texts]  # databases pad a field with those
-    return any("\0" in text if text.isascii() else GARBLED.search(text) for text in texts)
+def is_garbled(text: str) -> bool:
+    """Whether much of the text was lost, or was once read in the wrong encoding. `clean` and `train` both ask here."""
+    text = text.rstrip("\0")  # databases pad a field with those
+    if text.isascii() and "\0" not in text:
+        return False
+    lost = LOST.findall(text)
+    marked = max(sum(map(len, GARBLED_MARK.findall(text))), sum(map(len, lost)) if len(lost) > 1 else 0)
+    return marked > MAX_MARKED_SHARE * len(text) or _can_be_undone(text)
+
+
+def _can_be_undone(text: str) -> bool:
+    """Whether the characters beyond ASCII, turned back into bytes, are valid text in another encoding."""
+    sample = " ".join(NOT_ASCII.findall(text[:20_000])).replace("\ufffd", "")[:SAMPLED_CHARACTERS]
+    size = len(sample) - sample.count(" ")
+    as_latin = sample.translate(FROM_WINDOWS).encode("latin-1", "replace").decode(errors="ignore")
+    if size >= 4 and len("".join(NOT_ASCII.findall(as_latin)).encode()) > 0.7 * size:
+        return True
+    as_chinese = sample.encode("latin-1", "replace").decode("gb2312", "ignore")  # GBK that was read as Latin-1
+    if size >= 12 and size > 4 * sample.count(" ") and 2 * len(CHINESE.findall(as_chinese)) > 0.9 * size:
+        return True
+    as_gbk = sample.encode("gb18030", "replace").decode(errors="ignore")
+    return size >= 12 and 3 * len(CHINESE.findall(as_gbk)) > size
 
 
 def flaw_of(document: Document, has_template: bool) -> str | None:
     """A key of the tally's counters, or None for a sound document."""
     texts = texts_of(document)
-    if is_garbled(texts):
+    if any(map(is_garbled, texts)):
         return "garbled"
     if not isinstance(document, str) and any(map(FORMATTED.match, texts)):
         return "formatted"

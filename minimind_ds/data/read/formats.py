@@ -17,8 +17,8 @@ TOO_LONG = f"the record is over the limit of {MAX_RECORD_CHARACTERS:,} character
 TOO_DEEP = f"the record is nested over the limit of {MAX_NESTING} levels"
 ONE_ENCODING = "--encoding applies to every file, so convert files that differ to UTF-8"
 NOT_UNICODE = (
-    "the text is not valid Unicode. For a file from Excel, pass --encoding gbk if it is Chinese, and --encoding cp1252 "
-    f"if it is Western. {ONE_ENCODING}"
+    "the text is not valid Unicode. Name its encoding: --encoding gbk for Simplified Chinese, big5 for Traditional "
+    f"Chinese, cp1252 for a Western language, or gb18030 for Simplified Chinese with rare characters. {ONE_ENCODING}"
 )
 
 Values = Generator[tuple[int, Any], None, None]
@@ -68,11 +68,22 @@ def numbered_lines(stream: TextIO) -> Values:
             line = stream.readline(READ_CHARACTERS)
 
 
-def read_text(stream: TextIO, split: str, last_line: str | None = None) -> Values:
-    """Plain text, as one document for each line, paragraph or file. A `last_line` also ends the one that it is in."""
+def _separated_lines(stream: TextIO, separator: re.Pattern[str] | None) -> Values:
+    """The lines, cut at each `separator`. None stands in the place of each, and at the end of the file."""
+    for number, line in numbered_lines(stream):
+        first, *others = separator.split(line) if separator and isinstance(line, str) and "<" in line else [line]
+        yield number, first
+        for part in others:
+            yield number, None
+            yield number, part.lstrip(" ")
+    yield 0, None
+
+
+def read_text(stream: TextIO, split: str, separator: re.Pattern[str] | None = None) -> Values:
+    """Plain text, as one document for each line, paragraph or file. A `separator` also ends one, and is left out."""
     held: list[str] = []
     first = size = 0
-    for number, line in itertools.chain(numbered_lines(stream), [(0, None)]):
+    for number, line in _separated_lines(stream, separator):
         if isinstance(line, BadRecord):
             yield number, line
             continue
@@ -83,9 +94,8 @@ def read_text(stream: TextIO, split: str, last_line: str | None = None) -> Value
                 held.append(line)
                 size += len(line)
                 if size > MAX_RECORD_CHARACTERS:
-                    yield first, BadRecord(TOO_LONG)
-        is_last = line is None or line.strip() == last_line
-        if held and (is_last or split == "line" or (blank and split == "paragraph")):
+                    yield first, BadRecord(f"{TOO_LONG}, as --text-split paragraph or line does")
+        if held and (line is None or split == "line" or (blank and split == "paragraph")):
             if size <= MAX_RECORD_CHARACTERS:
                 yield first, "".join(held).rstrip()
             held, first, size = [], 0, 0

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -13,13 +13,16 @@ from urllib.parse import unquote
 
 from minimind_ds.errors import InputError, first_line
 from minimind_ds.files import default_cache_dir, json_digest, locked, read_json, write_json
+from minimind_ds.hub import downloading
 from minimind_ds.interrupts import ended_by_signals
+from minimind_ds.paths import is_address
 
 ADDRESS = re.compile(
     r"(?P<hub>hf|ms)://datasets/(?P<repository>\w[\w.-]*/\w[\w.-]*)"
     r"(?:@(?P<revision>refs/(?:convert/\w+|pr/\d+)|[^/]+))?(?:/(?P<path>.*))?"
 )
 TIMEOUT_SECONDS = 20
+MAX_TRUSTED_FILES = 1000  # Hugging Face may cut a longer list short, or leave it empty
 
 
 class Hub(NamedTuple):
@@ -76,12 +79,13 @@ class DataSet:
         return snapshot
 
     def download(self, snapshot: Snapshot, file: str) -> Path:
-        """Where the file is on this machine. The clients lock it, so only one process downloads it."""
+        """Where the file is on this machine. Only one of its processes downloads it."""
         with self._explained():
             if self.hub == "hf":
                 from huggingface_hub import hf_hub_download
 
-                return Path(hf_hub_download(self.repository, file, repo_type="dataset", revision=snapshot.revision))
+                with downloading(self.repository, "dataset"):
+                    return Path(hf_hub_download(self.repository, file, repo_type="dataset", revision=snapshot.revision))
             from modelscope_hub import HubApi
 
             # Else the client asks a cloud's metadata service where this machine is.
@@ -90,22 +94,28 @@ class DataSet:
             size, digest = snapshot.files[file]
             cache = Path(os.environ.get("MODELSCOPE_CACHE", "~/.cache/modelscope")).expanduser()
             folder = cache / "minimind-ds" / self.repository / json_digest(digest or snapshot.revision)[:16]
-            if (folder / file).is_file() and (folder / file).stat().st_size == size:
-                return folder / file
-            checks: dict[str, Any] = {"expected_sha256": digest or None, "file_size": size}
-            return Path(
-                HubApi().download_file(
-                    self.repository, "dataset", file, revision=self.revision or None, local_dir=folder, **checks
-                )
-            )
+            options: dict[str, Any] = {"expected_sha256": digest or None, "file_size": size, "local_dir": folder}
+
+            def is_whole() -> bool:
+                return (folder / file).is_file() and (folder / file).stat().st_size == size
+
+            # The client has a lock too, but those who wait for it give up after ten minutes.
+            with nullcontext() if is_whole() else locked(folder):
+                if not is_whole():
+                    HubApi().download_file(self.repository, "dataset", file, revision=self.revision or None, **options)
+            return folder / file
 
     def _from_hugging_face(self, pinned: str | None) -> Snapshot:
-        from huggingface_hub import HfApi
+        from huggingface_hub.hf_api import HfApi, RepoFile
 
-        # One request. The listing of a tree comes in pages, whose links may lead away from a mirror.
+        # One request, if that will do. A tree is listed in pages, whose links may lead away from a mirror.
         revision = pinned or unquote(self.revision) or None
         info = HfApi().dataset_info(self.repository, revision=revision, files_metadata=True, timeout=TIMEOUT_SECONDS)
-        return Snapshot(str(info.sha), {file.rfilename: (file.size or 0, "") for file in info.siblings or []})
+        files = {file.rfilename: (file.size or 0, "") for file in info.siblings or []}
+        if not 0 < len(files) < MAX_TRUSTED_FILES:
+            tree = HfApi().list_repo_tree(self.repository, recursive=True, revision=info.sha, repo_type="dataset")
+            files = {entry.path: (entry.size, "") for entry in tree if isinstance(entry, RepoFile)}
+        return Snapshot(str(info.sha), files)
 
     def _from_modelscope(self) -> Snapshot:
         from modelscope_hub import HubApi
@@ -124,14 +134,19 @@ class DataSet:
     def _explained(self) -> Iterator[None]:
         hub = HUBS[self.hub]
         try:
-            with ended_by_signals():  # the next call downloads what is missing
+            with ended_by_signals():  # the next call downloads the files that are not whole
                 yield
         except Exception as error:
             status = getattr(getattr(error, "response", None), "status_code", None) or getattr(error, "status_code", 0)
-            if type(error).__name__ == "GatedRepoError" or status == 403:
+            if type(error).__name__ == "GatedRepoError":
                 raise InputError(
                     f"{self} is gated. Ask for access on its page on {hub.name}, and set {hub.token} to a token of "
                     "that account."
+                ) from None
+            if status == 403:
+                raise InputError(
+                    f"{hub.name} refused to supply {self} (403). That may pass, so try again. If it is gated, "
+                    f"ask for access on its page, and set {hub.token} to a token of that account."
                 ) from None
             if status in (400, 401, 404):
                 raise InputError(
@@ -143,11 +158,6 @@ class DataSet:
             raise Unreachable(
                 f"{hub.name} did not supply {self} ({first_line(error)}). Try again, or set {hub.endpoint} to a mirror."
             ) from None
-
-
-def is_address(name: str) -> bool:
-    """Whether it names something on another machine."""
-    return bool(re.match(r"[a-z][a-z\d]+://", name))
 
 
 def parse(address: str) -> tuple[DataSet, str]:

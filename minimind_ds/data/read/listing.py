@@ -14,6 +14,7 @@ from minimind_ds.config.units import show_bytes
 from minimind_ds.data.read import hub_data, splits
 from minimind_ds.data.read.sources import DATA_SUFFIXES, WORKBOOK_SUFFIXES, DataFile, data_suffix, open_archive
 from minimind_ds.errors import InputError, name_some
+from minimind_ds.paths import is_address, is_open_folder, walk
 
 # Files that travel with a data set and are no part of it; then those that Hugging Face `datasets` saves beside Arrow.
 COMPANIONS = re.compile(r"(readme|license|licence)(\..*)?|dataset_infos?\.json", re.IGNORECASE)
@@ -21,7 +22,9 @@ ARROW_COMPANIONS = re.compile(r"state\.json|dataset_dict\.json|cache-.*\.arrow")
 HUB_COMPANIONS = re.compile(r".*\.md|configuration\.json")
 KEPT, REMOVED, CLEANED = "kept", "removed.jsonl", "clean.json"  # in a folder that `clean` wrote
 UNKNOWN_ENDING = "have no known ending, and were passed over"
+HIDDEN = "are hidden or belong to a run or a store, and were passed over"
 OTHER_SPLIT = "are of another split, and were left out"
+UNREACHABLE = "cannot be reached, and were passed over"
 PATTERN = re.compile(r"[*?[]")
 SHARD_NUMBERS = re.compile(r"-of-\d+-[\da-f]+|\d+")
 
@@ -46,10 +49,12 @@ class Listing:
         found: dict[object, DataFile] = {}
         for name in names:
             self._name = name
-            for file in self._on_hub(name) if hub_data.is_address(name) else self._on_disk(name):
+            for file in self._on_hub(name) if is_address(name) else self._on_disk(name):
                 if found.setdefault(file.identity, file) is not file:
                     self._pass_over(str(file), "were named twice, and are read once")
         self.files = list(found.values())
+        if not self.files and (lost := self.passed_over.get(UNREACHABLE)):
+            raise InputError(f"{name_some(lost)}: no such file or folder. This is a link to nothing.")
         if selection.without:  # `--data corpus/ --valid corpus/held.jsonl` means the folder without that file
             held_out = Listing(selection.without, replace(selection, purpose="validation", without=())).files
             identities = {file.identity for file in held_out}
@@ -74,10 +79,11 @@ class Listing:
         files: list[Path] = []
         for match in matches:
             if match.is_dir():
-                inner = [file.relative_to(match).as_posix() for file in sorted(match.rglob("*")) if file.is_file()]
-                files += [match / file for file in self._data_among(str(match), inner)]
+                files += self._in_folder(match)
             elif match.is_file():
                 files.append(match)
+            elif not match.exists():
+                self._pass_over(str(match), UNREACHABLE)
             else:
                 raise InputError(f"{match} is a pipe or a device. Data is read more than once, so save it to a file.")
         root = Path(os.path.commonpath([match.parent for match in matches])) if is_pattern else path
@@ -88,6 +94,21 @@ class Listing:
                     self._pass_over(str(one), "are in an archive that is also unpacked, and are read once")
                 else:
                     yield one
+
+    def _in_folder(self, folder: Path) -> list[Path]:
+        """Its data files. A broken link without an ending may have led to a whole folder of them."""
+        inner = []
+        for entry in walk(folder):
+            name = entry.relative_to(folder)
+            if os.path.isfile(entry):  # noqa: PTH113  (Path.is_file may raise)
+                inner.append(name.as_posix())
+            elif not is_open_folder(entry):
+                is_hidden = any(part.startswith(".") or part == "lost+found" for part in name.parts)
+                may_be_data = not is_hidden and data_suffix(entry.name) in ("", *DATA_SUFFIXES)
+                self._pass_over(str(entry), UNREACHABLE if may_be_data else HIDDEN if is_hidden else UNKNOWN_ENDING)
+        if not inner and UNREACHABLE in self.passed_over:
+            return []
+        return [folder / file for file in self._data_among(str(folder), inner)]
 
     def _on_hub(self, name: str) -> Iterator[DataFile]:
         data_set, wanted = hub_data.parse(name)
@@ -141,7 +162,7 @@ class Listing:
         for file, path in zip(files, paths, strict=True):
             # ~$ marks the lock of a workbook that is open in Excel.
             if any(part.startswith((".", "~$")) for part in path.parts) or not ours.isdisjoint(path.parents):
-                self._pass_over(f"{name}/{file}", "are hidden or belong to a run or a store, and were passed over")
+                self._pass_over(f"{name}/{file}", HIDDEN)
             elif path.name in (REMOVED, CLEANED) and path.parent in cleaned:
                 self._pass_over(f"{name}/{file}", "say what `clean` removed, and were passed over")
             elif COMPANIONS.fullmatch(path.name) or (has_arrow and ARROW_COMPANIONS.fullmatch(path.name)):

@@ -26,6 +26,7 @@ from minimind_ds.data.read.messages import (
 )
 from minimind_ds.data.read.options import answer_letter
 from minimind_ds.data.read.preferences import fault_of, read_pair, side_fields
+from minimind_ds.data.read.unread import BOOKKEEPING_FIELD
 
 TEXT_FIELDS = ("text", "content")
 OUTPUT_FIELDS = ("output", "response", "completion")  # what these hold is the reply, even if it is a list
@@ -73,7 +74,7 @@ def _chat_reading(style: str, builder: ConversationBuilder, record: Fields) -> R
 
 
 def _text(record: Fields, name: str) -> Reading:
-    return Reading(f"text in '{name}'", as_lines(record.take(name), f"'{name}'") or None)
+    return Reading(f"text in '{name}'", as_lines(_prose_of(record.take(name)), f"'{name}'") or None)
 
 
 def _conversation(record: Fields) -> Reading:
@@ -192,30 +193,52 @@ STYLES = (
 )
 
 
-def _value_at(record: Fields, path: str) -> str:
-    """A template's field, such as `title` or `answers.text.0`."""
+def _part_of(value: Any, step: str, name: str) -> Any:
+    """One step down a path in the field `name`. In a list, a number picks an item, and a key is taken from each."""
+    if isinstance(value, list) and step.isdecimal():
+        return value[int(step)] if int(step) < len(value) else None
+    if isinstance(value, list):
+        having = [item for item in value if isinstance(item, dict) and step.lower() in Fields(item, name).names]
+        if having or not value:
+            return [as_words(_part_of(item, step, name), f"'{step}'") for item in having]
+    if isinstance(value, dict) and step.lower() in (inner := Fields(value, name)).names:
+        return inner.peek(step.lower())
+    if value is not None:
+        raise WrongFields(f"{name!r} has no part called {step!r}")
+    return None
+
+
+def _value_at(record: Fields, path: str, as_prose: bool = False) -> str:
+    """A template's field, such as `title`, `answers.text.0` or `sections.body`."""
     name, *steps = [path.strip().lower()] if path.strip().lower() in record.names else re.findall(r"[^.\[\]]+", path)
     if name.strip().lower() not in record.names:
         raise WrongFields(f"no field called {name!r}; {_listing(record)}")
     value = record.take(name.strip().lower())
     for step in steps:
-        if isinstance(value, list) and step.isdecimal():
-            value = value[int(step)] if int(step) < len(value) else None
-        elif isinstance(value, dict) and step.lower() in (inner := Fields(value, name)).names:
-            value = inner.peek(step.lower())
-        elif value is not None:
-            raise WrongFields(f"{name!r} has no part called {step!r}")
-    return as_words(value, f"'{path}'")
+        value = _part_of(value, step, name)
+    return as_words(_prose_of(value) if as_prose else value, f"'{path}'")
+
+
+def _prose_of(value: Any) -> Any:
+    """Sections or paragraphs that are objects stand for their texts, without their numbers, ids and hashes."""
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        return value
+    return [text for item in value for name, text in item.items() if _is_prose(name, text)]
+
+
+def _is_prose(name: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and not BOOKKEEPING_FIELD.fullmatch(name.strip().lower())
 
 
 def _by_flags(record: Fields, settings: ReadSettings) -> Reading | None:
     """None if no flag says how to read it."""
 
-    def filled(template: str) -> str:
-        return as_text(field_template.fill(template, lambda path: _value_at(record, path)), "the filled template")
+    def filled(template: str, as_prose: bool = False) -> str:
+        text = field_template.fill(template, lambda path: _value_at(record, path, as_prose))
+        return as_text(text, "the filled template")
 
     if settings.text_template:
-        return Reading("text by template", filled(settings.text_template) or None)
+        return Reading("text by template", filled(settings.text_template, as_prose=True) or None)
     if settings.prompt_template and settings.reply_template:
         builder = ConversationBuilder()
         builder.add_exchange(filled(settings.prompt_template), filled(settings.reply_template))
@@ -224,9 +247,11 @@ def _by_flags(record: Fields, settings: ReadSettings) -> Reading | None:
         return _chat_reading("exchanges by template", builder, record)
     if settings.text_field:
         name = settings.text_field.strip().lower()
-        if name not in record.names:
+        if name in record.names:
+            return _text(record, name)
+        if name.partition(".")[0] not in record.names:
             raise WrongFields(f"no field called {name}; {_listing(record)}. {template_advice(record)}")
-        return _text(record, name)
+        return Reading(f"text in '{name}'", _value_at(record, name, as_prose=True) or None)
     return None
 
 
@@ -294,8 +319,13 @@ def _listing(record: Fields) -> str:
 
 def template_advice(record: Fields) -> str:
     """The flags that would read this record's two longest fields."""
-    lengths = {name: len(str(record.peek(name))) for name in record.names if isinstance(record.peek(name), str | list)}
-    worded = [name for name in lengths if not re.fullmatch(r"(.*_)?(id|uuid|url|hash)", name)] or list(lengths)
+    lengths: Counter[str] = Counter()
+    for name in record.names:
+        value = record.peek(name)
+        for item in value if isinstance(value, list) else [value]:
+            parts = {f"{name}.{key}": part for key, part in item.items()} if isinstance(item, dict) else {name: item}
+            lengths.update({path: len(part) for path, part in parts.items() if isinstance(part, str)})
+    worded = [name for name in lengths if not BOOKKEEPING_FIELD.fullmatch(name)] or list(lengths)
     longest = sorted(worded, key=lambda name: -lengths[name])[:2]
     return advice_for([name for name in worded if name in longest])
 

@@ -27,6 +27,10 @@ COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
 WORKBOOK_SUFFIXES = (".xlsx", ".xlsm")
 SEEKING_SUFFIXES = (*COLUMNAR_SUFFIXES, *WORKBOOK_SUFFIXES)  # these have rows and no lines, and are read out of order
 DATA_SUFFIXES = (".jsonl", ".ndjson", ".json", ".txt", ".text", ".md", ".csv", ".tsv", *SEEKING_SUFFIXES, ".zip")
+ARRAY_SUFFIXES = (".bin", ".idx", ".npy", ".npz", ".pt", ".pth", ".pkl", ".safetensors")
+NOT_TEXT = (
+    "is not text. If it holds token ids, give the text that they were made from, or a store that `prepare` wrote."
+)
 NOT_DATA = (
     (rb"version https://git-lfs", "is a Git LFS pointer, not the data. Run `git lfs pull`, or download the file."),
     (rb"(?i)\s*<(!doctype html|html)", "is a web page, probably a failed download. Download the raw file again."),
@@ -133,10 +137,12 @@ def open_bytes(file: DataFile, is_whole: bool = True) -> Iterator[tuple[IO[bytes
         raise
 
 
-def read_head(file: DataFile) -> bytes:
+def read_head(file: DataFile, size: int = HEAD_BYTES) -> bytes:
     """The file's first bytes, unpacked. What is plainly not data is refused."""
+    if file.suffix in ARRAY_SUFFIXES:
+        raise InputError(f"{file} {NOT_TEXT}")
     with open_bytes(file, is_whole=False) as (stream, _):
-        head = stream.read(HEAD_BYTES)
+        head = stream.read(size)
     if head.startswith(b"PK\x03\x04") and file.suffix not in WORKBOOK_SUFFIXES:
         raise InputError(f"{file} is a zip archive or an Excel workbook. Give it the ending .zip or .xlsx.")
     for pattern, problem in NOT_DATA:
@@ -149,3 +155,8 @@ def as_text(stream: IO[bytes], encoding: str) -> TextIO:
     """The stream, decoded."""
     # Undecodable bytes become surrogates, so that the record holding them can be named or skipped.
     return io.TextIOWrapper(stream, encoding=encoding, errors="surrogateescape")
+
+
+def decoded_head(head: bytes, encoding: str) -> str:
+    """A file's first bytes as text, with LF for its line ends. The last character may be cut off."""
+    return head.decode(encoding, "replace").replace("\r\n", "\n").replace("\r", "\n")

@@ -24,30 +24,55 @@ PREFERENCES: dict[Purpose, tuple[Split, ...]] = {
     "validation": ("validation", "test", "train"),
     "test": ("test", "validation", "train"),
 }
-TEXT_FILE = re.compile(r"\.(txt|text)(\.\w+)?$", re.IGNORECASE)
-HELD_OUT_TEXT = re.compile(r"(.*[/.])?(test|valid|validation|val|dev|eval)\.te?xt(\.\w+)?", re.IGNORECASE)
+TEXT_FILE = re.compile(r"\.te?xt(\.\w+)?$", re.IGNORECASE)
+
+
+def _words(part: str) -> list[str]:
+    return list(filter(None, re.split(r"[-._ \d]+", TEXT_FILE.sub("", part.lower()))))
+
+
+def _split_of(word: str) -> Split | None:
+    return next((split for split, own in WORDS.items() if re.fullmatch(own, word)), None)
 
 
 def _named_by(part: str) -> Split | None:
     """A name with two of the words goes by the last."""
-    words = [] if part.lower().endswith(".md") else re.split(r"[-._ \d]+", part.lower())  # testing.md is a manual
-    found = (split for word in reversed(words) for split, own in WORDS.items() if re.fullmatch(own, word))
-    return next(found, None)
+    words = [] if part.lower().endswith(".md") else _words(part)  # testing.md is a manual
+    return next(filter(None, map(_split_of, reversed(words))), None)
+
+
+def _splits_of_entries(names: set[str]) -> dict[str, Split | None]:
+    """For the entries of one folder.
+
+    Prose has ordinary names, such as blood_test.txt. So a text file is a split only if that is all that its name says,
+    or if a neighbour's name differs from it in nothing else, as wiki.train.txt and wiki.test.txt do.
+    """
+    marks = {name: _named_by(name) for name in names}
+    others = {name: tuple(word for word in _words(name) if not _split_of(word)) for name in names}
+    alike: dict[tuple[str, ...], set[Split | None]] = {}
+    for name, mark in marks.items():
+        alike.setdefault(others[name], set()).add(mark)
+    prose = {
+        name for name in names if TEXT_FILE.search(name) and others[name] and len(alike[others[name]] - {None}) < 2
+    }
+    return marks | dict.fromkeys(prose)
 
 
 def marks_of(files: Sequence[str]) -> dict[str, Split | None]:
     """Each file's split. Where a train split and another lie side by side, that decides; else the outermost name."""
     paths = {file: re.split(r"[/\\]", file) for file in files}
     shared = len(os.path.commonprefix([parts[:-1] for parts in paths.values()]))  # type: ignore[type-var, misc]
-    inside: dict[tuple[str, ...], set[Split | None]] = {}  # the splits that each folder's entries are named by
+    entries: dict[tuple[str, ...], set[str]] = {}
     for parts in paths.values():
         for depth, part in enumerate(parts):
-            inside.setdefault(tuple(parts[:depth]), set()).add(_named_by(part))
-    divided = {folder for folder, marks in inside.items() if "train" in marks and marks - {"train", None}}
+            entries.setdefault(tuple(parts[:depth]), set()).add(part)
+    inside = {folder: _splits_of_entries(names) for folder, names in entries.items()}
+    divided = {folder for folder, marks in inside.items() if {"train"} < set(marks.values()) - {None}}
 
     def mark(parts: list[str]) -> Split | None:
-        deciding = [part for depth, part in enumerate(parts) if tuple(parts[:depth]) in divided]
-        return next(filter(None, map(_named_by, deciding[:1] + parts[shared:])), None)
+        own = [inside[tuple(parts[:depth])][part] for depth, part in enumerate(parts)]
+        deciding = [split for depth, split in enumerate(own) if tuple(parts[:depth]) in divided]
+        return next(filter(None, deciding[:1] + own[shared:]), None)
 
     return {file: mark(parts) for file, parts in paths.items()}
 
@@ -58,9 +83,7 @@ def splits_among(name: str, files: Sequence[str], is_pattern: bool) -> dict[Spli
     if "train" not in marks.values():
         if is_pattern:  # it asks for these very files
             return {}
-        # Among manuals, dev-guide.txt is only another one.
-        manuals = {file for file in files if TEXT_FILE.search(file) and not HELD_OUT_TEXT.fullmatch(file)}
-        marks = {file: "train" if mark is None or file in manuals else mark for file, mark in marks.items()}
+        marks = {file: mark or "train" for file, mark in marks.items()}
     if set(marks.values()) <= {"train", None}:
         return {}
     others = [file for file, mark in marks.items() if mark is None]

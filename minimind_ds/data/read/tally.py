@@ -7,10 +7,13 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from minimind_ds.config.units import agreeing, counted
 from minimind_ds.data.read.documents import Conversation, PromptRecord, texts_of
 from minimind_ds.data.read.records import Reading, advice_for
 from minimind_ds.data.read.unread import JUDGING_FIELD, UnreadFields
 from minimind_ds.errors import MAX_NAMED, name_some
+
+AND_DROPPED = ", and [was|were] dropped"
 
 
 class Meaning(NamedTuple):
@@ -26,46 +29,67 @@ def _kept(words: str) -> Meaning:
     return Meaning(words, warns=False, dropped=False)
 
 
+def _dropped(words: str, warns: bool = True, cure: str = "") -> Meaning:
+    return Meaning(words + AND_DROPPED, warns, cure=cure)
+
+
 RECORD_COUNTERS = {
-    "empty": Meaning("are empty or have no reply, and were dropped"),
-    "bad": Meaning("cannot be read, and were skipped"),
-    "labelled_bad": Meaning("have a reply that is labelled as bad, and were dropped"),
-    "all_marked": Meaning("have only replies that are marked as not to be trained on, and were dropped"),
-    "one_sided": Meaning("are pairs in which a side has no reply of its own, and were dropped"),
-    "same_sides": Meaning("are pairs whose two sides are the same, and were dropped"),
-    "other_prompts": Meaning("are pairs whose sides answer different prompts, and were dropped"),
-    "scored_backwards": Meaning("are pairs whose rejected side has the higher score, and were dropped"),
-    "prompt": Meaning("are prompts with no reply, and were dropped"),
-    "template": Meaning("have no reply that the chat template writes whole, and were dropped"),
-    "cut_off": Meaning("are replies that `generate` cut off, and were dropped", warns=False),
-    "garbled": Meaning("look garbled by a wrong encoding, and were dropped", cure="Get the text again from its source"),
-    "formatted": Meaning(
-        "hold a chat template's markers already, and were dropped", cure="Give their turns as messages"
-    ),
-    "placeholder": Meaning(
-        "have a placeholder such as {{name}} in their reply, and were dropped", cure="Fill the placeholders in"
+    "empty": _dropped("[is|are] empty or [has|have] no reply"),
+    "bad": Meaning("cannot be read, and [was|were] skipped"),
+    "labelled_bad": _dropped("[has|have] a reply that is labelled as bad"),
+    "all_marked": _dropped("[has|have] only replies that are marked as not to be trained on"),
+    "one_sided": _dropped("[is a pair|are pairs] in which a side has no reply of its own"),
+    "same_sides": _dropped("[is a pair|are pairs] whose two sides are the same"),
+    "other_prompts": _dropped("[is a pair|are pairs] whose sides answer different prompts"),
+    "scored_backwards": _dropped("[is a pair|are pairs] whose rejected side has the higher score"),
+    "prompt": _dropped("[is a prompt|are prompts] with no reply"),
+    "template": _dropped("[has|have] no reply that the chat template writes whole"),
+    "cut_off": _dropped("[is a reply|are replies] that `generate` cut off", warns=False),
+    "garbled": _dropped("[looks|look] garbled by a wrong encoding", cure="Get the text again from its source"),
+    "formatted": _dropped("[holds|hold] a chat template's markers already", cure="Give their turns as messages"),
+    "placeholder": _dropped(
+        "[has|have] a placeholder such as {{name}} in [its|their] reply", cure="Fill the placeholders in"
     ),
     "marked": Meaning(
         "held document markers, taken as boundaries (--no-split-markers keeps them as text)", dropped=False
     ),
-    "title": _kept("stand above a table's header, and were taken for its title"),
-    "wrapped": _kept("are paragraphs of wrapped lines (--text-split line takes each line alone)"),
-    "options": _kept("have options, which follow their question"),
-    "class": _kept("have a `label` that is a class, and no verdict on the reply"),
-    "tool_turns": _kept("have tool calls or results that were put into the chat template's form"),
-    "unscored": _kept("have an empty `gt`, so --reward answer does not score them"),
+    "spelt_marker": Meaning(
+        "[has|have] <|endoftext|> within [its|their] text, where it is only letters", dropped=False
+    ),
+    "blemished": _kept("[has|have] a few garbled characters, and [was|were] kept"),
+    "title": _kept("[stands|stand] above a table's header, and [was|were] taken for its title"),
+    "separated": _kept("[ends|end] at the file's own separators (--no-split-markers keeps those as text)"),
+    "file": _kept("[is a whole file|are whole files] (--text-split paragraph or line cuts them)"),
+    "paragraph": _kept("[is a paragraph|are paragraphs] of several lines (--text-split line takes each line alone)"),
+    "options": _kept("[has|have] options, which follow their question"),
+    "class": _kept("[has|have] a `label` that is a class, and no verdict on the reply"),
+    "tool_turns": _kept("[has|have] tool calls or results that were put into the chat template's form"),
+    "unscored": _kept("[has|have] an empty `gt`, so --reward answer does not score [it|them]"),
 }
 TURN_COUNTERS = {
-    "marked": Meaning("are marked as not to be trained on, and are only context", warns=False),
-    "in the prompt": Meaning("are replies inside a prompt, and are only context", warns=False),
-    "after the last reply": Meaning("come after the last reply, so nothing is learnt from them", warns=False),
-    "empty exchange": Meaning("are exchanges with nothing on either side, dropped", warns=False),
-    "empty reply": Meaning("are empty replies, and are not trained on"),
-    "earlier reasoning": Meaning("have reasoning that the chat template writes only for the last question"),
-    "lost tool call": Meaning("are tool calls that the chat template does not write, and are not trained on"),
-    "lost reasoning": Meaning("have reasoning that the chat template does not write"),
-    "lost content": Meaning("have content that the chat template does not write"),
-    "lost tools": Meaning("offer tools that the chat template does not write"),
+    "marked": Meaning("[is|are] marked as not to be trained on, and [is|are] only context", warns=False),
+    "in the prompt": Meaning("[is a reply|are replies] inside a prompt, and [is|are] only context", warns=False),
+    "after the last reply": Meaning(
+        "[comes|come] after the last reply, so nothing is learnt from [it|them]", warns=False
+    ),
+    "empty exchange": Meaning("[is an exchange|are exchanges] with nothing on either side, dropped", warns=False),
+    "empty reply": Meaning("[is an empty reply, and is|are empty replies, and are] not trained on"),
+    "earlier reasoning": Meaning("[has|have] reasoning that the chat template writes only for the last question"),
+    "lost tool call": Meaning(
+        "[is a tool call|are tool calls] that the chat template does not write, and [is|are] not trained on"
+    ),
+    "lost reasoning": Meaning("[has|have] reasoning that the chat template does not write"),
+    "lost content": Meaning("[has|have] content that the chat template does not write"),
+    "lost tools": Meaning("[offers|offer] tools that the chat template does not write"),
+}
+# The reasons for passing files over are stored as they are, in the plural.
+SINGULAR_VERBS = {
+    "are": "is",
+    "were": "was",
+    "have": "has",
+    "belong": "belongs",
+    "say": "says",
+    "describe": "describes",
 }
 MANY_SHARE, FEW_RECORDS = 0.1, 2  # flawed records are many if they are over both
 MIN_SAME_REPLIES = 20
@@ -122,7 +146,7 @@ class Tally:
         for name, meaning in RECORD_COUNTERS.items():
             count, records = self.counts[name], self.styles.total() + self.counts[name]
             if meaning.cure and count > max(FEW_RECORDS, MANY_SHARE * records):
-                what = meaning.words.removesuffix(", and were dropped")
+                what = agreeing(count, meaning.words.removesuffix(AND_DROPPED))
                 yield f"{count:,} of {records:,} records {what}; first: {self._first[meaning]}. {meaning.cure}"
         # A table may be sorted by its labels, so its first rows do not tell.
         if not is_early and FILLER.fullmatch(reply := self._only_reply()):
@@ -163,8 +187,8 @@ class Tally:
                 f"all {self._replies.total():,} conversations end in the same reply, so a model learns only that"
             )
         return lines + [
-            f"the field {name!r}, in {count:,} records, is not read, though it may say which replies are good. "
-            "If it does, filter the file first."
+            f"the field {name!r}, in {counted(count, 'records')}, is not read, though it may say which replies are "
+            "good. If it does, filter the file first."
             for name, count in self.fields.records.items()
             if self._may_judge(name)
         ]
@@ -176,11 +200,11 @@ class Tally:
             listing = ", ".join(f"{name!r} ({self.fields.records[name]:,})" for name in quiet)
             use = "only reward functions see" if "prompts" in self.styles else "are not trained on"
             lines.append(f"fields that {use}, with their numbers of records: {listing}")
-        return (
-            lines
-            + self.taken
-            + [f"{len(names):,} files {why}: {name_some(names)}" for why, names in self.files.items()]
-        )
+        lines += self.taken
+        for why, names in self.files.items():
+            words = [SINGULAR_VERBS.get(word, word) if len(names) == 1 else word for word in why.split()]
+            lines.append(f"{counted(len(names), 'files')} {' '.join(words)}: {name_some(names)}")
+        return lines
 
     def counted(self, warns: bool) -> list[str]:
         """The counts in words: those that are warnings, or the others."""
@@ -188,7 +212,8 @@ class Tally:
         for unit, meanings, counts in (("records", RECORD_COUNTERS, self.counts), ("turns", TURN_COUNTERS, self.turns)):
             for name, meaning in meanings.items():
                 if counts[name] and meaning.warns == warns:
-                    lines.append(f"{counts[name]:,} {unit} {meaning.words}; first: {self._first[meaning]}")
+                    words = agreeing(counts[name], meaning.words)
+                    lines.append(f"{counted(counts[name], unit)} {words}; first: {self._first[meaning]}")
         return lines
 
     def _may_judge(self, field: str) -> bool:

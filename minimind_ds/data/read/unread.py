@@ -13,7 +13,8 @@ JUDGING_FIELD = re.compile(
 )
 MEDIA_FIELD = re.compile(r"(.*\.)?(image|video|audio)s?(_url|_path)?")
 BOOKKEEPING_FIELD = re.compile(
-    r"(.*[._ ])?(u?u?id|idx|index|url|hash|seed|date|time|timestamp|at)|序号|编号|(unnamed|original_).*|"
+    r"(.*[._ ])?(u?u?id|idx|index|url|hash|md5|sha\d*|seed|date|time|timestamp|at)"
+    r"|序号|编号|时间|日期|文件名|file_?name|(unnamed|original_).*|"
 )
 CONTEXT_FIELDS = ("premise", "passage", "article", "story")  # however short they are
 MUCH_TEXT_SHARE = 0.2  # of what is trained on

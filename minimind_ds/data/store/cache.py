@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.data.read.corpus import Corpus
-from minimind_ds.data.read.hub_data import is_address
 from minimind_ds.data.read.listing import Selection
 from minimind_ds.data.read.splits import Purpose
 from minimind_ds.data.store.token_store import (
@@ -23,15 +22,27 @@ from minimind_ds.data.store.token_store import (
     is_store,
 )
 from minimind_ds.data.store.writer import write_store
+from minimind_ds.data.tokenize.thoughts import kinds_of_reply
 from minimind_ds.data.tokenize.tokenizer import Tokenizer, from_sentencepiece
 from minimind_ds.data.tokenize.tokenizer_training import MIN_VOCABULARY, train_tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.files import atomic_file, cache_entry, default_cache_dir, evict_older_versions, json_digest, locked
+from minimind_ds.files import (
+    atomic_file,
+    cache_entry,
+    default_cache_dir,
+    evict_older_versions,
+    json_digest,
+    locked,
+    read_json,
+    write_json,
+)
+from minimind_ds.paths import is_address
+from minimind_ds.privacy import only_for_the_owner
 
 
 def prepared_store_path(names: Sequence[str]) -> Path | None:
     """The store that `names` is, or None if they are raw files."""
-    stores = [path for name in names if is_store(path := Path(name).expanduser())]
+    stores = [path for name in names if not is_address(name) and is_store(path := Path(name).expanduser())]
     if stores and len(names) > 1:
         raise InputError(
             f"{stores[0]} is a prepared store, which must be the only path. Prepare the files together, or train "
@@ -80,10 +91,38 @@ class Cache:
         )
         model = _read_with_digest(path)
         if model is None:
-            with self._building(path, "--cache-dir"):
+            with self._building(path):
                 model = _read_with_digest(path) or self._train_tokenizer(corpora, vocabulary_size, path)
                 evict_older_versions(path)
         return from_sentencepiece(model, str(path))
+
+    def with_template_for(self, sources: Sequence[Sequence[str]], tokenizer: Tokenizer) -> Tokenizer:
+        """The tokenizer, with a switch for thoughts if its chat template is our plain one and the replies have any.
+
+        The switch is off by default, unless all replies have thoughts: such a model never learns to do without.
+        """
+        if tokenizer.chat_template != tokenizer.chatml():
+            return tokenizer
+        if prepared := next(filter(None, map(prepared_store_path, sources)), None):
+            template = TokenStore(prepared).tokenizer.chat_template
+            has_switch = template in (tokenizer.chatml(True), tokenizer.chatml(False))
+            return replace(tokenizer, own_chat_template=template) if has_switch else tokenizer
+        kinds = set().union(*map(self._kinds_of_reply, sources))
+        if True not in kinds:
+            return tokenizer
+        return replace(tokenizer, own_chat_template=tokenizer.chatml(thinks_by_default=False not in kinds))
+
+    def _kinds_of_reply(self, names: Sequence[str]) -> set[bool]:
+        """This may take a pass over the files, so the answer is kept."""
+        corpus = self.corpus(names)
+        path = cache_entry(self.folder / "thoughts", self._origin(names), corpus.stamps(), corpus.settings.model_dump())
+        with suppress(InputError):
+            return set(read_json(path)["kinds"])
+        kinds = kinds_of_reply(document for _, document in corpus.documents("looking for thoughts"))
+        with suppress(InputError), self._building(path):  # a read-only cache serves too
+            write_json(path, {"kinds": sorted(kinds)})
+            evict_older_versions(path)
+        return kinds
 
     def store_for(self, names: Sequence[str], tokenizer: Tokenizer, out: Path | None = None) -> TokenStore:
         """The tokens of the files, in the cache or in `out`."""
@@ -101,7 +140,7 @@ class Cache:
         path = out or cache_entry(self.folder / "stores", self._origin(names), corpus.stamps(), key)
         store = self._current_store(path, key)  # with no lock, so that a read-only cache serves too
         if store is None:
-            with self._building(path, "--out" if out else "--cache-dir"):
+            with self._building(path, is_in_cache=out is None):
                 store = self._current_store(path, key) or self._build_store(path, key, corpus, tokenizer, names)
                 if out is None:
                     evict_older_versions(path)
@@ -169,10 +208,12 @@ class Cache:
         self.say(f"replacing {path}: its files, or the way that they are read or tokenised, have changed")
 
     @contextmanager
-    def _building(self, path: Path, flag: str) -> Iterator[None]:
-        """Only one process at a time builds `path`, which `flag` chose."""
+    def _building(self, path: Path, is_in_cache: bool = True) -> Iterator[None]:
+        """Only one process at a time builds `path`."""
+        flag = "--cache-dir" if is_in_cache else "--out"
         try:
-            with locked(path, self.on_progress):
+            # Whoever makes a file private later on does not think of its copy in the cache.
+            with only_for_the_owner(path.parent) if is_in_cache else nullcontext(), locked(path, self.on_progress):
                 yield
         except OSError as error:
             raise InputError(f"cannot write {path}: {error.strerror}. Make room, or choose another {flag}.") from None

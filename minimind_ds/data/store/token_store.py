@@ -13,7 +13,8 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.data.store.checksums import CHECKSUM_TYPE, CheckedArray, block_count
-from minimind_ds.data.tokenize.tokenizer import Tokenizer, load_tokenizer
+from minimind_ds.data.tokenize.tokenizer import Tokenizer
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.files import file_digest, json_digest, read_json, require_format
 

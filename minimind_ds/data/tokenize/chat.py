@@ -117,6 +117,7 @@ class ChatFormat:
         """`thinking` sets the template's switch for thoughts. None leaves it as the template has it."""
         self.tokenizer = tokenizer
         self._switches: dict[str, bool] = {}
+        self.warning: str | None = None
         self._specials = re.compile("|".join(map(re.escape, tokenizer.specials)) or "$^")
         try:
             self._template = ChatTemplate(tokenizer.chat_template, tokenizer.bos, tokenizer.eos)
@@ -136,6 +137,8 @@ class ChatFormat:
                 "--thinking has no effect: this model's chat template has no switch for thoughts. Such a model "
                 "thinks if it was taught to, so leave the flag out."
             )
+        if len(prompts) == 1:
+            self.warning = "--no-thinking has no effect: this model's chat template has no switch for thoughts"
 
     def _learn_reply_frame(self) -> tuple[str, str, str]:
         """What the template writes to ask for a reply, what opens every reply, and the token that closes one."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 import sentencepiece
@@ -16,6 +19,7 @@ PROBES = (
     "  def f(x):\n\treturn  x ** 2  # ｆｕｌｌ width \n\n",
     "你好，世界！今天天气很好。😀 naïve",
 )
+MAX_CONTESTED_TEXTS = 20_000
 NORMAL, UNKNOWN, CONTROL, USER_DEFINED = 1, 2, 3, 4
 UNIGRAM, BPE = 1, 2
 # The fields of SentencePiece's file format that we read: name, number, type, default.
@@ -56,13 +60,30 @@ def convert(model: bytes, origin: str) -> tuple[str, str, str]:
     except (RuntimeError, ValueError, IndexError):
         raise InputError(f"{origin} is neither a tokenizer.json nor a SentencePiece .model with an EOS token") from None
     converted = _build(proto, origin)
-    for probe in PROBES:
+    for probe in itertools.chain(PROBES, itertools.islice(_contested_texts(proto), MAX_CONTESTED_TEXTS)):
         if converted.encode(probe).ids != original.encode(probe):
             raise InputError(
-                f"{origin} uses SentencePiece options that cannot be reproduced exactly (ids differ on {probe!r}). "
+                f"{origin} has options or tied scores that cannot be reproduced exactly (ids differ on {probe!r}). "
                 "Pass the model's tokenizer.json instead."
             )
     return converted.to_str(), original.id_to_piece(original.bos_id()) if original.bos_id() >= 0 else eos, eos
+
+
+def _contested_texts(proto: Any) -> Iterator[str]:
+    """Texts in which two pieces of the same score overlap.
+
+    SentencePiece's BPE merges the leftmost of those, and a tokenizer.json can only rank one above the other for good.
+    """
+    if proto.trainer_spec.model_type != BPE:
+        return
+    pieces = [(piece.piece.replace("▁", " "), piece.score) for piece in proto.pieces if piece.type == NORMAL]
+    beginning_with: dict[tuple[float, str], list[str]] = defaultdict(list)
+    for text, score in pieces:
+        for cut in range(1, len(text)):
+            beginning_with[score, text[:cut]].append(text)
+    for text, score in reversed(pieces):  # those that were added come last
+        for cut in range(1, len(text)):
+            yield from (text[:cut] + other for other in beginning_with.get((score, text[cut:]), ()))
 
 
 def _build(proto: Any, origin: str) -> Tokenizer:
@@ -73,7 +94,8 @@ def _build(proto: Any, origin: str) -> Tokenizer:
         scores = {text: piece.score for text, piece in pieces if piece.type == NORMAL}
         merges = [
             (text[:cut], text[cut:])
-            for text in sorted(scores, key=lambda text: -scores[text])
+            # Among equal scores the longer piece comes first, so that a run of spaces grows from its left end.
+            for text in sorted(scores, key=lambda text: (-scores[text], -len(text)))
             for cut in range(len(text) - 1, 0, -1)
             if text[:cut] in scores and text[cut:] in scores
         ]

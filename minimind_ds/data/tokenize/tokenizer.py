@@ -15,15 +15,11 @@ import tokenizers
 from numpy.typing import NDArray
 from tokenizers.decoders import DecodeStream
 
-from minimind_ds import hub
-from minimind_ds.data.read.plain_text import END_OF_TEXT
 from minimind_ds.data.tokenize import sentencepiece_model
-from minimind_ds.errors import InputError
-from minimind_ds.files import json_digest, read_json, write_json
+from minimind_ds.data.tokenize.thoughts import with_thinking_switch
+from minimind_ds.files import json_digest, write_json
 
 TURN_START, TURN_END = "<|im_start|>", "<|im_end|>"
-USUAL_BOS = (TURN_START, "<s>", "<|begin_of_text|>", "<bos>", "<|endoftext|>")
-USUAL_EOS = (TURN_END, "</s>", "<|end_of_text|>", "<eos>", "<|endoftext|>")
 # Encoding takes some hundred bytes a character, so longer texts go in parts.
 PART_CHARACTERS = 100_000
 BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
@@ -116,9 +112,13 @@ class Tokenizer:
     @cached_property
     def chat_template(self) -> str:
         """Its own, or else ChatML."""
-        if self.own_chat_template:
-            return self.own_chat_template
+        return self.own_chat_template or self.chatml()
+
+    def chatml(self, thinks_by_default: bool | None = None) -> str:
+        """Our own chat template. Unless the argument is None, it has a switch for thoughts, with that default."""
         template = Path(__file__).with_name("chatml.jinja").read_text(encoding="utf-8")
+        if thinks_by_default is not None:
+            template = with_thinking_switch(template, thinks_by_default)
         return template.replace(TURN_START, self.turn_markers[0]).replace(TURN_END, self.turn_markers[1])
 
     @property
@@ -239,41 +239,3 @@ def from_sentencepiece(model: bytes, origin: str) -> Tokenizer:
     """From the bytes of a .model file. `origin` names it in errors."""
     definition, bos, eos = sentencepiece_model.convert(model, origin)
     return Tokenizer(json.dumps(json.loads(definition), ensure_ascii=False), bos, eos, sentencepiece=model)
-
-
-def load_tokenizer(name: str | Path) -> Tokenizer:
-    """From a tokenizer.json, a SentencePiece .model, a folder that holds one, or a hub name."""
-    path = hub.locate(name, hub.TOKENIZER_FILES)
-    if path.is_dir():
-        candidates = [path / "tokenizer.json", path / "model/tokenizer.json", *sorted(path.glob("*.model"))]
-        found = next((file for file in candidates if file.is_file()), None)
-        if found is None:
-            raise InputError(f"{path} holds neither a tokenizer.json nor a SentencePiece .model")
-        path = found
-    if path.suffix != ".json":
-        return from_sentencepiece(path.read_bytes(), str(path))
-    definition = json.dumps(read_json(path), ensure_ascii=False)
-    try:
-        engine = tokenizers.Tokenizer.from_str(definition)
-    except Exception as error:  # tokenizers raises nothing narrower
-        raise InputError(f"{path} is not a tokenizer.json: {error}") from None
-    vocabulary = engine.get_vocab()
-    config_file, template_file = path.with_name("tokenizer_config.json"), path.with_name("chat_template.jinja")
-    config = read_json(config_file) if config_file.is_file() else {}
-    template = template_file.read_text("utf-8") if template_file.is_file() else config.get("chat_template")
-    if isinstance(template, list):
-        template = next((entry["template"] for entry in template if entry["name"] == "default"), None)
-
-    def marker(key: str, usual: Sequence[str]) -> str | None:
-        stated = config.get(key)
-        stated = stated.get("content") if isinstance(stated, dict) else stated
-        return next((token for token in (stated, *usual) if token in vocabulary), None)
-
-    eos = marker("eos_token", USUAL_EOS)
-    if eos is None:
-        raise InputError(f"{path} has no end-of-text token. Name one as eos_token in {config_file}.")
-    bos, separator = marker("bos_token", USUAL_BOS) or eos, None
-    if "bos_token" in config and config["bos_token"] is None:
-        separator = END_OF_TEXT if END_OF_TEXT in vocabulary else eos
-    adds_bos = config.get("add_bos_token", engine.encode("").ids[:1] == [vocabulary[bos]])
-    return Tokenizer(definition, bos, eos, template, separator=separator, adds_bos=bool(adds_bos) and not separator)

@@ -11,11 +11,12 @@ from pathlib import Path
 
 import torch
 
+from minimind_ds.config.units import parse_seconds
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.token_store import StoreDamaged
-from minimind_ds.errors import MinimindError, RunError
-from minimind_ds.files import atomic_folder
-from minimind_ds.model.folder import BASE, write_checksums
+from minimind_ds.errors import InputError, MinimindError, RunError
+from minimind_ds.files import atomic_folder, read_json
+from minimind_ds.model.folder import BASE, OUR_KEY, STAGES, write_checksums
 from minimind_ds.model.layers import Weights
 from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.state import RunState
@@ -27,6 +28,12 @@ from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.logs.journal import Journal
 
 SAVE_SECONDS = 600
+
+
+def _keep_as(path: Path, copy: Path) -> None:
+    if path.is_dir() and not copy.exists():
+        with atomic_folder(copy) as folder:
+            shutil.copytree(path, folder, symlinks=True, dirs_exist_ok=True)
 
 
 def _replace_model(path: Path, write: Callable[[Path], None]) -> None:
@@ -44,7 +51,7 @@ class Saver:
         self,
         out: Path,
         *,
-        save_every: int | None,
+        save_every: int | str | None,
         engine: Engine,
         cluster: Cluster,
         journal: Journal,
@@ -66,9 +73,10 @@ class Saver:
 
     def is_due(self, step: int) -> bool:
         """Whether this rank wants a save after `step`. By the clock, only rank 0 decides."""
-        if self._save_every:
+        if isinstance(self._save_every, int):
             return step % self._save_every == 0
-        return self._cluster.is_leader and time.monotonic() - self._last_try >= SAVE_SECONDS
+        seconds = parse_seconds(self._save_every or SAVE_SECONDS)
+        return self._cluster.is_leader and time.monotonic() - self._last_try >= seconds
 
     def newest(self, suits: Callable[[RunState], bool]) -> Checkpoint | None:
         """The newest whole checkpoint whose state `suits`."""
@@ -131,8 +139,21 @@ class Saver:
         """Write `model/` and, under LoRA, `adapter/`. The engine has the weights of `step`."""
         if step != state.step and (earlier := self.newest(lambda saved: saved.step == step)):
             state = earlier.state
-        for name, write in self._model_files.final_folders(self._engine.weights(), state).items():
+        folders = self._model_files.final_folders(self._engine.weights(), state)
+        # A run that is trained on may end worse than it did before, and the old checkpoint is pruned by now.
+        if (before := self._cluster.run_on_leader(self._step_of_final_model)) not in (None, state.step):
+            for name in folders:
+                copy = self._out / f"{name}-step-{before}"
+                self._must_write(copy, partial(_keep_as, self._out / name, copy))
+            self._journal.announce("note", f"the run's earlier model is kept in {self._out / f'model-step-{before}'}")
+        for name, write in folders.items():
             self._must_write(self._out / name, partial(_replace_model, self._out / name, write))
+
+    def _step_of_final_model(self) -> int | None:
+        """None if there is none yet, and 0 if it does not tell."""
+        with suppress(InputError, KeyError, IndexError):
+            return int(read_json(self._out / "model/config.json")[OUR_KEY][STAGES][-1]["steps"])
+        return 0 if (self._out / "model").is_dir() else None
 
     def _must_write(self, path: Path, write: Callable[[], None]) -> None:
         if problem := self._write(write):

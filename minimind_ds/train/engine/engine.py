@@ -127,6 +127,10 @@ class Engine:
         """The state of fp16's loss scale. Empty unless the scale is dynamic."""
         return zero_internals.loss_scaler(self._deepspeed)
 
+    def restore_loss_scaler(self, saved: dict[str, float]) -> None:
+        """Go back to what `loss_scaler` gave."""
+        zero_internals.restore_loss_scaler(self._deepspeed, saved)
+
     def loss_scale_can_fall(self) -> bool:
         """Whether an overflow would lower fp16's loss scale."""
         return zero_internals.loss_scale_can_fall(self._deepspeed)
@@ -181,7 +185,7 @@ class Engine:
             with deepspeed.zero.GatheredParameters(saved.layer.weight, modifier_rank=0):
                 saved.view(saved.layer.weight).copy_(whole)
         zero_internals.publish_masters(self._deepspeed)
-        zero_internals.restore_loss_scaler(self._deepspeed, loss_scaler)
+        self.restore_loss_scaler(loss_scaler)
 
     def close(self) -> None:
         """Leave the process as it was, for a later run."""

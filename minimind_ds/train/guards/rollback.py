@@ -10,7 +10,7 @@ from minimind_ds.config.precision import Precision
 from minimind_ds.data.sample.examples import Readable
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position, RowOrder, Step
-from minimind_ds.errors import Paused, RunError
+from minimind_ds.errors import BadWeights, Paused
 from minimind_ds.evaluation.validation import mean_sums
 from minimind_ds.objectives.objective import Objective, Policy
 from minimind_ds.rewards.scoring import RewardError
@@ -107,7 +107,7 @@ class Rollback:
         """
         if failed.guard.rollbacks >= MAX_ROLLBACKS:
             trouble = f"{failed.guard.trouble}, after {MAX_ROLLBACKS} rollbacks"
-            raise RunError(f"the run diverges: {trouble}. {self.give_up(failed)}")
+            raise BadWeights(f"the run diverges: {trouble}. {self.give_up(failed)}")
         state, _ = self._go_back(failed, self._load_sound_checkpoint(failed), blames_data=True)
         self._journal.continue_from(state.step)
         self._journal.warn(

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from minimind_ds.errors import RunError
+from minimind_ds.errors import BadWeights
 from minimind_ds.evaluation.intervals import difference_interval
 from minimind_ds.evaluation.validation import RightAnswers
 from minimind_ds.objectives.objective import LOSS, Watch
@@ -30,7 +30,7 @@ MANY_RIGHT = 0.25  # longer ones are too, if a model writes this share of them e
 WORSE_ADVICE = "Train again with more data, a lower --lr or fewer steps."
 
 
-class ModelGotWorse(RunError):
+class ModelGotWorse(BadWeights):
     """No model of the run is as good as the one that it began with."""
 
 
@@ -59,8 +59,10 @@ class Judge:
         outcome = self.evaluator.outcome(final)
         if self.is_strict:
             self._require_no_divergence(final, outcome)
+        if not final.updates:
+            raise BadWeights("no step changed a weight, since no gradient was finite. So no model was written.")
         if final.idle_steps == final.step:
-            raise RunError(
+            raise BadWeights(
                 "no step of the run taught the model anything, so no model was written. The warning at its first step "
                 "says why. Start again with another --out."
             )
@@ -92,14 +94,14 @@ class Judge:
     def _useless(self, verdict: Verdict, evidence: str, remedy: str) -> Verdict:
         useless = f"the model has learnt nothing usable: {evidence}. With another --out, {remedy}."
         if self.is_strict:
-            raise RunError(f"{useless} To get its weights all the same, run again with --no-divergence-guard.")
+            raise BadWeights(f"{useless} To get its weights all the same, run again with --no-divergence-guard.")
         return replace(verdict, warning=useless)
 
     def _require_no_divergence(self, final: RunState, outcome: Outcome | None) -> None:
         guard = final.guard
         if guard.lowest_average_loss is not None and not self.rollback.model_is_sound(final):
             level = guard.watch.far_from(guard.lowest_average_loss)
-            raise RunError(
+            raise BadWeights(
                 f"the run blew up in its last steps, and the model got worse: on data that it has trained on, the "
                 f"{guard.watch.words} is now {level}. {self.rollback.give_up(final)}"
             )

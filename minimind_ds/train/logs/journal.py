@@ -45,8 +45,8 @@ def _step_figures(result: StepResult) -> dict[str, Any]:
         figures[EXPERT_LOAD] = loads
     if result.loss_scale is not None:
         figures["loss_scale"] = result.loss_scale
-    if result.skipped:
-        figures["skipped"] = result.skipped
+    if result.is_skipped:
+        figures["skipped"] = "non_finite"
     return figures
 
 
@@ -107,9 +107,7 @@ class Journal:
         if state.step >= self._next_objective_warning and (amiss := self._objective.step_warning(result.means)):
             self._next_objective_warning = state.step + STEPS_BETWEEN_WARNINGS
             self.warn(f"in step {state.step} {amiss}")
-        if result.skipped == "loss_scale":
-            self.event("loss_scale", f"skipped while fp16 finds its scale ({state.guard.loss_scale_skips} so far)")
-        elif result.grad_norm is None:
+        if result.grad_norm is None:
             documents = list(map(str, result.step.example_ids))
             self.event("documents", " ".join(documents))
             self.warn(

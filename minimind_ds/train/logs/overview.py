@@ -30,6 +30,7 @@ class Overview:
     path: ComputePath
     device_name: str
     last_step: int
+    steps_done: int
 
     def summary(self) -> dict[str, str]:
         """The first screen, by topic."""
@@ -54,12 +55,15 @@ class Overview:
         layout = config.settings.batching + (
             "" if job.method.objective.reply_budget else f", {schedule.tokens_per_step:,} positions"
         )
+        rate = f"{schedule.peak_rate:.3g}"
+        if (highest := schedule.highest_rate_after(self.steps_done)) < 0.99 * schedule.peak_rate:
+            rate = f"{highest:.3g} at most{' from here on' if self.steps_done else ''}"
         lines = {
             "run": config.stage + job.method.objective.describe(),
             "model": model,
             "data": self._data_lines(),
             "batch": f"{self.size.describe()}; {layout}",
-            "recipe": f"{recipe.optimizer}, learning rate {schedule.peak_rate:.3g}, {recipe.schedule}, "
+            "recipe": f"{recipe.optimizer}, learning rate {rate}, {recipe.schedule}, "
             f"{warm_up} of {about}{self.last_step:,}",
             "extras": self._extras(),
             "why": "\n".join(job.reasons),

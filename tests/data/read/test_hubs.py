@@ -1,8 +1,10 @@
 """Data sets on Hugging Face and ModelScope, through their real clients."""
 
 import json
+from pathlib import Path
 
 import pytest
+from filelock import FileLock
 from helpers import metrics, resolved, sentences, train
 from loopback_hub import TOKEN
 from modelscope_hub.config import set_default_config
@@ -95,3 +97,26 @@ def test_an_earlier_revision_and_a_hub_that_is_gone(hub):
     assert read("hf://datasets/a/b") == ["new"]
     with pytest.raises(InputError, match=r"did not supply hf://datasets/a/c.*HF_ENDPOINT"):
         read("hf://datasets/a/c")
+
+
+@pytest.mark.parametrize("most_listed", [0, 1000])
+def test_a_list_of_files_that_may_be_cut_short_is_not_trusted(hub, most_listed):
+    hub.most_listed = most_listed
+    hub.publish("a/b", {f"other/{number}.jsonl": "" for number in range(1000)} | {"last.jsonl": lines("last")})
+    assert read("hf://datasets/a/b/last.jsonl") == ["last"]
+
+
+def test_what_a_stopped_download_left_is_removed_and_a_mirror_is_not_passed_by(hub, monkeypatch):
+    from huggingface_hub import constants
+
+    monkeypatch.delenv("HF_HUB_DISABLE_XET")
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    hub.publish("a/b", {"all.jsonl": lines("text")})
+    blobs = Path(constants.HF_HUB_CACHE, "datasets--a--b/blobs")
+    blobs.mkdir(parents=True)
+    for etag in ("stopped", "running"):
+        (blobs / f"{etag}.1234abcd.incomplete").touch()
+    with FileLock(Path(constants.HF_HUB_CACHE, ".locks/datasets--a--b/running.lock")):
+        assert read("hf://datasets/a/b") == ["text"]
+    assert [part.name for part in blobs.glob("*.incomplete")] == ["running.1234abcd.incomplete"]
+    assert constants.HF_HUB_DISABLE_XET

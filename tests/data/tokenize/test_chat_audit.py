@@ -13,6 +13,7 @@ from minimind_ds.data.store.cache import Cache
 from minimind_ds.data.tokenize import chat as chat_module
 from minimind_ds.data.tokenize import tokenizer as tokenizer_module
 from minimind_ds.data.tokenize.chat import ChatFormat
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
 
 # Writes only each message's content, and closes replies with a token that is not EOS.
@@ -95,7 +96,7 @@ def test_text_that_the_tokenizer_cannot_spell_is_refused(tmp_path, unknown):
 
     vocabulary = {"</s>": 0, "a": 1} | ({unknown: 2} if unknown else {})
     Tokenizer(models.BPE(vocabulary, [], unk_token=unknown)).save(str(tmp_path / "tokenizer.json"))
-    tokenizer = tokenizer_module.load_tokenizer(tmp_path)
+    tokenizer = load_tokenizer(tmp_path)
     assert stored(tmp_path, tokenizer, "aaaa").notes == []
     with pytest.raises(InputError, match=r"cannot spell [\d.]+% of the text \(2 times\)"):
         stored(tmp_path, tokenizer, "aaaa你好")

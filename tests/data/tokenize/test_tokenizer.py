@@ -1,4 +1,5 @@
 import io
+import json
 import random
 
 import pytest
@@ -7,8 +8,9 @@ from helpers import sentences
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from minimind_ds.data.tokenize import sentencepiece_model
 from minimind_ds.data.tokenize import tokenizer as tokenizer_module
-from minimind_ds.data.tokenize.tokenizer import load_tokenizer
+from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.data.tokenize.tokenizer_training import RESERVED, sample, train_tokenizer
 from minimind_ds.errors import InputError
 
@@ -87,3 +89,39 @@ def test_what_is_no_tokenizer_is_named(tmp_path, name, content):
     (tmp_path / name).write_text(content)
     with pytest.raises(InputError, match=name):
         load_tokenizer(tmp_path / name)
+
+
+def with_pieces(tokenizer, *pieces, score=0):
+    """As the usual script for adding words does it, which gives each a score of 0."""
+    model = sentencepiece_model._parse(tokenizer.sentencepiece)
+    for piece in pieces:
+        model.pieces.add(piece=piece, score=score)
+    return model.SerializeToString()
+
+
+def test_tied_scores_give_sentencepieces_ids_or_are_refused(tokenizer, tmp_path):
+    (tmp_path / "own.model").write_bytes(with_pieces(tokenizer, "河", "边", "上", "边上", "河边"))
+    with pytest.raises(InputError, match="ids differ on '河边上'"):
+        load_tokenizer(tmp_path)
+    spaces = ("▁" * length for length in (2, 4, 8, 5, 3, 6, 7))  # Llama's runs of spaces are tied for the last place
+    harmless = with_pieces(tokenizer, "河", "边", "河边", *spaces, score=-1e9)
+    (tmp_path / "own.model").write_bytes(harmless)
+    loaded, original = load_tokenizer(tmp_path), sentencepiece.SentencePieceProcessor(model_proto=harmless)
+    assert all(loaded.encode(f"河边{' ' * n}河") == original.encode(f"河边{' ' * n}河") for n in range(30))
+
+
+@pytest.mark.parametrize("main_file", ["tokenizer.json", "tokenizer.model"])
+@pytest.mark.parametrize("listed_in", ["tokenizer_config.json", "added_tokens.json"])
+def test_tokens_that_only_the_files_beside_it_have(tokenizer, tmp_path, main_file, listed_in):
+    (tmp_path / main_file).write_bytes(
+        tokenizer.sentencepiece if "model" in main_file else tokenizer.definition.encode()
+    )
+    config = {"eos_token": "<|end|>", "chat_template": "own"}
+    if listed_in == "added_tokens.json":
+        (tmp_path / listed_in).write_text(json.dumps({"<|end|>": tokenizer.size}))
+    else:
+        config["added_tokens_decoder"] = {tokenizer.size: {"content": "<|end|>", "special": True}}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    loaded = load_tokenizer(tmp_path)
+    assert (loaded.eos_id, loaded.specials["<|end|>"], loaded.chat_template) == (tokenizer.size, tokenizer.size, "own")
+    assert loaded.encode(HARD) == tokenizer.encode(HARD)

@@ -214,4 +214,5 @@ def test_a_length_below_the_step_reached_is_refused_with_the_way_to_end_early(co
             train(corpus, tmp_path, **length, **SMALL)
     assert json.loads((tmp_path / "run.json").read_text())["status"] == "stopped"
     train(corpus, tmp_path, steps=12, **SMALL)
-    assert metrics(tmp_path, "lr")[-1] < max(metrics(tmp_path, "lr")) / 4
+    peak = max(metrics(tmp_path, "lr"))
+    assert metrics(tmp_path, "lr")[-2:] == pytest.approx([peak, peak / 2])  # in a line, from where it was to 0

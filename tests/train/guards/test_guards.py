@@ -10,7 +10,7 @@ import pytest
 import torch
 from helpers import ds_json, metrics, on_ranks, saved_steps, train
 
-from minimind_ds.errors import RankError
+from minimind_ds.errors import RankError, RunError
 from minimind_ds.runs.checkpoint import read_checkpoint
 from minimind_ds.runtime import device
 from minimind_ds.train.step import Stepper
@@ -59,14 +59,22 @@ def test_a_non_finite_step_on_one_rank_changes_nothing_on_any(corpus, tmp_path):
     )
 
 
-def test_loss_scale_skips_are_not_divergence(corpus, tmp_path, monkeypatch):
+def test_a_step_that_overflows_is_taken_again_at_a_lower_scale(corpus, tmp_path, monkeypatch):
     monkeypatch.setenv(device.EMULATE_PRECISION, "1")
-    file = ds_json(tmp_path / "ds.json", fp16={"enabled": True, "initial_scale_power": 24})
-    train(corpus, tmp_path / "run", steps=12, deepspeed_config=file, precision=None, **SMALL)
-    guard = state_at(tmp_path / "run", 12).state.guard
-    assert guard.loss_scale_skips > 3
-    assert (guard.non_finite_steps, guard.rollbacks) == (0, 0)
-    assert metrics(tmp_path / "run")[-1]["grad_norm"]
+    for power in (12, 32):
+        file = ds_json(tmp_path / "ds.json", fp16={"enabled": True, "initial_scale_power": power})
+        train(corpus, tmp_path / str(power), steps=4, deepspeed_config=file, precision=None, **SMALL)
+    state = state_at(tmp_path / "32", 4).state
+    assert (state.updates, state.guard.non_finite_steps) == (4, 0)
+    assert metrics(tmp_path / "32", "loss") == pytest.approx(metrics(tmp_path / "12", "loss"), abs=0.01)
+
+
+def test_a_run_in_which_no_weight_changed_fails(corpus, tmp_path, monkeypatch):
+    monkeypatch.setenv(device.EMULATE_PRECISION, "1")
+    file = ds_json(tmp_path / "ds.json", fp16={"enabled": True, "loss_scale": 2**32})
+    with pytest.raises(RunError, match="no step changed a weight"):
+        train(corpus, tmp_path / "run", steps=2, deepspeed_config=file, precision=None, **SMALL)
+    assert not (tmp_path / "run/model").exists()
 
 
 def test_many_16_bit_additions_get_a_warning(corpus, tmp_path, capsys):
