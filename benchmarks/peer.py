@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
+import os
 import resource
 import time
 from pathlib import Path
@@ -27,6 +28,7 @@ def arguments() -> argparse.ArgumentParser:
     parser.add_argument("--micro-batch-size", type=int, required=True)
     parser.add_argument("--precision", choices=["fp32", "bf16", "fp16"], required=True)
     parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--train-flags", type=json.loads, help="those of our own run, in the scaling suite")
     parser.add_argument("--seed", type=int, default=0)
     return parser
 
@@ -53,7 +55,7 @@ class Recorder:
         self.restart_clock()
 
     def restart_clock(self) -> None:
-        self.since = time.perf_counter()
+        self.since, self.sent = time.perf_counter(), psutil.net_io_counters().bytes_sent
 
     def step(self, tokens: int, positions: float) -> None:
         if torch.cuda.is_available():
@@ -64,8 +66,10 @@ class Recorder:
         rate = tokens / (time.perf_counter() - self.since)
         figures = {"tokens": tokens, "tokens_per_second": rate, "fill": tokens / positions, "memory_bytes": memory}
         earlier, self.graphs = self.graphs, counters["stats"]["unique_graphs"]
+        figures["sent_bytes"] = psutil.net_io_counters().bytes_sent - self.sent
         self.steps.append({**figures, "compiled": self.graphs > earlier})
         self.restart_clock()
 
     def write(self, path: Path) -> None:
-        path.write_text(json.dumps({"startup_seconds": self.startup_seconds, "steps": self.steps}))
+        if os.environ.get("RANK", "0") == "0":
+            path.write_text(json.dumps({"startup_seconds": self.startup_seconds, "steps": self.steps}))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import os
 import tempfile
 from typing import Any
 
@@ -74,9 +75,10 @@ def main() -> None:
         model.set_attn_implementation("flex_attention")  # else one long row costs its length squared
     size, grouped = args.micro_batch_size, args.layout == "grouped"
     accumulation = max(1, round(args.documents_per_step / size))
-    records = in_order(peer.documents(args.workload, "train"), size, accumulation * args.steps, grouped)
+    batches_a_step = accumulation * int(os.environ.get("WORLD_SIZE", 1))
+    records = in_order(peer.documents(args.workload, "train"), size, batches_a_step * args.steps, grouped)
     lengths = torch.tensor([len(record["input_ids"]) for record in records])
-    timing = Timing(lengths.view(args.steps, accumulation, size), grouped)
+    timing = Timing(lengths.view(args.steps, batches_a_step, size), grouped)
     with tempfile.TemporaryDirectory() as scratch:
         settings = TrainingArguments(
             scratch,

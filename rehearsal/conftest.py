@@ -15,6 +15,7 @@ from helpers import ROOT, environment, run
 from minimind_ds.data.read.demo_text import write_demo_text
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.presets import PRESETS
+from minimind_ds.runtime.launch_env import deepspeed_command
 
 CARDS = {
     "3090": {"NULL_CC": 86, "NULL_GB": 24},
@@ -78,12 +79,14 @@ class Machine:
         shared = f"--data {self.store} --model {self.shallow_model} --steps 100 --stop-after 4"
         return [*shared.split(), "--out", str(self.folder / name), *more.split()]
 
-    def train(self, runs, card="3090", ballast_bytes=0, **variables):
+    def train(self, runs, card="3090", ballast_bytes=0, ranks=1, **variables):
         """`runs` gives the further flags for each run folder's name. They follow each other in one process."""
         asked = [{"flags": self.flags(name, more), "ballast_bytes": ballast_bytes} for name, more in runs.items()]
         result = self.folder / "result.json"
-        command = [sys.executable, ROOT / "rehearsal/observed.py", result, json.dumps(asked)]
-        output = self.run(command, card, **variables).stdout
+        own_counts = ["--no_local_rank", "--no_python", "sh", "-c", 'NULL_COUNTS=$NULL_COUNTS-$RANK exec "$@"', "sh"]
+        launcher = [*deepspeed_command(ranks), *own_counts] if ranks > 1 else []
+        command = [*launcher, sys.executable, ROOT / "rehearsal/observed.py", result, json.dumps(asked)]
+        output = self.run(command, card, **{"NULL_GPUS": ranks} | variables).stdout
         assert not re.search(r"_inductor/.*UserWarning", output), output
         counts = json.loads(result.read_text())
         return {name: Observed(self.folder / name, own) for name, own in zip(runs, counts, strict=True)}

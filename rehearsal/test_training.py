@@ -123,3 +123,12 @@ def test_a_compiled_run_says_that_a_smaller_micro_batch_makes_it_pause(machine):
     run = machine.train({"run": flags}, ballast_bytes=23 * 2**30)["run"]
     assert "Training pauses while the model is compiled again" in run.warnings[0]
     assert run.counts[-1]["graphs"] > run.counts[0]["graphs"]
+
+
+def test_the_main_job_on_two_gpus_waits_no_more_than_on_one_at_any_compression(machine):
+    """The bare command for the 26M model, and then each way of sending its gradient."""
+    flags = {"auto": "--model 26m", **{level: f"--compression {level}" for level in ("none", "bf16", "int4")}}
+    for name, run in machine.train(flags, ranks=2).items():
+        run.assert_smooth(FLASH)
+        assert run.most_in_a_step("waits") <= 3, name
+        assert min(metrics(run.out, "sent_bytes")) > 0

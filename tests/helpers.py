@@ -229,12 +229,14 @@ def started(command, env=None, fresh=False, **options):
 
 @contextlib.contextmanager
 def started_ranks(count, command, **variables):
-    """Ranks with no launcher above them, so that each one's exit status can be seen."""
-    shared = {"WORLD_SIZE": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), **variables}
+    """Ranks with no launcher above them, so that each one's exit status can be seen. A list counts each node's."""
+    local_ranks = [rank for ranks in (count if isinstance(count, list) else [count]) for rank in range(ranks)]
+    shared = {"WORLD_SIZE": len(local_ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    shared |= {"GLOO_SOCKET_IFNAME": "lo"} if isinstance(count, list) else {}
     with contextlib.ExitStack() as stack:
         yield [
-            stack.enter_context(started(command, environment(RANK=rank, LOCAL_RANK=rank, **shared)))
-            for rank in range(count)
+            stack.enter_context(started(command, environment(RANK=rank, LOCAL_RANK=local, **shared | variables)))
+            for rank, local in enumerate(local_ranks)
         ]
 
 
@@ -243,7 +245,7 @@ def on_ranks(count, function, *arguments):
     command = [sys.executable, ROOT / "tests/call.py", function.__code__.co_filename, function.__name__]
     with started_ranks(count, [*command, json.dumps(arguments, default=str)]) as ranks:
         wait_for(lambda: all(r.poll() is not None for r in ranks) or any(r.poll() for r in ranks), seconds=400)
-        assert [rank.poll() for rank in ranks] == [0] * count, "\n".join(rank.output()[-3000:] for rank in ranks)
+        assert [rank.poll() for rank in ranks] == [0] * len(ranks), "\n".join(rank.output()[-3000:] for rank in ranks)
         return ranks[0].output()
 
 

@@ -19,6 +19,7 @@ class Contender:
     ranks: int = 1
     rows_per_step: int | None = None
     micro_batch_size: int | None = None
+    is_lossy: bool = False  # whether its compression changes the loss
 
 
 def speed(with_peers: bool) -> list[Contender]:
@@ -46,6 +47,15 @@ def stage(name: str, with_peers: bool) -> list[Contender]:
     if with_peers and name != "GRPO":
         contenders.append(Contender(f"{name}: {TRL}, compiled", ["--compile"], "trl_stages.py"))
     return contenders
+
+
+def scaling_peers() -> list[Contender]:
+    """torch's DDP with its two hooks for slow links, and DeepSpeed's own ZeRO-2."""
+    return [
+        Contender("DDP, bf16 hook", ["--hook", "bf16"], "ddp.py"),
+        Contender("DDP, PowerSGD", ["--hook", "powersgd"], "ddp.py", is_lossy=True),
+        Contender(f"{TRAINER}, ZeRO-2", ["--compile", "--layout", "grouped", "--zero2"], "trainer.py"),
+    ]
 
 
 def techniques(mixed_precision: bool, two_ranks: bool) -> list[Contender]:

@@ -13,22 +13,31 @@ from minimind_ds.bench.contenders import OURS, OURS_MUON
 from minimind_ds.report.charts import colour
 
 
+def _bars(axes: Any, values: dict[str, float], form: str, title: str, unit: str) -> None:
+    has_peers = title in ("speed", "scaling")
+    colours = [colour(6 if has_peers and not label.startswith("minimind-ds") else 0) for label in values]
+    axes.bar_label(axes.barh(list(values), list(values.values()), color=colours), fmt=form, padding=3)
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.set(title=title, xlabel=unit)
+
+
 def plot(suites: dict[str, Any], title: str, path: Path) -> None:
     """A panel for each suite, as a PNG."""
     tables = {name: suite["table"] for name, suite in suites.items() if "table" in suite}
     curves = suites.get("convergence", {}).get("curves")
-    count = max(1, len(tables) + 2 * bool(curves))
+    hosts = suites.get("scaling", {}).get("hosts")
+    count = max(1, len(tables) + 2 * bool(curves) + bool(hosts))
     figure = Figure(figsize=(5.2 * count, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False)
     panels = iter(figure.subplots(1, count, squeeze=False)[0])
     for name, table in tables.items():
         rows = {label: row for label, row in table.items() if "error" not in row}
-        axes, rates = next(panels), [row["tokens_per_second"] for row in rows.values()]
-        colours = [colour(0 if name != "speed" or label.startswith("minimind-ds") else 6) for label in rows]
-        axes.bar_label(axes.barh(list(rows), rates, color=colours), [f"{rate:,.0f}" for rate in rates], padding=3)
-        axes.invert_yaxis()
-        axes.margins(x=0.15)
-        axes.set(title=name, xlabel="real tokens a second")
+        rates = {label: row["tokens_per_second"] for label, row in rows.items()}
+        _bars(next(panels), rates, "{:,.0f}", name, "real tokens a second")
+    if hosts:
+        gains = {label: row["over_one_host"] for label, row in hosts.items()}
+        _bars(next(panels), gains, "{:.2f}", "scaling", "times as soon at the loss as one host")
     for key in ("tokens", "seconds") if curves else ():
         axes = next(panels)
         for label, points in curves.items():

@@ -12,10 +12,13 @@ import torch
 
 from minimind_ds.bench import contenders
 from minimind_ds.bench.contenders import OURS, OURS_MUON, RECIPE, TRAINER, Contender
+from minimind_ds.bench.hosts import two_hosts
 from minimind_ds.bench.runner import OutOfTime, Runner, Trial, step_seconds, summarise
+from minimind_ds.bench.scaling import Scaling
 from minimind_ds.bench.workload import STAGES, matmul_flops, prepare_stage
 from minimind_ds.config.batch import ceil_div
 from minimind_ds.config.precision import Precision
+from minimind_ds.config.settings import PrecisionFlag
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import RunError
 from minimind_ds.runs.footprint import saved_bytes
@@ -149,6 +152,14 @@ class Bench:
                 break
             curves[contender.name] = curve(trial.steps)
         return compare_curves(curves) if curves else {"ratios": {}}
+
+    def scaling(self, tokens: int, precision: PrecisionFlag) -> dict[str, Any]:
+        """The time to a loss on one host and on two. Only the length and the step are stated."""
+        workload = self.runner.workload
+        flags = [*workload.train_flags, "--tokens", str(tokens), "--precision", precision]
+        flags += ["--tokens-per-step", str(self.runner.rows_per_step * workload.max_seq_len)]
+        with two_hosts() as hosts:
+            return Scaling(self.runner, hosts, flags, self.only, self.say).run(seeds=self.repeats)
 
 
 def _ratio(label: str, table: Table, above: str, below: str, key: str) -> dict[str, float]:

@@ -29,7 +29,7 @@ OURS, EARLIER, RECIPE = "minimind-ds", "the other checkout", "MiniMind's recipe"
 # A result is corrected only for a gap within NEAR.
 SLOPE, NEAR = 0.3, 0.025
 MAX_TRIES, NOISY_TRIES, MAX_CORRECTION = 4, 3, 3.0
-BENCHMARK_CORPUS = "00a6eb1d2f46197e"  # the fingerprint of the corpus of docs/performance.md
+BENCHMARK_CORPUS = "9ec3ecd865659f50"  # the fingerprint of the corpus of docs/performance.md
 
 
 class Track(NamedTuple):

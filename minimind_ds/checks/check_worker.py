@@ -87,6 +87,7 @@ def _write_inputs(folder: Path) -> None:
 def check_config(folder: Path, cluster: Cluster, stop: StopRequest) -> None:
     """Train with the folder's ds.json, and leave the result beside it."""
     cluster.run_on_leader(lambda: _write_inputs(folder))
+    file = deepspeed_file.load(str(folder / "ds.json"))
     whole = TrainSettings(
         deepspeed_config=str(folder / "ds.json"),
         data=[str(folder / "corpus.txt")],
@@ -96,7 +97,8 @@ def check_config(folder: Path, cluster: Cluster, stop: StopRequest) -> None:
         max_seq_len=16,
         steps=3,
         compile=False,
-        precision=None if stated_precision(deepspeed_file.load(str(folder / "ds.json"))) else "fp32",
+        precision=None if stated_precision(file) else "fp32",
+        compression=None if file.get("communication_data_type") else "none",
         report_to=[],
     )
     parts = whole.model_copy(update={"out": folder / "parts"})
@@ -104,8 +106,9 @@ def check_config(folder: Path, cluster: Cluster, stop: StopRequest) -> None:
         Run(Invocation.of(settings), cluster, stop).execute()
     if cluster.is_leader:
         digests = [file_digest(folder / run / "model/model.safetensors") for run in ("parts", "whole")]
+        used = read_run(folder / "whole")["settings"]
         result = {
-            "precision": read_run(folder / "whole")["settings"]["precision"],
+            "precision": used["precision"] if used["compression"] == "none" else used["compression"],
             "gradient_error": max(astuple(first_step_errors(folder / "parts"))),
             "resumed_exactly": digests[0] == digests[1],
             "ended_at": time.time(),

@@ -9,26 +9,34 @@ import re
 import shutil
 import socket
 import sysconfig
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 
-from minimind_ds.config.units import show_bytes
+from minimind_ds.checks.estimates import step_time
+from minimind_ds.config.kinds import KINDS
+from minimind_ds.config.units import show_bytes, show_count, show_rate, show_seconds
 from minimind_ds.errors import first_line
-from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS
+from minimind_ds.model.shape import ModelShape
+from minimind_ds.model.transformer import Transformer, initial_weights
+from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.recipe.link import Link, Load
 from minimind_ds.runtime import device as devices
+from minimind_ds.runtime import link_speed
+from minimind_ds.runtime.cards import find_card
 from minimind_ds.runtime.cluster import Cluster
+from minimind_ds.train.guards.warm_up import PathCheck
 from minimind_ds.zero import precision
 
 Level = Literal["ok", "warning", "error"]
 MIN_SHARED_MEMORY, MIN_DISK = 10**9, 5 * 10**9
-TIMED_REDUCTIONS = 3
+USUAL_STEP_TOKENS = {"cuda": 32768, "cpu": 4096}  # the automatic ones for MiniMind's data, and for 10M tokens
+TIMED_ROWS = {"cuda": 8, "cpu": 2}
+MIN_GAIN_OF_DOUBLING = 1.25
 
 
 @dataclass(frozen=True)
@@ -134,8 +142,8 @@ def _mpi() -> Check:
     return _check("mpi", has_binding, launcher + ("" if has_binding else ", no mpi4py"), "pip install mpi4py")
 
 
-def check_cluster(cluster: Cluster, own: list[Check]) -> list[Check]:
-    """Rank 0's checks, the other ranks' that went worse, and the time of one gradient reduction."""
+def check_cluster(cluster: Cluster, own: list[Check], shape: ModelShape, tokens_per_step: int | None) -> list[Check]:
+    """Rank 0's checks, the other ranks' that went worse, and what the link means for such a model and step."""
     first, *others = cluster.gather((socket.gethostname(), own))
     checks, levels = list(first[1]), {check.name: check for check in first[1]}
     for rank, (host, theirs) in enumerate(others, 1):
@@ -145,15 +153,41 @@ def check_cluster(cluster: Cluster, own: list[Check]) -> list[Check]:
                 checks.append(Check(name, "error", check.found, "install the same versions on every node"))
             elif check.level not in ("ok", ours.level):
                 checks.append(Check(name, check.level, check.found, check.fix))
-    gradient = torch.zeros(PRESETS[DEFAULT_PRESET].parameters, device=cluster.device)
-    seconds = []
-    for _ in range(1 + TIMED_REDUCTIONS):  # the first one opens the connections
-        cluster.barrier()
-        started = time.perf_counter()
-        dist.all_reduce(gradient)
-        gradient[0].item()
-        seconds.append(time.perf_counter() - started)
-    best = min(seconds[1:])
-    found = f"{best * 1000:.0f} ms for the 26m model's gradient ({show_bytes(gradient.nbytes)}) on {cluster.size} ranks"
-    fix = "every step pays this: check NCCL_SOCKET_IFNAME, or raise --accumulation-steps"
-    return [*checks, _check("all-reduce", best < 0.5, found, fix)]
+    return [*checks, _link(cluster, shape, tokens_per_step)]
+
+
+def _step_seconds(shape: ModelShape, tokens: int, device: torch.device) -> float:
+    """On one device: by `plan`'s estimate for a card that it knows, or else by a timing of a few rows."""
+    formats, length = devices.native_formats(device), KINDS["text"].max_seq_len
+    if device.type == "cuda" and formats and (card := find_card(devices.name(device))):
+        options: dict[str, Any] = {"micro_batches": 1, "compiled": True, "checkpointing": False}
+        return step_time(shape, card, positions=tokens, context=length / 4, **options).seconds
+    model, rows = Transformer(shape, initial_weights(shape, 0)), TIMED_ROWS[device.type]
+    check = PathCheck(model, NextToken(), length, "bf16" if "bf16" in formats else "fp32")
+    return min(check.seconds(model.to(device), rows) for _ in range(2)) * tokens / (rows * length)
+
+
+def _link(cluster: Cluster, shape: ModelShape, tokens_per_step: int | None) -> Check:
+    """Sets the link's time beside a step's. Another doubling is worth its rent while it gains MIN_GAIN_OF_DOUBLING."""
+    tokens, routes = tokens_per_step or USUAL_STEP_TOKENS[cluster.device.type], cluster.routes
+    link, nodes = Link(*link_speed.measure(cluster)), len(routes.nodes)
+    alone = max(cluster.gather(_step_seconds(shape, tokens, cluster.device)))
+    load = Load(shape, None, nodes, alone / cluster.size, 1, cluster.device.type)
+
+    def seconds_on(count: int) -> float:
+        there = load.on_nodes(count)
+        return there.seconds if count == 1 else there.seconds_for_its_gain(there.best_compression(link), link)
+
+    worth, rows_a_rank = 1, tokens / KINDS["text"].max_seq_len / cluster.size
+    while 2 * worth <= nodes * rows_a_rank and seconds_on(worth) >= MIN_GAIN_OF_DOUBLING * seconds_on(2 * worth):
+        worth *= 2
+    level, unit = load.best_compression(link), "machines" if len(cluster.nodes) > 1 else "ranks"
+    gain = seconds_on(1) / seconds_on(nodes)
+    found = (
+        f"{show_rate(link.bytes_per_second)} on {cluster.size} ranks. A step of {tokens:,} tokens for "
+        f"{show_count(shape.parameters)} parameters computes for {show_seconds(load.seconds)}, and with compression "
+        f"{level} waits {show_seconds(load.waiting_seconds(level, link))} more. So {nodes} {unit} are {gain:.1f} times "
+        f"as fast as one, and {'only one is' if worth == 1 else f'up to {worth} are'} worth renting"
+    )
+    fix = f"use fewer {unit}, a faster network (NCCL_SOCKET_IFNAME chooses it), or a longer run, whose steps are larger"
+    return _check("link", nodes < 2 * worth, found, fix)

@@ -30,16 +30,17 @@ UPDATE_SECONDS = 0.0007
 
 @dataclass(frozen=True)
 class StepTime:
-    """One rank's step, without communication."""
+    """One rank's step."""
 
     device_seconds: float
     host_seconds: float
     # The host launches the update only once it has the gradient's norm, so the card has nothing else to do meanwhile.
     update_seconds: float
+    communication_seconds: float = 0.0  # the part of it that computing does not hide
 
     @property
     def seconds(self) -> float:
-        return max(self.device_seconds, self.host_seconds) + self.update_seconds
+        return max(self.device_seconds, self.host_seconds) + self.update_seconds + self.communication_seconds
 
 
 def _flops_on_a_card(shape: ModelShape, context: float) -> float:
@@ -156,13 +157,14 @@ def _longest_run(model: str | None, planner: Planner, seconds: float, corpus: Co
     return max(1, int(parse_count(show_count(tokens * 0.995))))  # rounded, and not upwards
 
 
-def train_command(settings: JobSettings, model: str | None, tokens: int, ranks: int) -> str:
+def train_command(settings: JobSettings, model: str | None, tokens: int, ranks: int, nodes: int) -> str:
     """With the flags that the plan was given."""
     given = settings.model_dump(
         mode="json", exclude_defaults=True, include=set(JobSettings.model_fields) - {"settings"}
     )
     flags = {"data": ["corpus.jsonl"], "out": "runs/first", **given, "model": model, "tokens": show_count(tokens)}
-    words = ["deepspeed", "--num_gpus", str(ranks), "--module", "minimind_ds"] if ranks > 1 else ["minimind-ds"]
+    where = ["--hostfile", "hostfile"] if nodes > 1 else ["--num_gpus", str(ranks)]
+    words = ["deepspeed", *where, "--module", "minimind_ds"] if ranks > 1 else ["minimind-ds"]
     words.append("train")
     for name, value in flags.items():
         if isinstance(value, bool):

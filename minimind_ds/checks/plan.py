@@ -6,18 +6,19 @@ import itertools
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any, get_args
 
 import torch
 
 from minimind_ds.checks import estimates
 from minimind_ds.checks.estimates import ASSUMED_PEAK_SHARE, StepTime, step_time
+from minimind_ds.checks.machines import Machines
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import has_fp32_weights
 from minimind_ds.config.settings import Batching, JobSettings
-from minimind_ds.config.units import show_count, show_seconds
+from minimind_ds.config.units import show_count, show_rate, show_seconds
 from minimind_ds.data.sample.layout import fill, lay_out
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
@@ -33,7 +34,7 @@ from minimind_ds.runs.method import Method
 from minimind_ds.runs.prompt_data import teaches_on_prompts
 from minimind_ds.runs.resolve import Facts, Hardware, Job, resolve
 from minimind_ds.runs.spec import read_and_resolve
-from minimind_ds.runtime.cards import CARDS, Card, find_card
+from minimind_ds.runtime.cards import Card
 from minimind_ds.runtime.torch_build import cpu_requested
 from minimind_ds.zero import batch
 
@@ -49,13 +50,6 @@ def splits(rows_per_step: int, ranks: int) -> list[BatchSize]:
     caps = [1 << power for power in range(batch.ceil_div(rows_per_step, ranks).bit_length() + 1)]
     sizes = [BatchSize(rows_per_step, cap, ranks) for cap in caps]
     return list({size.micro_batch_size: size for size in sizes}.values())
-
-
-def _named_card(name: str | None) -> Card | None:
-    card = find_card(name) if name else None
-    if name and not card:
-        raise InputError(f"there is no speed or memory figure for --card {name}; choose among {', '.join(CARDS)}")
-    return card
 
 
 def _job(merged: Merged, hardware: Hardware, cache: Cache) -> tuple[Job, RowOrder | None]:
@@ -114,14 +108,17 @@ def _describe_split(job: Job, split: BatchSize, checkpointing: bool, card: Card 
     }
 
 
-def make_plan(given: Stated, say: Say, ranks: int | None, card_name: str | None) -> dict[str, Any]:
+def make_plan(given: Stated, say: Say, machines: Machines) -> dict[str, Any]:
     """The figures of `plan --json`, for the settings that are `given`."""
-    card, merged = _named_card(card_name), merge(given)
+    card, card_name, merged = machines.card, machines.card_name, merge(given)
     settings, file, cache = merged.settings, merged.file, Cache(merged.settings, say)
     native_formats = ["fp16"] if card and not card.has_bf16 else ["bf16", "fp16"]
     memory_limit = int(USABLE_MEMORY_SHARE * card.memory_gib * 2**30) if card else None
     is_for_a_cpu = not card and (cpu_requested() or not torch.cuda.is_available())
-    hardware = Hardware(ranks or batch.implied_ranks(file) or 1, native_formats, "cuda", memory_limit, is_for_a_cpu)
+    ranks = machines.ranks or batch.implied_ranks(file) or machines.nodes
+    if ranks % machines.nodes:
+        raise InputError(f"{machines.nodes} nodes cannot share {ranks} GPUs evenly. --ranks counts those of all nodes.")
+    hardware = Hardware(ranks, native_formats, "cuda", memory_limit, is_for_a_cpu)
     job, sampler = _job(merged, hardware, cache)
     shape, objective = job.footprint.shape, job.method.objective
     size, schedule, checkpointing = job.size, job.schedule, settings.gradient_checkpointing
@@ -134,7 +131,9 @@ def make_plan(given: Stated, say: Say, ranks: int | None, card_name: str | None)
     if job.fits_micro_batch and not card:
         notes.append("the micro-batch depends on the card's memory: give --card")
     timing: StepTime | None = None
-    if card and job.config.precision == "fp32":
+    if machines.step_seconds:
+        timing = StepTime(machines.step_seconds * size.rows_per_rank / (size.rows_per_step * size.rows_each), 0, 0)
+    elif card and job.config.precision == "fp32":
         notes.append(f"there is no speed figure for the {card_name} in fp32, and so no time")
     elif card and objective.reply_budget:
         notes.append(f"there is no time for {objective.name}: it depends on how long the replies turn out")
@@ -155,6 +154,18 @@ def make_plan(given: Stated, say: Say, ranks: int | None, card_name: str | None)
         if timing.host_seconds > timing.device_seconds:
             flags = "--micro-batch-size" if size.accumulation_steps > 1 else "--tokens-per-step"
             notes.append(f"the card would wait for the host; a larger {flags} would keep it busy")
+    communication = None
+    if ranks > 1:
+        communication = machines.communication(
+            job, timing.seconds if timing else None, "cpu" if is_for_a_cpu else "cuda"
+        )
+        timing = replace(timing, communication_seconds=communication["waiting_seconds"]) if timing else None
+        if not machines.link:
+            notes.append(
+                f"the link is assumed to have {show_rate(communication['link_bytes_per_second'])}: give --link"
+            )
+        if not timing and not job.compression:
+            notes.append("the compression depends on how long a step takes: give --card or --step-time")
     seconds = steps * timing.seconds if steps and timing else None
     ways = splits(size.rows_per_step, size.ranks)
     return {
@@ -175,6 +186,7 @@ def make_plan(given: Stated, say: Say, ranks: int | None, card_name: str | None)
         "reductions_per_step": 1 if has_fp32_weights(job.config.precision) else size.accumulation_steps,
         "fill": fills,
         "memory_bytes": _memory(job, size, checkpointing),
+        "communication": communication,
         "step_time": asdict(timing) if timing else None,
         "estimated_seconds": seconds,
         "estimated_cost": seconds / 3600 * settings.price_per_hour if seconds and settings.price_per_hour else None,
@@ -184,7 +196,7 @@ def make_plan(given: Stated, say: Say, ranks: int | None, card_name: str | None)
 
 
 def plan_for_hours(
-    given: Stated, say: Say, ranks: int | None, card_name: str, hours: float, data_bytes: float | None
+    given: Stated, say: Say, machines: Machines, hours: float, data_bytes: float | None
 ) -> dict[str, Any]:
     """The plan of the run that suits that time, with a `recommendation`. Here --tokens is how many the data has."""
     settings = merge(given).settings
@@ -210,9 +222,9 @@ def plan_for_hours(
     def planner(model: str | None, tokens: int) -> dict[str, Any]:
         run = {name: value for name, value in given.items() if name not in ("data", "data_weights", *LENGTH_UNITS)}
         run |= {"model": model, "tokens": tokens}
-        plan = make_plan(run, say, ranks, card_name)
+        plan = make_plan(run, say, machines)
         if plan["estimated_seconds"] is None:
-            raise InputError(f"--hours needs a speed figure, and there is none for the {card_name} in fp32")
+            raise InputError(f"--hours needs a speed figure, and there is none for the {machines.card_name} in fp32")
         return plan
 
     model, tokens = estimates.recommend(settings, planner, seconds, corpus)
@@ -235,6 +247,6 @@ def plan_for_hours(
         "data_tokens": round(corpus.tokens) if corpus else None,
         "epochs": tokens / max(1, corpus.tokens) if corpus else None,
         "tokenising_seconds": tokenising if corpus else None,
-        "command": estimates.train_command(settings, model, tokens, plan["ranks"]),
+        "command": estimates.train_command(settings, model, tokens, plan["ranks"], machines.nodes),
     }
     return plan

@@ -13,11 +13,11 @@ from pydantic import Field, PositiveInt
 
 from minimind_ds.cli.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import CacheSettings, JobSettings, PrecisionFlag
-from minimind_ds.config.units import Count, Seconds, show_bytes
+from minimind_ds.config.units import Count, Seconds, show_bytes, show_seconds
 from minimind_ds.errors import InputError
 from minimind_ds.files import write_json
 
-Suite = Literal["speed", "techniques", "accumulation", "convergence", "stages", "generation"]
+Suite = Literal["speed", "techniques", "accumulation", "convergence", "stages", "generation", "scaling"]
 
 
 class Flags(CacheSettings):
@@ -26,9 +26,10 @@ class Flags(CacheSettings):
     data: list[str] = Field(default_factory=list)
     """Text to train on. Default: the demo's."""
     valid: list[str] = Field(default_factory=list)
-    """Validation text, for the convergence suite."""
+    """Validation text, for the convergence and the scaling suite."""
     tokenizer: str | None = None
-    model: str = "26m"
+    model: str | None = None
+    """Default: 26m, and demo for the scaling suite alone."""
     max_seq_len: int = Field(default=512, ge=8)
     precision: PrecisionFlag = "auto"
     """For every contender."""
@@ -38,7 +39,7 @@ class Flags(CacheSettings):
     peers: Path | None = None
     """The repository's benchmarks folder, to add the MiniMind recipe, the Trainer, TRL and other generators."""
     tokens_per_step: Count | None = None
-    """Default: 8192 on a CPU, 65536 on a GPU."""
+    """Default: 8192 on a CPU, 65536 on a GPU, and 4096 for the scaling suite alone."""
     micro_batch_sizes: list[PositiveInt] = Field(default_factory=list)
     """In speed and stages each contender gets its best; else the first holds. Default: 8 2 on a CPU, else 128 32."""
     steps: PositiveInt | None = None
@@ -46,9 +47,9 @@ class Flags(CacheSettings):
     warm_up_steps: PositiveInt = 2
     """Steps before the timed ones."""
     repeats: PositiveInt = 3
-    """Trials of each contender, taken in turns."""
+    """Trials of each contender, taken in turns. In the scaling suite they are seeds."""
     convergence_tokens: Count = 1_048_576
-    """Length of each run of the convergence suite."""
+    """Length of each run of the convergence and the scaling suite."""
     time_limit: Seconds | None = None
     """End the trials after this long, such as 5m, and report those that finished."""
     out: Path = Path("results/bench")
@@ -76,6 +77,21 @@ def _row(name: str, row: dict[str, Any]) -> list[str]:
 HEADER = ["tokens/s", "spread", "micro-batch", "memory", "fill", "data wait", "reduced", "start-up", "compile"]
 
 
+SCALING_HEADER = ["compression", "a step", "sent", "loss over one host's", "time to its loss", "against one host"]
+
+
+def _scaling_row(name: str, row: dict[str, Any]) -> list[str]:
+    return [
+        name,
+        row["compression"] or "-",
+        show_seconds(row["step_seconds"]),
+        show_bytes(row["sent_bytes"]),
+        ", ".join(f"{gap:+.3f}" for gap in row["loss_gaps"]),
+        f"{row['seconds_to_the_loss']:,.1f} s",
+        f"{row['over_one_host']:.2f}x",
+    ]
+
+
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     deadline = time.monotonic() + flags.time_limit if flags.time_limit else None
@@ -91,10 +107,15 @@ def run(flags: Flags) -> int:
     cache = Cache(flags, note)
     device, arithmetic, gpus = runner.machine(flags.precision)
     on_gpu = device.type == "cuda"
-    shared = flags.model_dump(include=set(JobSettings.model_fields) - {"steps"})
+    if on_gpu and "scaling" in flags.suites:
+        raise InputError("the scaling suite makes two hosts of one CPU core each. Run it with DS_ACCELERATOR=cpu.")
+    only_scaling = flags.suites == ["scaling"]
+    model = flags.model or ("demo" if only_scaling else "26m")
+    shared = flags.model_dump(include=set(JobSettings.model_fields) - {"steps"}) | {"model": model}
     settings = JobSettings.model_validate(shared | {"data": flags.data or [str(write_demo_text(cache.folder))]})
-    rows = max(1, (flags.tokens_per_step or (65536 if on_gpu else 8192)) // flags.max_seq_len)
-    title = f"{flags.model} on {devices.name(device)}, {arithmetic}, torch {version('torch')}"
+    usual_step = 65536 if on_gpu else 4096 if only_scaling else 8192
+    rows = max(1, (flags.tokens_per_step or usual_step) // flags.max_seq_len)
+    title = f"{model} on {devices.name(device)}, {arithmetic}, torch {version('torch')}"
     results: dict[str, Any] = {"title": title, "flags": flags.model_dump(mode="json"), "suites": {}}
     with tempfile.TemporaryDirectory(prefix="minimind-ds-bench-") as scratch:
         work = workload.prepare(settings, cache, Path(scratch) / "workload")
@@ -116,6 +137,7 @@ def run(flags: Flags) -> int:
             "stages": lambda: bench.stages(cache),
             "generation": lambda: generation(work, flags.peers, device, arithmetic, flags.repeats, note),
             "convergence": lambda: bench.convergence(flags.convergence_tokens),
+            "scaling": lambda: bench.scaling(flags.convergence_tokens, flags.precision),
         }
         for name in flags.suites:
             results["suites"][name] = by_name[name]()
@@ -135,6 +157,8 @@ def _print(results: dict[str, Any]) -> None:
         print()
         if "table" in suite:
             print_table([[name, *HEADER], *(_row(label, row) for label, row in suite["table"].items())])
+        if "hosts" in suite:
+            print_table([[name, *SCALING_HEADER], *(_scaling_row(*row) for row in suite["hosts"].items())])
         if "matmul_flops" in suite:
             flops, per_token = suite["matmul_flops"], suite["flops_per_token"]
             print(f"ceiling: {flops / per_token:,.0f} tokens/s, from matmuls at {flops / 1e9:,.0f} GFLOP/s")

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from minimind_ds.cli.output import JsonFlag, print_json, print_table
 from minimind_ds.config.settings import Settings
+from minimind_ds.config.units import Count
 from minimind_ds.files import default_cache_dir
 from minimind_ds.runtime import launch_env
 
@@ -18,12 +19,17 @@ class Flags(Settings):
     """Where runs will be written."""
     cache_dir: Path | None = None
     """Where token stores will be kept."""
+    model: str = "26m"
+    """Under a launcher: the preset or config.json for which the link is judged."""
+    tokens_per_step: Count | None = None
+    """And its step, as `plan` gives it. Default: 32768 on a GPU, and 4096 on a CPU."""
     as_json: JsonFlag = False
 
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     from minimind_ds.checks.doctor import check_cluster, check_machine
+    from minimind_ds.model.presets import named_shape
     from minimind_ds.runtime.cluster import join
     from minimind_ds.runtime.signals import StopRequest
 
@@ -33,7 +39,8 @@ def run(flags: Flags) -> int:
     else:
         with join(StopRequest()) as cluster:
             checks = check_machine(folders, cluster.device.index or 0)
-            checks = check_cluster(cluster, checks) if cluster.size > 1 else checks
+            if cluster.size > 1:
+                checks = check_cluster(cluster, checks, named_shape(flags.model), flags.tokens_per_step)
         if not cluster.is_leader:
             return 0
     healthy = all(check.level != "error" for check in checks)

@@ -8,14 +8,20 @@ from pydantic import Field, PositiveInt, model_validator
 
 from minimind_ds.cli.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import JobSettings
-from minimind_ds.config.units import Size, show_bytes, show_count, show_seconds
+from minimind_ds.config.units import Rate, Seconds, Size, show_bytes, show_count, show_rate, show_seconds
 
 
 class Flags(JobSettings):
     """Batch arithmetic, memory, time and cost of a run, without training. --data adds steps and fill."""
 
     ranks: PositiveInt | None = None
-    """How many GPUs. Default: what the JSON implies, else 1."""
+    """How many GPUs, on all machines together. Default: what the JSON implies, else one for each machine."""
+    nodes: PositiveInt = 1
+    """How many machines."""
+    link: Rate | None = None
+    """The speed between machines, such as 1Gbit, or else between GPUs. Default: 10Gbit, or what suits the card."""
+    step_time: Seconds | None = None
+    """What a whole step takes on one device, as you have measured it. It takes the place of --card's estimate."""
     card: str | None = None
     """A card to estimate for, such as 3090, 4090, t4, a100 or h100."""
     hours: float | None = Field(default=None, gt=0, le=10_000)
@@ -28,8 +34,8 @@ class Flags(JobSettings):
     def _hours_are_plannable(self) -> Flags:
         if self.hours and not self.card:
             raise ValueError("--hours needs --card")
-        if self.hours and (self.steps or self.epochs):
-            raise ValueError("--hours chooses the run's length; leave out --steps and --epochs")
+        if self.hours and (self.steps or self.epochs or self.step_time):
+            raise ValueError("--hours chooses the run's length and step; leave out --steps, --epochs and --step-time")
         if self.data_size and (self.tokens or not self.hours):
             raise ValueError("--data-size goes with --hours, in place of --tokens")
         return self
@@ -43,6 +49,8 @@ COMMON = [
     "tokens",
     "card",
     "ranks",
+    "nodes",
+    "link",
     "hours",
     "price_per_hour",
     "deepspeed_config",
@@ -61,15 +69,24 @@ def _print_recommendation(best: dict[str, Any]) -> None:
     print()
 
 
+def _describe_link(link: dict[str, Any], has_timing: bool) -> str:
+    sender = "node" if link["nodes"] > 1 else "GPU"
+    line = f"compression {link['compression']}: a {sender} sends {show_bytes(link['sent_bytes'])} a step, which takes "
+    line += f"{show_seconds(link['link_seconds'])} at {show_rate(link['link_bytes_per_second'])}"
+    return f"{line}, and adds {show_seconds(link['waiting_seconds'])} to it" if has_timing else line
+
+
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
+    from minimind_ds.checks.machines import Machines
     from minimind_ds.checks.plan import make_plan, plan_for_hours
     from minimind_ds.runs.merge import of_call
 
-    if flags.hours and flags.card:
-        plan = plan_for_hours(of_call(flags), note, flags.ranks, flags.card, flags.hours, flags.data_size)
+    machines = Machines(flags.ranks, flags.nodes, flags.card, flags.link, flags.step_time)
+    if flags.hours:
+        plan = plan_for_hours(of_call(flags), note, machines, flags.hours, flags.data_size)
     else:
-        plan = make_plan(of_call(flags), note, flags.ranks, flags.card)
+        plan = make_plan(of_call(flags), note, machines)
     if flags.as_json:
         print_json(plan)
         return 0
@@ -88,7 +105,9 @@ def run(flags: Flags) -> int:
     if timing := plan["step_time"]:
         on_card, on_host, update = (timing[f"{part}_seconds"] * 1000 for part in ("device", "host", "update"))
         passes = f"the longer of about {on_card:,.0f} ms on the card and {on_host:,.0f} ms on the host"
-        rows.append(("a step", f"{passes}, then {update:,.0f} ms for the update"))
+        rows.append(("a step", f"{passes}, then {update:,.0f} ms for the update" if on_host else f"{on_card:,.0f} ms"))
+    if link := plan["communication"]:
+        rows.append(("link", _describe_link(link, has_timing=bool(timing))))
     if seconds := plan["estimated_seconds"]:
         rows.append(("time", f"about {show_seconds(seconds)}"))
     if cost := plan["estimated_cost"]:

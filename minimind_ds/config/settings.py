@@ -302,6 +302,8 @@ class JobSettings(MethodSettings, CacheSettings):
     """How a step's documents are laid out. The update is the same."""
     precision: PrecisionFlag | None = None
     """Default: what the DeepSpeed config says, if the device supports it."""
+    compression: Literal["auto", "none", "bf16", "int8", "int4"] | None = None
+    """How gradients and updates travel between ranks. Default: auto, which times the link. A fast one gets none."""
     gradient_checkpointing: bool = False
     """Recompute activations in the backward pass, to save memory."""
     optimizer: OptimizerName | None = None

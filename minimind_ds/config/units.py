@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -20,10 +21,15 @@ from tyro.constructors import PrimitiveConstructorSpec
 AUTO = "auto"
 COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
 SECOND_UNITS = {"": 1, "s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
+RATE_UNITS = {
+    f"{prefix}{unit}": size / bits
+    for prefix, size in (("k", 10**3), ("m", 10**6), ("g", 10**9))
+    for unit, bits in (("bit", 8), ("bps", 8), ("b", 1))
+}
 SIZE_UNITS = {"": 1, "m": 10**6, "mb": 10**6, "g": 10**9, "gb": 10**9, "mib": 2**20, "gib": 2**30}
 
 
-def _quantity(value: Any, units: dict[str, int], examples: str) -> Any:
+def _quantity(value: Any, units: Mapping[str, float], examples: str) -> Any:
     if not isinstance(value, str):
         return value
     match = re.fullmatch(r"(\d*\.?\d+(?:e\d{1,2})?)\s*([a-z%]*)", value.strip().lower().replace("_", ""))
@@ -80,6 +86,15 @@ def parse_size(value: Any) -> Any:
     return _quantity(value, SIZE_UNITS, "600MB or 1.5GB")
 
 
+def parse_rate(value: Any) -> Any:
+    """Such as 1Gbit or 125MB/s, as bytes a second."""
+    if isinstance(value, str) and not re.search("[a-z]", value, re.IGNORECASE):
+        raise ValueError("give it a unit, as in 1Gbit")
+    return _quantity(
+        value.lower().removesuffix("/s") if isinstance(value, str) else value, RATE_UNITS, "1Gbit or 125MB/s"
+    )
+
+
 def parse_weights(value: Any) -> Any:
     """Such as 0.7 0.3, 0.7,0.3, 7:3 or 70% 30%."""
     words = []
@@ -132,6 +147,7 @@ EpochsOrAuto = Annotated[_Number, _or_auto(_Epochs, "a number above 0"), _flag("
 DecayOrAuto = Annotated[_Number, _or_auto(NonNegativeFloat, "a number from 0 up"), _flag("X|auto")]
 ChanceOrAuto = Annotated[_Number, _or_auto(_Chance, "a number from 0 to 0.9"), _flag("X|auto")]
 Size = Annotated[float, Field(gt=0), BeforeValidator(parse_size), _flag("SIZE")]
+Rate = Annotated[float, Field(gt=0), BeforeValidator(parse_rate), _flag("RATE")]
 Seconds = Annotated[float, Field(gt=0), BeforeValidator(parse_seconds), _flag("TIME")]
 Memory = Annotated[float, Field(gt=0), BeforeValidator(parse_memory), _flag("SHARE|SIZE")]
 Weights = Annotated[
@@ -164,12 +180,22 @@ def agreeing(count: int, words: str) -> str:
 
 
 def show_bytes(count: float) -> str:
-    """In MB or GB."""
+    """In kB, MB or GB."""
+    if 0 < count < 1e6:
+        return f"{count / 1e3:.0f} kB"
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
 
 
+def show_rate(bytes_per_second: float) -> str:
+    """In Mbit or Gbit a second, as networks are sold."""
+    bits = 8 * bytes_per_second
+    return f"{bits / 1e9:,.1f} Gbit/s" if bits >= 1e9 else f"{float(f'{bits / 1e6:.3g}'):g} Mbit/s"
+
+
 def show_seconds(seconds: float) -> str:
-    """In seconds, minutes or hours."""
+    """In milliseconds, seconds, minutes or hours."""
+    if 0 < seconds < 2:
+        return f"{seconds * 1000:,.0f} ms"
     if seconds < 120:
         return f"{seconds:.0f} s"
     return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -104,6 +104,11 @@ class ModelShape:
         return self.hidden_size * (attention + 3 * self.active_width) + self._idle_block_parameters
 
     @property
+    def largest_matrix(self) -> int:
+        """The parameters of a block's largest fused weight, which one rank's optimizer owns whole."""
+        return 2 * self.hidden_size * self.intermediate_size * (self.experts.count if self.experts else 1)
+
+    @property
     def parameters(self) -> int:
         """In all, with tied embeddings counted once."""
         block = self.block_matrix_parameters + 2 * self.hidden_size

@@ -35,6 +35,8 @@ from minimind_ds.model.rope import Rotation, rotate, rotation_for
 from minimind_ds.model.shape import ModelShape
 
 MAX_BLOCKS_PER_GRAPH = 8
+MAX_BLOCKS_PER_OVERLAPPED_GRAPH = 2  # a graph needs all its weights at its start, and gives its gradients at its end
+BEFORE_LAYERS = -1
 SLOW_CPU_BLOCK_PARAMETERS = 100_000
 MAX_COMPILED_VARIANTS = 64
 # This fusion of RMSNorm's backward pass is reported to be slower, and to exceed a consumer card's shared memory.
@@ -52,6 +54,7 @@ class ComputePath:
     compiled: bool = False
     chunked_head: bool = False
     fixed_shape: bool = True  # whether every batch has the same rows and length
+    overlaps: bool = False  # whether gradients and weights travel between ranks meanwhile
 
     def uncompiled(self) -> ComputePath:
         """The nearest path without torch.compile, which the CPU's matmul kernel needs to be fast."""
@@ -132,6 +135,8 @@ class Transformer(nn.Module):
         self.shape = shape
         self.lora = lora
         self.gradient_checkpointing = False
+        # Called with a layer's number before it is used, while the last update may still be on its way.
+        self.await_weights: Callable[[int], None] = lambda layer: None
         with torch.device(device):
             self.model = Decoder(shape)
             self.lm_head = Head(shape.vocab_size, shape.hidden_size)
@@ -165,7 +170,7 @@ class Transformer(nn.Module):
         self.path = path
         self._run_norm = prepared(_run_norm, options)
         self._run_blocks = prepared(_run_blocks, options)
-        self._blocks_per_graph = _blocks_per_graph(self.shape, self.device, path.fixed_shape)
+        self._blocks_per_graph = _blocks_per_graph(self.shape, self.device, path)
         self.lm_head.run_chunk = prepared(chunk_losses_and_gradients) if path.chunked_head else None
 
     def _embed(self, inputs: Tensor, positions: Tensor) -> tuple[Tensor, Rotation]:
@@ -183,6 +188,7 @@ class Transformer(nn.Module):
         self, inputs: Tensor, bounds: DocumentBounds, dropout: float = 0.0, dropout_keys: Tensor | None = None
     ) -> tuple[Tensor, Routings]:
         """As `forward`, with where the tokens went. Dropout needs a key for each token."""
+        self.await_weights(BEFORE_LAYERS)
         x, rotation = self._embed(inputs, bounds.positions)
         bounds, kernel = self._for_the_kernel(bounds), self.path.kernel
         for tensor in rotation:
@@ -199,6 +205,7 @@ class Transformer(nn.Module):
             run, blocks_at_once = partial(checkpoint, run, use_reentrant=False), 1
         for first in range(0, len(blocks), blocks_at_once):
             some = slice(first, first + blocks_at_once)
+            self.await_weights(first + blocks_at_once - 1)
             x, routed = run(blocks[some], self._marked(x), rotation, bounds, kernel, dropouts[some])
             routings += routed
         return self._run_norm(self.model.norm, self._marked(x)), routings
@@ -222,6 +229,7 @@ class Transformer(nn.Module):
 
         With `only_attention`, which is all that filling a cache needs, it ends after the last layer's attention.
         """
+        self.await_weights(self.shape.layers)
         x, rotation = self._embed(inputs, positions)
         for block, kernel in zip(self.model.layers, kernels, strict=True):
             assert isinstance(block, Block)
@@ -248,13 +256,14 @@ class Transformer(nn.Module):
         return tensor
 
 
-def _blocks_per_graph(shape: ModelShape, device: torch.device, fixed_shape: bool) -> int:
+def _blocks_per_graph(shape: ModelShape, device: torch.device, path: ComputePath) -> int:
     """Each call of a compiled graph costs host time, and each block in a graph costs compile time."""
     calls_are_negligible = device.type == "cpu" and shape.block_matrix_parameters > SLOW_CPU_BLOCK_PARAMETERS
-    if calls_are_negligible or not fixed_shape:  # changing shapes are far slower to compile
+    if calls_are_negligible or not path.fixed_shape:  # changing shapes are far slower to compile
         return 1
     # Groups of one size share their compiled code.
-    return max(size for size in range(1, MAX_BLOCKS_PER_GRAPH + 1) if shape.layers % size == 0)
+    most = MAX_BLOCKS_PER_OVERLAPPED_GRAPH if path.overlaps else MAX_BLOCKS_PER_GRAPH
+    return max(size for size in range(1, most + 1) if shape.layers % size == 0)
 
 
 def _run_blocks(
@@ -274,6 +283,11 @@ def _run_blocks(
 
 def _run_norm(norm: RMSNorm, x: Tensor) -> Tensor:
     return norm(x)
+
+
+def layer_of(name: str) -> int:
+    """The number of the block that a saved tensor belongs to, or BEFORE_LAYERS if it is in none."""
+    return int(name.split(".")[2]) if name.startswith("model.layers.") else BEFORE_LAYERS
 
 
 def tensor_shapes(shape: ModelShape) -> dict[str, torch.Size]:

@@ -66,6 +66,6 @@ def diagnose(
     if len(talking) and np.mean(talking) > 0.2:
         yield (
             "Time lost to communication",
-            f"{np.mean(talking):.0%} of a step goes on reducing and on waiting for other ranks. Raise "
-            "--tokens-per-step, and time the network with doctor under the launcher.",
+            f"{np.mean(talking):.0%} of a step goes on waiting for the link and for other ranks. Under the launcher, "
+            "doctor times the link, and says how many machines are worth having.",
         )

@@ -20,7 +20,7 @@ from minimind_ds.model.layers import Weights
 from minimind_ds.runs.migrate import migrate
 from minimind_ds.runs.state import RunState
 
-FORMAT_VERSION = 4
+FORMAT_VERSION = 5
 
 
 class Damaged(Exception):

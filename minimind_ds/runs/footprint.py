@@ -145,6 +145,10 @@ class Footprint:
             # ZeRO keeps fp32 masters beside the weights, even when those are fp32.
             "optimizer": int(fp32_shard_bytes * (1 + moments + self.averages_weights)),
         }
+        if self.ranks > 1 and has_fp32_weights(self.precision) and self.zero_stage < 3 and not self.offload:
+            # What is on its way, and the padding by which each rank's shard can hold the largest matrix whole.
+            padded = 0 if self.lora else self.ranks * self.shape.largest_matrix
+            parts["exchange"] = self.gradient_bytes + 4 * max(0, padded - self.trainable)
         if self.frozen:
             parts["frozen model"] = self.frozen_bytes
         return parts

@@ -23,6 +23,7 @@ from minimind_ds.recipe import repeats, sizing
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
 from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.recipe.stages import Base, Defaults
+from minimind_ds.runs.compression import Choice, stated_choice
 from minimind_ds.runs.footprint import Footprint
 from minimind_ds.runs.merge import RECIPE_FIELDS, Merged
 from minimind_ds.runs.method import Method
@@ -94,6 +95,7 @@ class Job:
     fits_micro_batch: bool  # whether the micro-batch is "auto"
     footprint: Footprint
     precision_notice: str | None
+    compression: Choice | None  # None if it is left to a timing of the link
     warnings: list[str]
 
     @property
@@ -205,7 +207,9 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         or (label_rules.STAGE if facts.noise and not facts.base else defaults.name),
         reasons=saved.config.reasons if saved else reasons,
     )
-    return Job(config, method, schedule, size, fits_micro_batch, footprint, notice, list(filter(None, warnings)))
+    compression = stated_choice(settings, file, arithmetic, hardware.ranks)
+    said = list(filter(None, warnings))
+    return Job(config, method, schedule, size, fits_micro_batch, footprint, notice, compression, said)
 
 
 def _length(merged: Merged, facts: Facts, device_type: str) -> tuple[Length, list[str]]:

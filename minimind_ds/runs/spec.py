@@ -41,7 +41,15 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 
 # Settings that steer the loop, and so must agree between ranks for their collectives to match.
-LOOP_SETTINGS = {"batching", "save_every", "eval_every", "target_perplexity", "stop_at_target", "divergence_guard"}
+LOOP_SETTINGS = {
+    "batching",
+    "compression",
+    "save_every",
+    "eval_every",
+    "target_perplexity",
+    "stop_at_target",
+    "divergence_guard",
+}
 
 
 @dataclass(frozen=True)

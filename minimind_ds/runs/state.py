@@ -10,6 +10,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict
 
 from minimind_ds.data.sample.sampler import Position, RowOrder, Step, skip_past
+from minimind_ds.runs.compression import Choice
 from minimind_ds.runs.divergence import DivergenceGuard, StepRange
 from minimind_ds.runs.run_config import RunConfig
 
@@ -26,6 +27,7 @@ class RunState(BaseModel):
     position: Position = Position()
     plan_hash: str = ""  # filled in only when saving
     loss_scaler: dict[str, float] = {}  # filled in only when saving
+    compression: Choice | None = None  # filled in only when saving
     guard: DivergenceGuard = DivergenceGuard()
     first_loss: float = 0.0  # the watched figure of the first update
     idle_steps: int = 0  # those that the objective says taught nothing
@@ -94,9 +96,9 @@ class RunState(BaseModel):
         loss = self.start_figures.get("loss")
         return self._with(best_step=None if loss is None else 0, best_valid_loss=loss)
 
-    def for_checkpoint(self, plan_hash: str, loss_scaler: dict[str, float]) -> RunState:
+    def for_checkpoint(self, plan_hash: str, loss_scaler: dict[str, float], compression: Choice) -> RunState:
         """With what only a resume needs."""
-        return self._with(plan_hash=plan_hash, loss_scaler=loss_scaler)
+        return self._with(plan_hash=plan_hash, loss_scaler=loss_scaler, compression=compression)
 
     def describe_changes(self, now: RunConfig) -> list[str]:
         """What `resumed_with` would change, in words."""

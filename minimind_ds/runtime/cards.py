@@ -13,6 +13,8 @@ class Card:
     memory_gib: int
     peak_tflops: float
     has_bf16: bool = True
+    # What it sends to the other cards of its machine. Assumed: PCIe by way of the host, or two thirds of NVLink's rate.
+    peer_bytes_per_second: float = 6e9
 
 
 CARDS = {
@@ -22,13 +24,13 @@ CARDS = {
     "4090": Card(24, 165),
     "5090": Card(32, 209.5),
     "t4": Card(16, 65, has_bf16=False),
-    "v100": Card(16, 125, has_bf16=False),
+    "v100": Card(16, 125, has_bf16=False, peer_bytes_per_second=1e11),
     "a10": Card(24, 125),
     "l4": Card(24, 121),
-    "a100": Card(40, 312),
+    "a100": Card(40, 312, peer_bytes_per_second=2e11),
     "h100-pcie": Card(80, 756),
-    "h100": Card(80, 989),
-    "h200": Card(141, 989),
+    "h100": Card(80, 989, peer_bytes_per_second=3e11),
+    "h200": Card(141, 989, peer_bytes_per_second=3e11),
 }
 
 

@@ -12,8 +12,9 @@ import textwrap
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -23,6 +24,7 @@ from minimind_ds.errors import InputError, MinimindError, RankError, RunError
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime import plain_data, rendezvous
 from minimind_ds.runtime.heartbeat import Heartbeat, lost_contact, patience_seconds
+from minimind_ds.runtime.routes import Routes
 from minimind_ds.runtime.signals import StopRequest
 
 Value = TypeVar("Value")
@@ -43,6 +45,8 @@ class Cluster:
     store: dist.Store | None = None
     heartbeat: Heartbeat | None = None
     host_group: Any = None  # gloo, where the default process group is NCCL
+    nodes: list[list[int]] = field(default_factory=lambda: [[0]])  # the ranks of each
+    node_group: Any = None  # this node's ranks, if there are several nodes
     # Kept, not made anew: gloo's thread aborts the process if it frees a tensor while Python is exiting.
     _barrier_token: torch.Tensor = field(default_factory=lambda: torch.zeros(1))
     _last_keys: list[str] = field(default_factory=list)
@@ -52,6 +56,10 @@ class Cluster:
     def is_leader(self) -> bool:
         """Rank 0 has the screen and the run folder."""
         return self.rank == 0
+
+    @functools.cached_property
+    def routes(self) -> Routes:
+        return Routes.of(self.rank, self.nodes)
 
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value. It polls the store, so it can wait for hours, where a collective would time out."""
@@ -131,10 +139,9 @@ class Cluster:
 
         It is quick enough for each step, and never touches the device.
         """
-        table = torch.zeros(self.size, len(report) + len(sums), dtype=torch.float64)
-        table[self.rank] = torch.tensor([*report, *sums.values()], dtype=torch.float64)
-        if self.size > 1:
-            dist.all_reduce(table, group=self.host_group)
+        table = torch.tensor([[*report, *sums.values()]] * self.size, dtype=torch.float64)
+        if self.size > 1:  # one trip over the network, where an all-reduce would take two for each rank
+            dist.all_to_all_single(table, table.clone(), group=self.host_group)
         # All of it travelled as floats, so each field gets its type back.
         reports = [
             report._make(type(own)(value) for own, value in zip(report, row, strict=True))
@@ -171,6 +178,29 @@ def _deadline_for_the_links(rank: int) -> Iterator[None]:
         timer.cancel()
 
 
+def _calm_gloos_threads() -> None:
+    """Keep gloo's socket threads from taking a core from the thread that woke them.
+
+    That one may hold a lock, on which they would spin for their whole time slice: some milliseconds a message.
+    """
+    for thread in Path("/proc/self/task").iterdir():
+        with suppress(OSError):  # the thread has ended, or a sandbox does not allow it
+            if (thread / "comm").read_text().startswith("gloo_tcp"):
+                os.sched_setscheduler(int(thread.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+def _nodes_of(hosts: list[tuple[str, bool]]) -> list[list[int]]:
+    """From each rank's host name, and whether it is the first of its node."""
+    nodes: list[list[int]] = []
+    latest: dict[str, list[int]] = {}
+    for rank, (name, is_first) in enumerate(hosts):
+        if is_first or name not in latest:
+            latest[name] = []
+            nodes.append(latest[name])
+        latest[name].append(rank)
+    return nodes
+
+
 @functools.cache
 def _connect() -> Cluster:
     """Once a process: several runs may follow each other in it."""
@@ -181,6 +211,7 @@ def _connect() -> Cluster:
     # The first rank of each node is local rank 0, also where containers on one machine share its name.
     hosts = cluster.gather((socket.gethostname(), os.environ["LOCAL_RANK"] == "0"))
     cluster.local_size = sum(name == hosts[rank][0] for name, _ in hosts)
+    cluster.nodes = _nodes_of(hosts)
     cluster.device = cluster.run_on_all(lambda: devices.pick(int(os.environ["LOCAL_RANK"])))
     os.environ.setdefault("DS_ACCELERATOR", cluster.device.type)
     devices.tune_host(cluster.device, cluster.local_size)
@@ -203,6 +234,11 @@ def _connect() -> Cluster:
             torch.cuda.synchronize(cluster.device)
     if on_gpu and size > 1:
         cluster.host_group = dist.new_group(backend="gloo", timeout=rendezvous.COLLECTIVE_TIMEOUT)
+    # A group of its own, so that its quick transfers do not queue behind those over the network.
+    for node in (node for node in cluster.routes.nodes if len(node) > 1):
+        group = dist.new_group(node, timeout=rendezvous.COLLECTIVE_TIMEOUT)
+        cluster.node_group = group if rank in node else cluster.node_group
+    _calm_gloos_threads()
     return cluster
 
 

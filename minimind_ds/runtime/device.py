@@ -202,6 +202,10 @@ class Stopwatch:
         """Mark the end."""
         self._end = self._mark()
 
+    def has_ended(self) -> bool:
+        """Whether the device has come as far as `stop`."""
+        return not self._on_gpu or bool(self._end.query())
+
     def seconds(self) -> float:
-        """Ask only after a wait for the device."""
+        """Ask only once it has ended."""
         return float(self._start.elapsed_time(self._end) / 1000 if self._on_gpu else self._end - self._start)

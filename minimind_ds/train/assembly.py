@@ -12,11 +12,14 @@ from minimind_ds.data.sample.examples import Style
 from minimind_ds.data.store.token_store import StoreDamaged
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import Objective
+from minimind_ds.recipe.link import Link, Load
 from minimind_ds.runs.checkpoint import Checkpoint
+from minimind_ds.runs.compression import Choice, timed_choice
 from minimind_ds.runs.merge import OF_ONE_CALL, Invocation
 from minimind_ds.runs.spec import RunSpec
 from minimind_ds.runs.state import RunState
 from minimind_ds.runtime import device as devices
+from minimind_ds.runtime import link_speed
 from minimind_ds.runtime.cards import find_card
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
@@ -76,16 +79,19 @@ class Assembly:
         began = time.monotonic()
         warm_up = WarmUp(job.footprint, objective, self.memory, cluster, self._console, self._stop)
         model = self._ready_model(warm_up)
+        compression = job.compression or self._timed_compression(warm_up, model, resumed)
         warm_up_seconds = round(time.monotonic() - began, 1)
 
         recipe, precision = config.recipe, config.precision
         for_deepspeed = engine_config.build(
             config.file, self.memory.size, precision, recipe.gradient_clipping, job.footprint.trainable
         )
-        engine = Engine(model, objective, for_deepspeed, recipe, precision, cluster, warm_up.muon_dtype())
+        muon_dtype = warm_up.muon_dtype()
+        del warm_up  # it holds a whole gradient
+        engine = Engine(model, objective, for_deepspeed, recipe, precision, cluster, muon_dtype, compression.level)
         self.memory.recompiles = model.path.compiled and model.path.fixed_shape
         self._cleanup.callback(engine.close)
-        saver = self._saver(engine)
+        saver = self._saver(engine, compression)
         saver.load(resumed)
         saver.save_base()
 
@@ -99,6 +105,7 @@ class Assembly:
             devices.name(cluster.device),
             journal.last_step,
             state.step,
+            compression,
         )
         self._show(overview, resumed)
         if self._folder:
@@ -145,16 +152,28 @@ class Assembly:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
         fixed_shape = config.settings.batching == "packed" and not self._objective.repacks_steps
-        paths = paths_to_try(self._cluster.device, config.precision, compiled, fixed_shape, config.shape.head_dim)
+        overlaps = self._cluster.size > 1 and not engine_config.why_no_exchange(config.file, config.precision)
+        device, head_dim = self._cluster.device, config.shape.head_dim
+        paths = paths_to_try(device, config.precision, compiled, fixed_shape, head_dim, overlaps)
         with self.memory.quietly() if self._spec.job.fits_micro_batch else nullcontext():
             return warm_up.ready_model(paths, self._styles())
+
+    def _timed_compression(self, warm_up: WarmUp, model: Transformer, resumed: Checkpoint | None) -> Choice:
+        cluster = self._cluster
+
+        def measure() -> tuple[Load, Link]:
+            seconds, passes = warm_up.step_seconds(model), self.memory.size.accumulation_steps
+            load = Load(model.shape, model.lora, len(cluster.routes.nodes), seconds, passes, cluster.device.type)
+            return load, Link(*link_speed.measure(cluster))
+
+        return timed_choice(resumed.state.compression if resumed else None, list(map(len, cluster.nodes)), measure)
 
     def _styles(self) -> list[Style]:
         """Of the run's micro-batches. The one that needs the most memory comes first."""
         recipe, shares = self._spec.config.recipe, self._spec.shares_prompts
         return [Style(span, recipe.dropout, shares) for span in dict.fromkeys([0, recipe.fragment_length])]
 
-    def _saver(self, engine: Engine) -> Saver:
+    def _saver(self, engine: Engine, compression: Choice) -> Saver:
         spec = self._spec
         return Saver(
             self._call.out,
@@ -165,6 +184,7 @@ class Assembly:
             sampler=spec.sampler,
             first_weights=spec.first_weights,
             model_files=ModelFiles(spec, self._call.out),
+            compression=compression,
         )
 
     def _evaluator(self, engine: Engine, objective: Objective) -> Evaluator:

@@ -33,6 +33,10 @@ class Prefetcher(Generic[Item]):
         self._ahead.append(self._worker.submit(next, self._items))
         return self._ahead.popleft().result()
 
+    def next_is_sound(self) -> bool:
+        """Whether `take` will give an item, and no error. It waits until that is known."""
+        return self._ahead[0].exception() is None
+
     def close(self) -> None:
         self._worker.shutdown(cancel_futures=True)
 
@@ -61,12 +65,20 @@ class Feed:
 
     def take(self, position: Position, size: BatchSize, passed_over: list[Range]) -> StepBatches:
         """The step at `position`. After a rollback or a new micro-batch size, prefetching starts over."""
-        if self._prefetcher is None or self._expected_request != (position, size, passed_over):
+        if self._prefetcher is None or not self.expects(position, size, passed_over):
             self.close()
             self._prefetcher = Prefetcher(self._steps(position, size, passed_over))
         taken = self._prefetcher.take()
         self._expected_request = (taken.step.end, size, passed_over)
         return taken
+
+    def expects(self, position: Position, size: BatchSize, passed_over: list[Range]) -> bool:
+        """Whether that step is the one that comes next."""
+        return self._expected_request == (position, size, passed_over)
+
+    def next_is_sound(self) -> bool:
+        """Whether the step that it expects could be read."""
+        return self._prefetcher is not None and self._prefetcher.next_is_sound()
 
     def batches_of(self, step: Step, size: BatchSize) -> StepBatches:
         """Divide `step` among the ranks, and read this rank's share."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import time
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -41,6 +42,7 @@ class StepResult:
     seconds: float
     data_wait_seconds: float
     communication_seconds: float
+    sent_bytes: int
     stop_requested: bool
     save_requested: bool
 
@@ -60,6 +62,7 @@ class RankReport(NamedTuple):
     checkpointing: bool
     peak_memory: int
     longest_segment: int
+    has_next_step: bool  # whether it could read its share of that
 
 
 class Stepper:
@@ -75,19 +78,20 @@ class Stepper:
         self._cluster = cluster
         self._stop = stop
         self._abandoned = False
+        self._all_have_next_step = False
 
     def run(self, state: RunState, schedule: Schedule, wants_save: bool) -> StepResult:
         """The step after `state`. If a stop request cuts it short, it raises `Paused` with no weight changed."""
         began = time.perf_counter()
+        self._engine.traffic.begin_step()
         share = self._planned_batches(state)
         data_wait = time.perf_counter() - began
         share = self._prepared(share, state.step)
         denominator = self._objective.denominator(share.step)
 
-        scaler, communication = self._engine.loss_scaler(), 0.0
+        scaler = self._engine.loss_scaler()
         while True:
-            reports, sums, waited = self._reduce_gradient(share, denominator, wants_save)
-            communication += waited
+            reports, sums = self._reduce_gradient(share, denominator, wants_save)
             means = {name: total / denominator for name, total in sums.items()} | share.step.figures
             rate = schedule.rate(state, self._objective.watch.harm(means))
             may_be_the_scale = self._engine.loss_scale_can_fall() and math.isfinite(sums[LOSS])
@@ -100,6 +104,7 @@ class Stepper:
         if schedule.recipe.averages_weights and state.updates and schedule.is_over(state.moved_past(share.step)):
             self._engine.take_average()
         peak_memory = self._follow_memory(reports)
+        sent_bytes, communication = self._engine.traffic.end_step()
         return StepResult(
             step=share.step,
             means=means,
@@ -112,39 +117,44 @@ class Stepper:
             seconds=time.perf_counter() - began,
             data_wait_seconds=data_wait,
             communication_seconds=communication if self._cluster.size > 1 else 0.0,
+            sent_bytes=sent_bytes,
             stop_requested=any(report.wants_stop for report in reports),
             save_requested=any(report.wants_save for report in reports),
         )
 
     def _reduce_gradient(
         self, share: StepBatches, denominator: int, wants_save: bool
-    ) -> tuple[list[RankReport], dict[str, float], float]:
-        """Returns every rank's report, the objective's sums over all ranks, and the seconds of waiting for them."""
+    ) -> tuple[list[RankReport], dict[str, float]]:
+        """Returns every rank's report, and the objective's sums over all ranks."""
         with self._engine.accumulating():
             own_sums = self._accumulate_within_memory(share, denominator)
-            reduction = devices.Stopwatch(self._cluster.device)  # leaving the block reduces the gradient
-        reduction.stop()
 
         # The step's one wait for the device.
         squared_norm, *values = devices.read_sums([self._engine.squared_norm(), *own_sums.values()])
-        exchange_began = time.perf_counter()
-        reports, sums = self._cluster.exchange(
-            self._report(squared_norm, wants_save, share.longest_segment), dict(zip(own_sums, values, strict=True))
-        )
+        report = self._report(squared_norm, wants_save, share.longest_segment)
+        with self._engine.traffic.waiting(on_host=True):
+            reports, sums = self._cluster.exchange(report, dict(zip(own_sums, values, strict=True)))
         if any(report.abandoned for report in reports):
             raise Paused
-        return reports, sums, reduction.seconds() + time.perf_counter() - exchange_began
+        self._all_have_next_step = all(report.has_next_step for report in reports)
+        return reports, sums
 
     def _planned_batches(self, state: RunState) -> StepBatches:
-        # Only the rank that reads a damaged part of the store finds it, but all must stop and save together.
-        with self._cluster.failing_together():
-            return self._feed.take(state.position, self._memory.size, state.guard.ranges_to_skip)
+        """Only the rank that reads a damaged part of the store finds it, but all must stop and save together.
+
+        Usually the ranks have told each other already. A message now would wait behind the whole of the last update.
+        """
+        request = state.position, self._memory.size, state.guard.ranges_to_skip
+        is_known = self._all_have_next_step and self._feed.expects(*request)
+        with nullcontext() if is_known else self._cluster.failing_together():
+            return self._feed.take(*request)
 
     def _prepared(self, planned: StepBatches, steps_done: int) -> StepBatches:
         numbered = replace(planned.step, steps_done=steps_done)
         step = self._objective.prepare(numbered, self._engine.model_copy)
         if step is numbered:
             return planned
+        self._engine.await_weights()  # so that the wait is counted, and the message below finds the link free
         with self._cluster.failing_together():
             return self._feed.batches_of(step, self._memory.size)
 
@@ -192,6 +202,7 @@ class Stepper:
             checkpointing=self._memory.checkpointing,
             peak_memory=devices.take_peak_memory(self._cluster.device),
             longest_segment=longest_segment,
+            has_next_step=self._cluster.size == 1 or self._feed.next_is_sound(),
         )
 
     def _follow_memory(self, reports: list[RankReport]) -> int:

@@ -21,6 +21,15 @@ def effective_stage(file: DeepSpeedFile, precision: Precision) -> int:
     return max(file.stage, 1 if has_fp32_weights(precision) else 2)
 
 
+def why_no_exchange(file: DeepSpeedFile, precision: Precision) -> str | None:
+    """What makes ranks use DeepSpeed's own collectives, with no overlap and no compression. None if nothing does."""
+    if file.stage == 3:
+        return "ZeRO stage 3"
+    if file.offloads_optimizer:
+        return "offload"
+    return None if has_fp32_weights(precision) else "fp16" if precision == "fp16" else "the file's bf16 section"
+
+
 def build(
     file: DeepSpeedFile, size: BatchSize, precision: Precision, gradient_clipping: float, parameters: int
 ) -> dict[str, Any]:
@@ -40,6 +49,8 @@ def build(
     zero = config.setdefault("zero_optimization", {})
     zero["stage"] = effective_stage(file, precision)
     zero.setdefault("overlap_comm", False)
+    if not why_no_exchange(file, precision):  # the shards are laid out for our own exchange, which always overlaps
+        zero |= {key: False for key in ("round_robin_gradients", "parameter_alignment", "overlap_comm") if key in zero}
     for key in ("reduce_bucket_size", "allgather_bucket_size"):
         # Buckets are allocated whole, and DeepSpeed's default is 5e8 elements for any model.
         zero[key] = min(int(zero.get(key, MAX_BUCKET_ELEMENTS)), parameters)

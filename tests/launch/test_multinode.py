@@ -3,17 +3,33 @@
 import contextlib
 import json
 import os
+import re
 import shlex
 import shutil
-import subprocess
 import sys
 
 import pytest
-from helpers import DEEPSPEED, SCRIPT, environment, flags, metrics, run, started, status, train, wait_for, wait_for_step
+from helpers import (
+    CLI,
+    DEEPSPEED,
+    SCRIPT,
+    environment,
+    flags,
+    metrics,
+    run,
+    started,
+    status,
+    train,
+    wait_for,
+    wait_for_step,
+)
 
+from minimind_ds.bench.hosts import ADDRESSES, two_hosts
+from minimind_ds.config.compression import LEVELS, bytes_a_value
+from minimind_ds.errors import InputError
+from minimind_ds.model.presets import PRESETS
 from minimind_ds.runtime.heartbeat import PATIENCE_VARIABLE
 
-ADDRESSES = ("10.77.0.1", "10.77.0.2")
 RUN = {"steps": 4, "tokens_per_step": 256, "micro_batch_size": 2}
 
 
@@ -23,8 +39,8 @@ def needs(*programs):
 
 
 class Hosts:
-    def __init__(self, folder):
-        self.folder, self.names = folder, [f"mds{os.getpid()}-{number}" for number in range(2)]
+    def __init__(self, folder, network):
+        self.folder, self.network, self.names = folder, network, network.names
         self.local, self.hostfile = folder / "local", folder / "hostfile"
         self.hostfile.write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
         for disk in (self.local, self.disk(0), self.disk(1)):
@@ -58,20 +74,12 @@ class Hosts:
 
 @pytest.fixture
 def hosts(tmp_path):
-    made = Hosts(tmp_path)
-    first, second = made.names
-    try:
-        for name in made.names:
-            if subprocess.run(["ip", "netns", "add", name], capture_output=True).returncode:
-                pytest.skip("cannot make network namespaces here")
-        run(["ip", "link", "add", "eth0", "netns", first, "type", "veth", "peer", "eth0", "netns", second])
-        for name, address in zip(made.names, ADDRESSES, strict=True):
-            for words in (f"address add {address}/24 dev eth0", "link set eth0 up", "link set lo up"):
-                run(["ip", "-n", name, *words.split()])
-        yield made
-    finally:
-        for name in made.names:
-            subprocess.run(["ip", "netns", "delete", name], capture_output=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            made = stack.enter_context(two_hosts())
+        except InputError as error:
+            pytest.skip(str(error))
+        yield Hosts(tmp_path, made)
 
 
 @pytest.fixture
@@ -144,3 +152,20 @@ def test_doctor_times_the_network_under_mpirun(hosts, ssh_environment):
         "doctor",
     ]
     assert "on 2 ranks" in run(hosts.on(0, *command), env=ssh_environment).stdout
+
+
+@needs("ip", "tc")
+def test_a_slow_link_gets_compression_and_more_gpus_in_a_node_add_nothing_to_it(hosts, corpus, tmp_path):
+    """What the first host really sends is set beside the parameters, less the start, which a shorter run has too."""
+    hosts.network.limit(250_000)
+    sent = {}
+    for steps in (2, 22):
+        options = {"precision": "auto", "steps": 100, "stop_after": steps, "tokens_per_step": 128}
+        command = [*CLI, "train", *flags(corpus, tmp_path / "run", **options)]
+        before = hosts.network.sent_bytes()
+        output = run(hosts.network.job(command, ranks_each=2)).stdout
+        sent[steps] = hosts.network.sent_bytes() - before
+    level = re.search(r"link +compression (int\d)", output)[1]
+    rounded = PRESETS["tiny"].parameters / 2 * sum(map(bytes_a_value, LEVELS[level][:2]))
+    assert (sent[22] - sent[2]) / 20 < 2 * rounded + 10_000  # the messages' headers weigh much beside so small a model
+    assert metrics(tmp_path / "run", "step") == list(range(1, 23))

@@ -19,6 +19,7 @@ from minimind_ds.files import atomic_folder, read_json
 from minimind_ds.model.folder import BASE, OUR_KEY, STAGES, write_checksums
 from minimind_ds.model.layers import Weights
 from minimind_ds.runs.checkpoint import Checkpoint
+from minimind_ds.runs.compression import Choice
 from minimind_ds.runs.state import RunState
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
@@ -58,6 +59,7 @@ class Saver:
         sampler: RowOrder,
         first_weights: Callable[[], Weights],
         model_files: ModelFiles,
+        compression: Choice,
     ) -> None:
         self._out = out
         self._save_every = save_every
@@ -67,6 +69,7 @@ class Saver:
         self._sampler = sampler
         self._first_weights = first_weights
         self._model_files = model_files
+        self._compression = compression
         self._checkpoints = Checkpoints(out, journal.warn)
         self._saved_step: int | None = None
         self._last_try = time.monotonic()
@@ -112,7 +115,7 @@ class Saver:
         plan_hash = ""
         with suppress(StoreDamaged):  # then the resume has only the store's fingerprint to go by
             plan_hash = self._sampler.digest(state.position)
-        saved = state.for_checkpoint(plan_hash, self._engine.loss_scaler())
+        saved = state.for_checkpoint(plan_hash, self._engine.loss_scaler(), self._compression)
         if state.best_step == 0:
             with suppress(MinimindError):  # the checkpoint matters more than RUN/best
                 self._write(self._model_files.keep_start)

@@ -8,19 +8,20 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 from minimind_ds.model import adapters
-from minimind_ds.model.layers import Role, saved_tensors
+from minimind_ds.model.layers import Role
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.recipe.optimizers import ADAM_MOMENTS, OPTIMIZERS
 from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.train.engine.muon import orthogonalise
+from minimind_ds.train.engine.ownership import Groups
 from minimind_ds.train.engine.zero_internals import ShardSlice
 
 ADAMW_UPDATE_RMS = 0.2
@@ -44,11 +45,7 @@ def _stacks(slices: list[ShardSlice]) -> list[list[ShardSlice]]:
 class ShardOptimizer(torch.optim.Optimizer):
     """One group for each role. DeepSpeed replaces a group's parameters with this rank's flat fp32 shard of them."""
 
-    def __init__(self, model: Transformer, recipe: Recipe, muon_dtype: torch.dtype) -> None:
-        groups: dict[Role, list[nn.Parameter]] = defaultdict(list)
-        for saved in saved_tensors(model):
-            if saved.trainable and saved.offset == 0:  # a fused weight once
-                groups[saved.layer.role].append(saved.layer.weight)
+    def __init__(self, model: Transformer, groups: Groups, recipe: Recipe, muon_dtype: torch.dtype) -> None:
         super().__init__([{"params": members, "role": role} for role, members in groups.items()], {"lr": recipe.lr})
         self.recipe = recipe
         self.muon_dtype = muon_dtype
@@ -60,6 +57,7 @@ class ShardOptimizer(torch.optim.Optimizer):
         self._hidden_size = model.shape.hidden_size
         self.rate = recipe.lr
         self.updates_done = 0
+        self.after_group: Callable[[Role], None] = lambda role: None
 
     def moment_names(self, role: Role) -> tuple[str, ...]:
         """The state that is kept for each weight of a role."""
@@ -94,6 +92,7 @@ class ShardOptimizer(torch.optim.Optimizer):
                 if self.recipe.averages_weights:
                     # The weights after update n count n times (Shamir and Zhang, 2013).
                     self.state[shard][AVERAGE].lerp_(shard, 2 / (2 + self.updates_done))
+            self.after_group(group["role"])
 
     def _adamw(self, shard: Tensor, gradient: Tensor, rate: float, decay: float) -> None:
         state = self.state[shard]
@@ -145,13 +144,15 @@ class ShardOptimizer(torch.optim.Optimizer):
         return self.recipe.query_key_rate_factor if part.name.endswith(QUERIES_AND_KEYS) else 1.0
 
     def _assemble(self, divided: list[ShardSlice], like_shard: Tensor) -> dict[str, Tensor]:
-        """Whole, flat copies of the matrices that straddle shards. At stages 1 and 2 those are at most ranks - 1."""
+        """Whole, flat copies of the matrices that straddle shards, where `ownership` has not dealt them out whole."""
         if not divided:
             return {}
+        import deepspeed
+
         sizes = [part.shape.numel() for part in divided]
         buffer = torch.zeros(sum(sizes), device=self.device)
         wholes = dict(zip((part.name for part in divided), buffer.split(sizes), strict=True))
         for part in divided:
             part.in_whole(wholes[part.name]).copy_(part.in_shard(like_shard))
-        dist.all_reduce(buffer)
+        deepspeed.comm.all_reduce(buffer)
         return wholes

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -12,6 +14,8 @@ from torch import Tensor
 from minimind_ds.model.layers import Role, SavedTensor
 
 NORM_PART_ELEMENTS = 1 << 23
+# How often each of DeepSpeed's collectives takes its tensor round the ring.
+TRIPS = {"all_reduce": 2, "reduce": 1, "all_gather_into_tensor": 1, "reduce_scatter_tensor": 1}
 LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
@@ -58,7 +62,11 @@ def prepare_deepspeed(device: torch.device) -> None:
 
 def destroy(engine: Any) -> None:
     """Stage 3 swaps in its own `linear` for the whole process, which would break up later runs' compiled blocks."""
+    from deepspeed.comm import comm
+
     engine.destroy()
+    for name in TRIPS:
+        vars(comm.cdb).pop(name, None)
     torch.nn.functional.linear = torch._C._nn.linear
 
 
@@ -89,7 +97,8 @@ def _stage2_range(zero: Any, parameter: Any, rank: int) -> _OwnedRange:
     # its safe_get_* functions, is wrong under round_robin_gradients.
     group = next(index for index, members in enumerate(zero.bit16_groups) if any(p is parameter for p in members))
     shard = zero.single_partition_of_fp32_groups[group]
-    origin = parameter.storage_offset() - zero.bit16_groups_flat[group].storage_offset() - rank * shard.numel()
+    start = min(member.storage_offset() for member in zero.bit16_groups[group])
+    origin = parameter.storage_offset() - start - rank * shard.numel()
     # A parameter that begins 10 elements before this rank's shard has origin -10, and is ours from its element 10 on.
     return _OwnedRange(shard, origin, first=-origin, end=shard.numel() - origin)
 
@@ -101,7 +110,7 @@ def _stage3_range(zero: Any, parameter: Any, rank: int) -> _OwnedRange:
     return _OwnedRange(zero.fp32_partitioned_groups_flat[group], start - first, first, first + share)
 
 
-def skip_idle_work(engine: Any) -> None:
+def skip_idle_work(engine: Any, reduces: bool) -> None:
     """Spare the host what ZeRO 1 and 2 do for each parameter to no effect. Only for runs that always coalesce."""
     zero = engine.optimizer
     # While coalescing these hooks return at once, after counting the parameters in Python.
@@ -109,11 +118,77 @@ def skip_idle_work(engine: Any) -> None:
         zero._grad_acc_hooks.pop().remove()
     # After each step, this points every weight at the place where it already is.
     zero._update_model_bit16_weights = lambda group: None
-    # One rank has nothing to reduce, but would still copy each gradient into a bucket and out again.
-    if engine.world_size == 1 and not zero.cpu_offload:
+    # Even with nothing to reduce, it would copy each gradient into a bucket and out again.
+    if not reduces and not zero.cpu_offload:
         zero.reduce_ready_partitions_and_remove_grads = lambda parameter, group: None
         zero.setup_buckets = lambda: None
         zero.reduce_ipg_grads = lambda: None
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The part of a parameter that one rank owns. Only on that rank does it lie in a shard."""
+
+    parameter: Tensor
+    first: int
+    count: int
+    in_master: Tensor
+    in_gradient: Tensor
+
+    @property
+    def in_weights(self) -> Tensor:
+        """Its place among the weights that the model computes with."""
+        return self.parameter.data.view(-1)[self.first : self.first + self.count]
+
+    def local_gradient(self) -> Tensor:
+        """What this rank's backward passes have left for it, which is zero if they never used the parameter."""
+        if self.parameter.grad is None:
+            return self.parameter.new_zeros(self.count)
+        return self.parameter.grad.flatten()[self.first : self.first + self.count]
+
+
+class Shards:
+    """Takes the reduction of the gradient and the gathering of the weights over from ZeRO 1 and 2, for `Exchange`.
+
+    ZeRO still cuts the shards, clips, skips a step that is not finite, and steps the optimizer.
+    """
+
+    def __init__(self, engine: Any) -> None:
+        self._zero = zero = engine.optimizer
+        self._rank, self._ranks = engine.global_rank, engine.world_size
+        masters = zero.single_partition_of_fp32_groups
+        self._gradients = {master: torch.zeros_like(master) for master in masters}
+        zero.overlapping_partition_gradients_reduce_epilogue = lambda: None
+        zero._get_preflattened_grad_partition = lambda group: self._gradients[masters[group]]
+        # A step ends by copying each master to its place in this list, and gathering the groups of the other.
+        zero.parallel_partitioned_bit16_groups = [{self._rank: master} for master in masters]
+        zero.bit16_groups_flat = []
+
+    def pieces_of(self, parameter: Tensor) -> Iterator[tuple[int, Piece]]:
+        """Each with its owner."""
+        for rank in range(self._ranks):
+            owned = _stage2_range(self._zero, parameter, rank)
+            first = max(0, owned.first)
+            if (count := min(owned.end, parameter.numel()) - first) > 0:
+                place = slice(owned.origin + first, owned.origin + first + count) if rank == self._rank else slice(0)
+                in_shards = owned.shard.detach()[place], self._gradients[owned.shard][place]
+                yield rank, Piece(parameter, first, count, *in_shards)
+
+
+def watch_collectives(waiting: Callable[[], AbstractContextManager[None]], sent: Callable[[float], None]) -> None:
+    """Time DeepSpeed's own collectives, and count what a ring sends for them. `destroy` ends that."""
+    from deepspeed.comm import comm
+
+    backend, others = comm.cdb, 1 - 1 / comm.get_world_size()
+
+    def watched(collective: Callable[..., Any], trips: int, *arguments: Any, **options: Any) -> Any:
+        whole = max(one.nbytes for one in (*arguments, *options.values()) if isinstance(one, Tensor))
+        sent(trips * others * whole)
+        with waiting():
+            return collective(backend, *arguments, **options)
+
+    for name, trips in TRIPS.items():
+        setattr(backend, name, partial(watched, getattr(type(backend), name), trips))
 
 
 class GradientNorm:
@@ -145,7 +220,7 @@ class GradientNorm:
             zero._wait_for_offload_copies()
             gradients = [shard.grad for shard in zero.single_partition_of_fp32_groups]
         else:
-            gradients = [self._flat_gradient(group) for group in zero.averaged_gradients]
+            gradients = [self._flat_gradient(group) for group in range(len(zero.bit16_groups))]
         # Not `norm`, which on a CPU adds in a line and loses digits on large tensors. `sum` adds in a tree.
         parts = (part for gradient in gradients for part in gradient.split(NORM_PART_ELEMENTS))
         return torch.stack([part.float().square().sum() for part in parts]).sum()

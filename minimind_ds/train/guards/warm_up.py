@@ -7,8 +7,9 @@ All of it runs before `deepspeed.initialize`, where a failure on one rank leaves
 from __future__ import annotations
 
 import gc
+import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import chain
 
 import numpy as np
@@ -41,6 +42,7 @@ SMALL_BATCH_TOKENS = 512
 # On 30 layers, rounding alone gives 5e-6, 0.009 and 0.08. Attention that leaks between documents gives over 0.8.
 TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.25}
 DECODED_TOKENS = 4
+TIMED_PASSES = 2
 LOSS_SCALE = 4096.0  # keeps fp16's small gradients from vanishing
 
 
@@ -122,6 +124,12 @@ class PathCheck:
             errors.append((ours - wanted).norm() / wanted.norm().clamp_min(1e-30))
         return float(torch.stack(errors).max())
 
+    def seconds(self, model: Transformer, rows: int) -> float:
+        """What a forward and a backward pass of that many rows take."""
+        began = time.perf_counter()
+        self._results(model, rows, self._row_length, self._precision)[-1].sum().item()  # it waits for a GPU
+        return time.perf_counter() - began
+
     def _results(self, model: Transformer, rows: int, length: int, precision: Precision) -> list[Tensor]:
         """The loss a token and its gradients, all times LOSS_SCALE."""
         repeats = length // self._tokens
@@ -163,16 +171,16 @@ def decoding_disagreement(model: Transformer, precision: Precision) -> str | Non
 
 
 def paths_to_try(
-    device: torch.device, precision: Precision, compiled: bool, fixed_shape: bool, head_dim: int
+    device: torch.device, precision: Precision, compiled: bool, fixed_shape: bool, head_dim: int, overlaps: bool
 ) -> list[ComputePath]:
     """From the fastest to the plain one."""
     kernel = attention.fastest(device, devices.DTYPES[precision], compiled, head_dim)
-    fastest = ComputePath(kernel, compiled, chunked_head=True, fixed_shape=fixed_shape)
+    fastest = ComputePath(kernel, compiled, chunked_head=True, fixed_shape=fixed_shape, overlaps=overlaps)
     paths = [
         fastest,
         fastest.uncompiled(),
         replace(fastest, kernel=attention.plain, compiled=False),
-        ComputePath(fixed_shape=fixed_shape),
+        ComputePath(fixed_shape=fixed_shape, overlaps=overlaps),
     ]
     return list(dict.fromkeys(paths))
 
@@ -187,6 +195,7 @@ class WarmUp:
     cluster: Cluster
     console: Console
     stop: StopRequest
+    _checks: list[PathCheck] = field(default_factory=list)
 
     def ready_model(self, paths: list[ComputePath], styles: Sequence[Style] = (USUAL,)) -> Transformer:
         """The model on the first of `paths` that passes in all `styles`. The run's own weights are yet to be loaded."""
@@ -195,6 +204,7 @@ class WarmUp:
         self.cluster.run_on_all(lambda: self.footprint.require_room(available))
         model = Transformer(shape, trial_weights(shape, self.footprint.lora), lora=self.footprint.lora)
         checks = [PathCheck(model, self.objective, self.footprint.max_seq_len, precision, style) for style in styles]
+        self._checks[:] = checks[-1:]
         model.to(self.cluster.device, torch.float32 if has_fp32_weights(precision) else devices.DTYPES[precision])
         if isinstance(frozen := self.objective.frozen, SeparateModel):
             frozen.model.to(self.cluster.device)  # now, so that the memory in use before the first trial includes it
@@ -207,6 +217,12 @@ class WarmUp:
         checkpointing = any(self.cluster.gather(self.memory.checkpointing))
         self.memory.adopt(rows, checkpointing, "another rank has less memory")
         return model
+
+    def step_seconds(self, model: Transformer) -> float:
+        """How long the slowest rank computes in a step, for the model that `ready_model` gave."""
+        size = self.memory.size
+        one_pass = min(self._checks[0].seconds(model, size.micro_batch_size) for _ in range(TIMED_PASSES))
+        return max(self.cluster.gather(one_pass)) * size.accumulation_steps
 
     def muon_dtype(self) -> torch.dtype:
         """The type for Muon's matmuls: the run's own, if it passes the check."""

@@ -39,6 +39,7 @@ def _step_figures(result: StepResult) -> dict[str, Any]:
         "memory_bytes": result.memory_bytes,
         "data_wait": result.data_wait_seconds / result.seconds,
         "communication": result.communication_seconds / result.seconds,
+        "sent_bytes": result.sent_bytes,
         "context": result.step.context,
     }
     if loads := load_table(result.means):

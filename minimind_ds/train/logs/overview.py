@@ -13,6 +13,7 @@ from minimind_ds.config.units import counted, show_count
 from minimind_ds.data.sample.examples import Readable
 from minimind_ds.model.transformer import ComputePath
 from minimind_ds.recipe.recipe import Recipe
+from minimind_ds.runs.compression import Choice
 from minimind_ds.runs.data import Source
 from minimind_ds.runs.spec import RunSpec
 from minimind_ds.zero.precision import low_precision_sum_warning
@@ -31,6 +32,7 @@ class Overview:
     device_name: str
     last_step: int
     steps_done: int
+    compression: Choice
 
     def summary(self) -> dict[str, str]:
         """The first screen, by topic."""
@@ -68,6 +70,7 @@ class Overview:
             "extras": self._extras(),
             "why": "\n".join(job.reasons),
             "engine": engine,
+            "link": self.compression.describe(),
         }
         return {topic: line for topic, line in lines.items() if line}
 
@@ -150,6 +153,7 @@ class Overview:
             "micro_batch_size": self.size.micro_batch_size,
             "accumulation_steps": self.size.accumulation_steps,
             "precision": config.precision,
+            "compression": self.compression.level or "none",
             "compile": self.path.compiled,
             "gradient_checkpointing": self.checkpointing,
         }

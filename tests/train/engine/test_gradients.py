@@ -146,33 +146,6 @@ def test_fp16_gradient_is_unscaled(corpus, tmp_path):
     assert metrics(tmp_path, "loss_scale") == [65536]
 
 
-def count_reduced_elements(corpus, folder):
-    counted = []
-
-    def counting(collective):
-        def call(tensor, *arguments, **options):
-            counted.append(tensor.numel())
-            return collective(tensor, *arguments, **options)
-
-        return call
-
-    from deepspeed.comm.torch import TorchBackend
-
-    original = TorchBackend.all_reduce
-    TorchBackend.all_reduce = lambda self, tensor, *a, **k: counting(original.__get__(self))(tensor, *a, **k)
-    for precision in ("fp32", "bf16"):
-        counted.clear()
-        out = Path(folder) / precision
-        train(corpus, out, steps=2, micro_batch_size=1, accumulation_steps=4, precision=precision)
-        tensors = read_checkpoint(out / "checkpoints/step-2").tensors()
-        parameters = sum(tensor.numel() for name, tensor in tensors.items() if name.endswith(".weight"))
-        assert sum(count for count in counted if count > 1) == 2 * parameters
-
-
-def test_the_default_file_reduces_the_gradient_once_a_step(corpus, tmp_path):
-    on_ranks(2, count_reduced_elements, corpus, tmp_path)
-
-
 def test_the_short_last_step_of_an_epoch_is_a_mean_over_its_own_tokens(corpus, tmp_path):
     assert_exact(errors(corpus, tmp_path, tokens_per_step=100_000, micro_batch_size=64))
     assert metrics(tmp_path, "tokens")[0] < 20_000

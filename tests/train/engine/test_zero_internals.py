@@ -58,7 +58,7 @@ def test_our_norm_and_shortcuts_give_the_run_that_deepspeed_gives(corpus, tmp_pa
     train(corpus, tmp_path / "ours", **options)
     untouched = SimpleNamespace(local_square=lambda: torch.zeros(()), provide=lambda summed_squares: None)
     monkeypatch.setattr(zero_internals, "GradientNorm", lambda engine: untouched)
-    monkeypatch.setattr(zero_internals, "skip_idle_work", lambda engine: None)
+    monkeypatch.setattr(zero_internals, "skip_idle_work", lambda engine, reduces: None)
     train(corpus, tmp_path / "theirs", **options)
     for key in ("loss", "grad_norm"):
         expected = pytest.approx(metrics(tmp_path / "theirs", key), rel=1e-6 if precision == "fp32" else 1e-3)
