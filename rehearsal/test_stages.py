@@ -157,4 +157,4 @@ def test_choosing_among_labels(machine):
     (machine.folder / "labels.txt").write_text("the row\nthe model\n词\n")
     words = ["--data", prompts, "--choices", machine.folder / "labels.txt", "--out", machine.folder / "out.jsonl"]
     machine.run([*CLI, "generate", model_folder(machine), *words], "t4")
-    assert (machine.folder / "out.jsonl").read_text().count('"confidence"') == 8
+    assert (machine.folder / "out.jsonl").read_text().count('"raw_score"') == 8

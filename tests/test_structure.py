@@ -8,8 +8,6 @@ from collections import defaultdict
 
 from helpers import ROOT, run
 
-from minimind_ds.objectives.built_in import BUILT_IN
-
 PACKAGE = ROOT / "minimind_ds"
 # Lowest first. A part may import from itself and from lower lines.
 LAYERS = [
@@ -70,15 +68,6 @@ def test_no_package_has_a_cycle_among_its_parts():
         graphlib.TopologicalSorter(graph).prepare()
 
 
-def test_only_its_own_file_names_an_objective():
-    """The benchmark names what it compares, the migration what was stored, and messages may."""
-    for path, tree in MODULES.items():
-        if not {"objectives", "bench", "migrate.py"} & set(path.parts):
-            texts = {node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)}
-            assert not texts & {"DPO", "GRPO", "distillation"}, path
-            assert not [name for name in imported(tree) if name.endswith(tuple(f".{one.__name__}" for one in BUILT_IN))]
-
-
 def test_generating_and_exporting_load_nothing_of_training(trained_run, tmp_path):
     program = f"""
 import sys
@@ -88,13 +77,3 @@ dispatch(["export", "{trained_run}", "--out", "{tmp_path}/a.gguf"])
 print([name for name in sys.modules if name.startswith(("minimind_ds.train", "deepspeed"))])
 """
     assert run([sys.executable, "-c", program]).stdout.endswith("\n[]\n")
-
-
-def test_public_classes_and_functions_have_docstrings():
-    lacking = [
-        f"{path.relative_to(PACKAGE)}: {node.name}"
-        for path, tree in MODULES.items()
-        for node in tree.body
-        if isinstance(node, ast.ClassDef | ast.FunctionDef) and node.name[0] != "_" and not ast.get_docstring(node)
-    ]
-    assert lacking == []

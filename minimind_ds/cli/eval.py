@@ -16,6 +16,8 @@ from minimind_ds.terminal import printable
 
 FOR_ALL_MODES = {"model", "data", "tokenizer", "precision"}
 
+SHOWN_RECALLS = 10  # the lowest ones; --json has all
+
 
 class Flags(ReplySettings, CacheSettings):
     """Judge a model: by the reward of its replies, by its loss on some data, or by benchmark tasks."""
@@ -97,6 +99,10 @@ def _print_judgement(flags: Flags, figures: dict[str, Any]) -> None:
         rows.append(
             ("majority class", f"{figures['majority_share']:.3f}  by always saying {figures['majority_label']}")
         )
+        recalls = figures["recalls"]
+        rows.append(("balanced", f"{figures['balanced_accuracy']:.3f}  the mean recall of {len(recalls):,} labels"))
+        for label in sorted(recalls, key=recalls.get)[:SHOWN_RECALLS]:
+            rows.append(("recall", f"{recalls[label]:.3f}  {label}"))
         for one in figures["confusions"]:
             rows.append(("confused", f"{one['prompts']:,} of {one['expected']}, taken for {one['reply']}"))
     else:

@@ -132,7 +132,8 @@ def _print_choice(chooser: Responder, messages: list[Message]) -> list[Message]:
     if episode.failure:
         raise RunError(f"no reply: {episode.failure}")
     print(printable(episode.messages[0]["content"]), flush=True)
-    note(f"confidence {episode.confidence:.0%}")
+    for name, value in episode.certainty.items():
+        note(f"{name.replace('_', ' ')} {value:.2f}")
     return episode.messages
 
 

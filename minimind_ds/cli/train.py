@@ -16,7 +16,7 @@ COMMON = [
     *("lora_rank", "reward", "teacher", "time_limit", "deepspeed_config"),
 ]
 BY_TOPIC = {
-    "data": ["data_weights", "tokenizer", *ReadSettings.model_fields, "cache_dir"],
+    "data": ["data_weights", "task", "tokenizer", *ReadSettings.model_fields, "cache_dir"],
     "method": list(MethodSettings.model_fields),
     "batch": [
         *("micro_batch_size", "accumulation_steps", "tokens_per_step", "batching"),
@@ -24,6 +24,7 @@ BY_TOPIC = {
     ],
     "recipe": [
         *("steps", "optimizer", "lr", "weight_decay", "dropout", "schedule", "decay_share", "warmup_steps"),
+        *("bpe_dropout", "word_dropout", "fragment_length", "average_weights"),
         *("lr_scaling", "lr_reference_tokens", "seed"),
     ],
     "operation": [

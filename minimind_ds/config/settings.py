@@ -30,6 +30,7 @@ from minimind_ds.config.units import (
     DecayOrAuto,
     EpochsOrAuto,
     Interval,
+    LengthOrAuto,
     Memory,
     Seconds,
     Steps,
@@ -278,6 +279,8 @@ class JobSettings(MethodSettings, CacheSettings):
     """Each --data entry's share of the target tokens or of the pairs, such as 0.8 0.2. A small source repeats."""
     valid: Names = Field(default_factory=list)
     """The validation set. Default: a small part of --data, which is then held out of training."""
+    task: Literal["auto", "chat", "labels"] | None = None
+    """With labels, the model always gives one of the data's replies. auto takes that for a column of short names."""
     model: Name | None = None
     """26m (default), 64m, 104m, 145m-moe, 198m-moe, demo, tiny, tiny-moe, or a config.json."""
     init_from: Name | None = None
@@ -314,6 +317,14 @@ class JobSettings(MethodSettings, CacheSettings):
     """Decoupled decay of all weights but the norms'. Default: auto, which is 0.1, or more for repeated data."""
     dropout: ChanceOrAuto | None = None
     """The chance that a unit of a layer's output is dropped. Default: auto, which is 0, or 0.1 for repeated text."""
+    bpe_dropout: ChanceOrAuto | None = None
+    """The chance that a token is spelt as shorter ones. Default: auto, which is for repeated text and for labels."""
+    word_dropout: ChanceOrAuto | None = None
+    """For labels: the chance that a word of a prompt is left out. Default: auto, which is 0: one word may decide."""
+    fragment_length: LengthOrAuto | None = None
+    """Pretraining reads fragments of this many tokens until near its end. Default: auto, mostly 128. 0 is off."""
+    average_weights: bool | None = None
+    """End on an average of all steps' weights. Default: only for labels that random weights meet 10 times or more."""
     schedule: ScheduleName | None = None
     """How the learning rate changes after the warm-up. Default: wsd, which holds it and then lets it fall to 0."""
     decay_share: Annotated[float, Field(gt=0, le=1)] | None = None

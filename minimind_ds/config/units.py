@@ -12,6 +12,7 @@ from pydantic import (
     BeforeValidator,
     Field,
     NonNegativeFloat,
+    NonNegativeInt,
     PlainValidator,
     TypeAdapter,
     ValidationError,
@@ -140,6 +141,7 @@ Count = Annotated[int, Field(gt=0), BeforeValidator(parse_count), _flag("N")]
 Steps = Annotated[int, Field(gt=0), BeforeValidator(parse_steps), _flag("N")]
 Interval = Annotated[int | str, PlainValidator(parse_interval), _flag("N|TIME")]
 CountOrAuto = Annotated[int | Literal["auto"], _or_auto(Count, "a count above 0 such as 16 or 32k"), _flag("N|auto")]
+LengthOrAuto = Annotated[int | Literal["auto"], _or_auto(NonNegativeInt, "a whole number from 0 up"), _flag("N|auto")]
 _Epochs = Annotated[float, Field(gt=0), AfterValidator(_whole_if_possible)]
 _Chance = Annotated[float, Field(ge=0, le=0.9)]
 _Number = int | float | Literal["auto"]

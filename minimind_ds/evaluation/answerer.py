@@ -87,7 +87,7 @@ class PromptFiles:
         self._rewards, self._tools = settings.reward, toolbox.schemas if toolbox else []
         self.paths = [file.path for file in self._corpus.files]
         self.count = self.rows = self.longest_cell = 0
-        self.input_columns: dict[str, None] = {}
+        self.input_columns: list[str] = []
         self._corpus.on_record = self._measure
         self.columns: dict[str, None] = {}  # a reward may count on one that only some records have
         digest = hashlib.sha256()
@@ -108,7 +108,10 @@ class PromptFiles:
     def _measure(self, value: Any) -> None:
         row = _as_row(value)
         self.rows += 1
-        self.input_columns |= dict.fromkeys(row)
+        for place, name in enumerate(names := list(row) if not row.keys() <= set(self.input_columns) else []):
+            if name not in self.input_columns:  # earlier rows may lack an unnamed column, which keeps its place
+                later = (self.input_columns.index(one) for one in names[place:] if one in self.input_columns)
+                self.input_columns.insert(next(later, len(self.input_columns)), name)
         self.longest_cell = max([self.longest_cell, *(len(str(cell)) for cell in row.values())])
 
     def input_rows(self) -> Iterator[tuple[dict[str, Any], int | None]]:
@@ -233,8 +236,9 @@ def with_own_templates(settings: Replying) -> Replying:
 
     templates = open_model(settings.model).trained.get(TEMPLATES, {})
     choices = [templates]
-    if settings.reads_prompts:  # a file of new questions has no column of answers
-        choices = [{name: templates.get(name) for name in names} for names in (EXCHANGE, EXCHANGE[:1])]
+    if settings.reads_prompts:  # only a reward needs the answers, which new questions may lack
+        wanted = (EXCHANGE, EXCHANGE[:1]) if settings.reward else (EXCHANGE[:1],)
+        choices = [{name: templates.get(name) for name in names} for names in wanted]
     for choice in filter(lambda choice: any(choice.values()), choices):
         candidate = settings.model_copy(update=choice)
         with suppress(InputError):

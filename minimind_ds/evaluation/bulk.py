@@ -14,7 +14,7 @@ from minimind_ds.data.read.messages import TOOL_FIELDS
 from minimind_ds.errors import InputError
 from minimind_ds.evaluation.answerer import Answerer, PromptFiles, joined_ranks, watched
 from minimind_ds.evaluation.reply_file import Note, ReplyFile
-from minimind_ds.evaluation.reply_table import ReplyTable
+from minimind_ds.evaluation.reply_table import ReplyTable, journal_line
 from minimind_ds.files import file_digest
 from minimind_ds.generation.episode import DEFAULT_MAX_TURNS
 from minimind_ds.objectives.groups import Group, GroupFigures
@@ -58,7 +58,7 @@ def kept_lines(
     return [
         {"messages": prompt + episode.messages}
         | ({"reward": reward} if group.scores.each else {})
-        | ({} if episode.confidence is None else {"confidence": round(episode.confidence, 4)})
+        | {name: round(value, 4) for name, value in episode.certainty.items()}
         | ({"cut": True} if episode.is_cut else {})
         | shared
         for reward, episode in kept
@@ -118,6 +118,8 @@ def write_replies(
             if answer.group:
                 figures.add(answer.group)
                 lines = kept_lines(answer.number, answer.record, answer.group, keep, min_reward)
+            if is_table and lines:
+                lines = list(map(journal_line, lines))
             for file in opened:
                 file.add(answer.number, lines)
         for table in tables:

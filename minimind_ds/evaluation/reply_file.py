@@ -128,7 +128,7 @@ class ReplyFile:
         if changed and has_lines:
             raise InputError(
                 f"{self._out} was begun with another {', '.join(changed).replace('--model', 'model')}. "
-                "Restore that to go on, or choose another --out."
+                f"Restore that to go on, choose another --out, or delete {self._path} to start again."
             )
         return Note(settings=settings) if changed else note
 

@@ -11,11 +11,12 @@ from typing import Any
 
 from minimind_ds import files
 from minimind_ds.data.read.cells import Cell
-from minimind_ds.data.read.tables import unique
+from minimind_ds.data.read.tables import UNNAMED, unique
 from minimind_ds.errors import InputError
 from minimind_ds.evaluation.answerer import PromptFiles
 from minimind_ds.evaluation.reply_file import Line, ReplyFile
 
+ADDED = ("confidence", "raw_score", "reward", "cut")  # the columns that may follow the reply
 MAX_ROWS, MAX_CELL_CHARACTERS = 1_048_575, 32_767  # Excel's, below a header
 # Excel runs a CSV's cell that begins like this, unless it is a plain number.
 LIKE_A_FORMULA = re.compile(r"(?![-+][\d.,]+%?\Z)\s*[-=+@＝＋－＠]")
@@ -97,7 +98,7 @@ class ReplyTable:
     def _rows(self, replies: ReplyFile) -> Iterator[list[Any]]:
         columns = list(self._prompts.input_columns)
         added = list(dict.fromkeys(["reply", *(key for _, line in replies.lines() for key in _cells_of(line))]))
-        yield columns + [unique(name, columns) for name in added]
+        yield ["" if UNNAMED.fullmatch(name) else name for name in columns] + [unique(name, columns) for name in added]
         lines = replies.lines()
         answered, line = next(lines, (-1, {}))
         for row, prompt in self._prompts.input_rows():
@@ -108,6 +109,10 @@ class ReplyTable:
             yield [*map(row.get, columns), *map(cells.get, added)]
 
 
+def journal_line(line: Line) -> Line:
+    """Returns only what the table needs. The journal is hidden and outlives the table, so it gets none of the input."""
+    return {"messages": line["messages"][-1:]} | {key: line[key] for key in (*ADDED, "prompt_index") if key in line}
+
+
 def _cells_of(line: Line) -> dict[str, Any]:
-    others: dict[str, Any] = {key: line[key] for key in ("confidence", "reward", "cut") if key in line}
-    return {"reply": line["messages"][-1].get("content"), **others}
+    return {"reply": line["messages"][-1].get("content")} | {key: line[key] for key in ADDED if key in line}

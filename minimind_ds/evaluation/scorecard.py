@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
+from minimind_ds.config.labels import folded_label
 from minimind_ds.errors import RunError
 from minimind_ds.evaluation.answerer import Answer
 from minimind_ds.evaluation.intervals import difference_interval, mean_interval
@@ -34,6 +35,7 @@ class Scorecard:
         self._passed: list[bool] = []
         self._worst: list[tuple[float, int, dict[str, Any]]] = []
         self._choices: Counter[tuple[str, str, bool]] = Counter()  # the right label, the chosen one, and the verdict
+        self._spellings: dict[str, str] = {}  # each label's first
         self.failed = 0
         for answer in answers:
             if answer.group is None:  # leaving it out would score the model on the easy prompts alone
@@ -52,8 +54,9 @@ class Scorecard:
         passes = _passes(group)
         self._rewards[answer.number] = fmean(group.rewards)
         self._passed.append(any(passes))
-        if group.episodes[0].confidence is not None and (right := reference_of(answer.record.columns).answers):
-            self._choices[right[0].whole, group.episodes[0].messages[0]["content"], passes[0]] += 1
+        if group.episodes[0].certainty and (right := reference_of(answer.record.columns).answers):
+            label = self._spellings.setdefault(folded_label(right[0].whole), right[0].whole)
+            self._choices[label, group.episodes[0].messages[0]["content"], passes[0]] += 1
         wrong = [
             (total, place) for place, total in enumerate(group.scores.totals) if total is not None and not passes[place]
         ]
@@ -84,15 +87,24 @@ class Scorecard:
         } | (self._of_labels() if self._choices else {})
 
     def _of_labels(self) -> dict[str, Any]:
-        """What always giving the commonest label would get, and which labels are most often taken for which."""
-        label, rows = Counter(right for right, _, _ in self._choices.elements()).most_common(1)[0]
+        """Returns what always giving the commonest label would get, each label's recall, and the usual mistakes."""
+        classes = Counter(right for right, _, _ in self._choices.elements())
+        found = Counter(right for right, _, is_right in self._choices.elements() if is_right)
+        recalls = {label: found[label] / rows for label, rows in classes.most_common()}
+        [(label, rows)] = classes.most_common(1)
         confusions = [
             {"expected": right, "reply": chosen, "prompts": count}
             for (right, chosen, is_right), count in self._choices.most_common()
             if not is_right
         ]
         share = rows / len(self._rewards)
-        return {"majority_label": label, "majority_share": share, "confusions": confusions[:SHOWN_CONFUSIONS]}
+        return {
+            "majority_label": label,
+            "majority_share": share,
+            "balanced_accuracy": fmean(recalls.values()),
+            "recalls": recalls,
+            "confusions": confusions[:SHOWN_CONFUSIONS],
+        }
 
     def against(self, other: Scorecard) -> dict[str, Any]:
         """This model's reward less the other's, on the prompts that both have one for."""

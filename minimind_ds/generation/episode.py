@@ -36,7 +36,8 @@ class Episode:
     is_cut: bool = False  # by a limit on tokens or turns, or by a server's filter, so that it has no last word
     tool_calls: int = 0
     tool_errors: int = 0
-    confidence: float | None = None  # its chance among the labels, if it was chosen from some
+    # If it was chosen among labels: its `confidence` or, where that is not calibrated, its `raw_score`.
+    certainty: dict[str, float] = field(default_factory=dict)
     failure: str | None = None  # why there is no reply
     is_refused: bool = False  # whether a server failed or refused, which it may be doing to every prompt
 

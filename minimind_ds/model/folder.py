@@ -42,7 +42,7 @@ UPSTREAM_CONTEXT = 2048  # what upstream takes its models to be trained on
 ADAPTER_NOTES = "minimind_ds.json"  # what config.json has under OUR_KEY; PEFT warns of keys that it does not know
 OUR_KEY = "minimind_ds"
 TEMPLATES = "templates"  # under it: the flags by which the model's data was made from records
-LABELS, LOWERS_SHOUTING = "labels", "lowers_shouting"  # under it: for a model of a table of labels
+LABELS, CALIBRATION = "labels", "calibration"  # under it: for a model of a table of labels
 STAGES = "stages"  # under it: the runs that made the model, each with its length and its scores
 LINEAGE = ("copy_of", "copied_from", "merged", "base_digest")  # under it: true of these very files, and of no export
 

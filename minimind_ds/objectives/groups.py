@@ -25,7 +25,8 @@ class Group(NamedTuple):
     ) -> Group:
         replies, ids = [episode.messages for episode in episodes], [episode.tokens for episode in episodes]
         is_cut = [episode.is_cut for episode in episodes]
-        return cls(episodes, rewards.score(record, replies, ids, is_cut, progress, as_messages=has_tools))
+        are_labels = any(episode.certainty for episode in episodes)
+        return cls(episodes, rewards.score(record, replies, ids, is_cut, progress, has_tools, are_labels))
 
     @property
     def rewards(self) -> list[float]:

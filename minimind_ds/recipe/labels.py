@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 
-from minimind_ds.config.noise import Noise
 from minimind_ds.recipe.recipe import Length, RunSize
 from minimind_ds.recipe.repeats import ENOUGH_TOKENS_A_PARAMETER
 from minimind_ds.recipe.sizing import Epoch
@@ -17,7 +16,8 @@ SMALL_TABLE = 1000
 SMALL_STEP_TOKENS = 1024
 # By whether the run starts from a model. That knows the language, so it has less to learn and no rare tokens.
 EPOCHS, MAX_EPOCHS = {False: 55, True: 6}, {False: 300, True: 20}
-NOISE = {False: Noise(deleted=0.2, split=0.2), True: Noise(deleted=0.1)}
+# No word is left out by default: without its "not", a row would teach the wrong label.
+BPE_DROPOUT = {False: 0.2, True: 0.0}
 WEIGHT_DECAY = 1.0  # from random weights. It would wear a pretrained model down
 # By then the model knows its rows, and each step fits them in another way. Their average does best on new rows.
 MIN_PASSES_TO_AVERAGE = 10
@@ -27,17 +27,17 @@ def _for_size(strength: float, rows: int) -> float:
     return round(float(strength * min(1.0, SMALL_TABLE / rows) ** 0.3), 2)
 
 
-def noise_for(rows: int, from_model: bool) -> Noise:
-    """For a table of that many rows."""
-    return Noise(*(_for_size(chance, rows) for chance in NOISE[from_model]))
+def noise_for(rows: int, from_model: bool) -> dict[str, float]:
+    """Returns fields of `Recipe`, for a table of that many rows."""
+    return {"word_dropout": 0.0, "bpe_dropout": _for_size(BPE_DROPOUT[from_model], rows)}
 
 
 def recipe_for(epoch: Epoch, run: RunSize, from_model: bool) -> dict[str, float]:
-    """Fields of `Recipe`."""
+    """Returns the fields of `Recipe` that go by the run's length."""
     if from_model:
         return {}
     averages = epoch.targets_in(run) >= MIN_PASSES_TO_AVERAGE * epoch.targets
-    return {"weight_decay": _for_size(WEIGHT_DECAY, epoch.examples), "averages_weights": averages}
+    return {"weight_decay": _for_size(WEIGHT_DECAY, epoch.examples), "average_weights": averages}
 
 
 def rows_for(usual: int, epoch: Epoch) -> int:
@@ -51,5 +51,5 @@ def length_for(epoch: Epoch, distinct_share: float, parameters: int, from_model:
     wanted = min(MAX_EPOCHS[from_model], EPOCHS[from_model] * math.sqrt(SMALL_TABLE / rows)) * distinct_share
     epochs = max(1, round(min(wanted, ENOUGH_TOKENS_A_PARAMETER * parameters / (epoch.rows * epoch.max_seq_len))))
     passes = "one pass" if epochs == 1 else f"{epochs} passes"
-    reason = f"the replies are labels, so {epoch.examples:,} rows get {passes}, with noise in their text"
+    reason = f"{epoch.examples:,} rows with labels get {passes}"
     return Length(epochs, "epochs"), reason

@@ -91,11 +91,12 @@ class Recipe:
     full_rate_loss: float = 0.0  # see `need`
     signed_norm: bool = False  # see `initial_weights`
     dropout: float = 0.0
-    averages_weights: bool = False  # whether the last step ends on a running average of all steps' weights
+    average_weights: bool = False  # whether the last step ends on a running average of all steps' weights
     # For the run's first `early_tokens`, text is read in fragments of that length, and that share of tokens is split.
     early_tokens: int = 0
     fragment_length: int = 0
-    split_share: float = 0.0
+    bpe_dropout: float = 0.0  # for labels, it is in the prompts of the whole run
+    word_dropout: float = 0.0  # in the prompts of a table of labels
     initializer_range: float = 0.02  # the standard deviation of random first matrices
     # A DeepSpeed file's scheduler sets these three, and the curve is then that of DeepSpeed's own class.
     warmup_type: Literal["log", "linear"] | None = None

@@ -21,7 +21,7 @@ DROPOUT = 0.1
 # These two are for SMALL_DATA tokens a parameter or fewer. More data needs less of them.
 SMALL_DATA = 0.05
 DECAY_A_PASS = 0.6  # learning rate x weight decay x steps
-SPLIT_SHARE = 0.35
+BPE_DROPOUT = 0.35
 USUAL_WEIGHT_DECAY, MAX_DECAY_A_STEP = 0.1, 0.04
 
 
@@ -51,5 +51,5 @@ def remedies(passes: float, tokens_a_parameter: float, steps: int, lr: float) ->
     return {
         "weight_decay": max(USUAL_WEIGHT_DECAY, two_digits(decay_a_step / lr)),
         "dropout": dropout,
-        "split_share": round(SPLIT_SHARE * strength, 2),
+        "bpe_dropout": round(BPE_DROPOUT * strength, 2),
     }

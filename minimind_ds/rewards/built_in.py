@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from minimind_ds.config.labels import folded_label
 from minimind_ds.errors import InputError, suggestion
 from minimind_ds.rewards.checker import is_right, share_right
 from minimind_ds.rewards.expected import ANSWER_COLUMNS, Needed, is_unscored, reference_of
@@ -16,6 +17,7 @@ from minimind_ds.rewards.expected import ANSWER_COLUMNS, Needed, is_unscored, re
 WORD = re.compile(r"[\u2e80-\u9fff]|[^\W\u2e80-\u9fff]+")  # a Chinese character counts as one
 LOOP = re.compile(r"(.{1,150}?)\1{3,}", re.DOTALL)
 MIN_LOOP_CHARACTERS, MIN_LOOP_WORDS = 16, 12
+ARE_LABELS = "chosen among labels"  # an argument that says so of the completions
 
 Reward = Callable[..., Sequence[float | None]]  # None says that it does not apply
 
@@ -61,6 +63,10 @@ def _checked(needed: Needed | None, /, completions: list[Any], **columns: Any) -
             rewards.append(None if is_unscored(own) else 0.0)
         elif _ends_in_a_call(completion):
             rewards.append(0.0)
+        elif columns.get(ARE_LABELS):  # to the checker, 1.10 would be 1.1, and "payment is late" would be late
+            rewards.append(
+                float(any(folded_label(reply) == folded_label(one.whole or one.text) for one in reference.answers))
+            )
         elif len(reference.answers) == 1 or (needed or reference.needed) == "any":
             rewards.append(float(any(is_right(reply, one) for one in reference.answers)))
         else:

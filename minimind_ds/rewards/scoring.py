@@ -139,6 +139,7 @@ class Rewards:
         is_cut: list[bool],
         progress: Progress,
         as_messages: bool,
+        are_labels: bool = False,
     ) -> Scores:
         """A call never sees another prompt's replies, so no layout matters.
 
@@ -151,7 +152,11 @@ class Rewards:
             "completion_ids": ids,
             "is_cut": is_cut,
         }
-        returned = [self._called(name, arguments, progress, record.place) for name in self.names]
+        for_built_in = arguments | {built_in.ARE_LABELS: are_labels}
+        returned = [
+            self._called(name, arguments if name in self._own else for_built_in, progress, record.place)
+            for name in self.names
+        ]
         weighted = [
             [
                 weight * value

@@ -6,9 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from minimind_ds.config.kinds import KINDS, Kind
-from minimind_ds.config.noise import Noise
 from minimind_ds.data.sample.examples import Examples
-from minimind_ds.data.sample.labels import LabelTable
+from minimind_ds.data.sample.labels import LabelledRows
 from minimind_ds.data.sample.mixture import MixtureSampler
 from minimind_ds.data.sample.sampler import RowOrder, Sampler
 from minimind_ds.files import json_digest
@@ -37,8 +36,12 @@ class Data:
     not_trained: dict[str, Any]  # the whole account of --data; for a mixture, by source
     held_out_ids: dict[str, list[int]]  # by a source's fingerprint
     noticed: set[str] = field(default_factory=set)  # all that the reader counted of any files, and passed over
-    labels: LabelTable | None = None  # if the data is a table of them
-    noise: Noise | None = None  # in its prompts
+
+    @property
+    def labelled_rows(self) -> LabelledRows | None:
+        """The training examples, if the task is labels."""
+        train = self.sources[0].train
+        return train if isinstance(train, LabelledRows) else None
 
     @property
     def mixed_sources(self) -> list[Source]:

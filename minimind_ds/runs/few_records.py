@@ -31,10 +31,10 @@ def with_replay_if_needed(method: Method, data: Data, start: StartingModel) -> M
     """For a new run that fine-tunes a published chat model, whose own data is not at hand to be mixed in.
 
     Records on many matters show themselves how far their lesson goes. It may be a style for all replies, which replay
-    would work against. And a model of labels is no longer meant to chat.
+    would work against.
     """
     base, records = start.base, data.sources[0].train
-    if data.mixed_sources or data.labels:
+    if data.mixed_sources:
         return method
     if base is None or Base.from_notes(base.trained).pretraining or not may_chat(base, start.tokenizer):
         return method

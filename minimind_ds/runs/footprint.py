@@ -107,7 +107,7 @@ class Footprint:
     lora: Lora | None = None
     frozen: ModelShape | None = None  # of a teacher, or of a reference with weights of its own
     loss_by_token: bool = False  # whether autograd takes the head's gradient, from fp32 logits
-    averages_weights: bool = False
+    average_weights: bool = False
 
     @property
     def trainable(self) -> int:
@@ -143,7 +143,7 @@ class Footprint:
             # The unreduced gradient (a bucket of it, with 16-bit weights), and this rank's reduced share.
             "gradients": self.gradient_bytes + fp32_shard_bytes,
             # ZeRO keeps fp32 masters beside the weights, even when those are fp32.
-            "optimizer": int(fp32_shard_bytes * (1 + moments + self.averages_weights)),
+            "optimizer": int(fp32_shard_bytes * (1 + moments + self.average_weights)),
         }
         if self.ranks > 1 and has_fp32_weights(self.precision) and self.zero_stage < 3 and not self.offload:
             # What is on its way, and the padding by which each rank's shard can hold the largest matrix whole.

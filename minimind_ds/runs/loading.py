@@ -13,11 +13,9 @@ from numpy.typing import NDArray
 
 from minimind_ds.config.batch import ceil_div
 from minimind_ds.config.kinds import KINDS, Kind
-from minimind_ds.config.noise import Noise
 from minimind_ds.config.settings import JobSettings
 from minimind_ds.data.sample.examples import Examples, require_targets
-from minimind_ds.data.sample.labels import LabelTable, find_labels
-from minimind_ds.data.sample.noise import NoisyConversations
+from minimind_ds.data.sample.labels import LabelledRows, LabelTable
 from minimind_ds.data.sample.prompts import Prompts, TokenisedPrompt
 from minimind_ds.data.sample.stored import fitting_length, lost_share_of, require_room, stored_examples
 from minimind_ds.data.sample.validation import (
@@ -44,6 +42,7 @@ from minimind_ds.runs.inputs import StartingModel, source_files
 from minimind_ds.runs.migrate import FROM_FILES, FROM_FOLDERS
 from minimind_ds.runs.prompt_data import read_prompt_files
 from minimind_ds.runs.run_config import RunConfig
+from minimind_ds.runs.task import choose_labels, held_out_by_class
 
 # Other people's models state the most positions that they take, which may be far more than they were trained on.
 MAX_ASSUMED_ROW_LENGTH = 2048
@@ -79,7 +78,6 @@ class _Loader:
     notes: list[str] = field(default_factory=list)
     remarks: list[str] = field(default_factory=list)
     labels: LabelTable | None = None
-    noise: Noise | None = None
 
     @functools.cached_property
     def _valid_names(self) -> list[str]:
@@ -102,9 +100,7 @@ class _Loader:
         )
         for store in given:
             _require_alike([store.kind, stores[0].kind], "--data and --valid")
-        if len(stores) == 1 and (self.saved is None or self.saved.noise) and (labels := find_labels(stores[0])):
-            self.labels, from_model = labels, self.start.base_digest is not None
-            self.noise = self.saved.noise if self.saved else label_rules.noise_for(len(labels.classes), from_model)
+        self.labels, self.remarks = choose_labels(settings, stores)
         length = self._length_for(stores, given)
         if len(stores) > 1:
             sources = self._mixture(stores, length)
@@ -122,14 +118,13 @@ class _Loader:
             self.remarks += self._validation_split()
         elif self.labels and valid is None:
             self.remarks.append(
-                "the table is too small to spare any rows for validation, so test the model with `eval`"
+                "the table is too small to spare any rows for validation. So test the model with `eval`, and pass "
+                "--valid if its predictions are to have a confidence"
             )
         elif len(sources) == 1 and valid is None:
             self.notes.append(NOTHING_HELD_OUT)
         noticed = set().union(*map(_noticed, stores, names))
-        return Data(
-            sources, valid, self.notes, self.remarks, account, self.held_out_ids, noticed, self.labels, self.noise
-        )
+        return Data(sources, valid, self.notes, self.remarks, account, self.held_out_ids, noticed)
 
     def prompts(self, budget: ReplyBudget) -> Data:
         settings, cache, tokenizer = self.settings, self.cache, self.start.tokenizer
@@ -239,28 +234,37 @@ class _Loader:
         def have_copies(ids: Ids) -> NDArray[np.bool_]:
             return _occurrences(store, ids, stores) > 1
 
-        spaced, labels = held_out_documents(store), self.labels
-        spaced = labels.to_hold_out(len(spaced)) if labels else spaced
-        chosen = self._hold_out(name, store.fingerprint, spaced, store.examples, have_copies)
-        documents = within_cap(store, labels.that_can_be_spared(chosen) if labels else chosen)
+        spaced = held_out_documents(store)
+        if self.labels:
+            rows, spaced = held_out_by_class(self.labels, len(spaced))
+            chosen = self._hold_out(name, store.fingerprint, spaced, len(rows), have_copies, rows.take)
+        else:
+            chosen = self._hold_out(name, store.fingerprint, spaced, store.examples, have_copies)
+        documents = within_cap(store, chosen)
         self.held_out_ids[store.fingerprint] = documents.tolist()
         copies = 0.0 if self.saved else copies_share(store)
         if warning := copies_warning(store, copies):
             self.notes.append(f"{name}: {warning}")
-        if labels and self.noise:
-            train: Examples = NoisyConversations(store, length, documents, labels, self.noise)
-        else:
-            train = stored_examples(store, length, without=documents)
+        examples: Callable[..., Examples] = stored_examples
+        if self.labels:
+            examples = functools.partial(LabelledRows, table=self.labels)
+        train = examples(store, length, without=documents)
         require_targets(train, name)
-        held_out = stored_examples(store, length, only=documents) if len(documents) else None
+        held_out = examples(store, length, only=documents) if len(documents) else None
         # Validation data is checked for damage now, since an evaluation could not stop in good order.
         store.check_examples(documents)
         return Source(name, share, train, held_out if held_out and held_out.targets else None, 1 - copies)
 
     def _hold_out(
-        self, name: str, key: str, spaced: Ids, among: int, have_copies: Callable[[Ids], NDArray[np.bool_]]
+        self,
+        name: str,
+        key: str,
+        spaced: Ids,
+        among: int,
+        have_copies: Callable[[Ids], NDArray[np.bool_]],
+        ids_at: Callable[[Ids], Ids] = lambda places: places,
     ) -> Ids:
-        """Choose a source's examples for validation, near the evenly `spaced` ones. `key` is its fingerprint."""
+        """Choose a source's examples for validation, near the evenly `spaced` places. `key` is its fingerprint."""
         chosen = spaced[:0]
         if self.saved and self.saved.held_out:
             # The run keeps its choice. If an upgrade has renumbered its examples, any may have been trained on.
@@ -268,7 +272,8 @@ class _Loader:
         elif self.saved:  # it has no list, so they are evenly spaced
             chosen = spaced if self.saved.held_out_count else chosen
         elif len(spaced) and (not self._valid_names or len(self.settings.data_weights) > 1):  # each source gets a loss
-            chosen, copied = without_copies(scattered(spaced, among), among, have_copies)
+            places, copied = without_copies(scattered(spaced, among), among, lambda some: have_copies(ids_at(some)))
+            chosen = np.sort(ids_at(places))
             if copied:
                 are_many = copied > min(len(spaced) - 1, max(FEW_COPIES, MANY_COPIES * len(spaced)))
                 (self.notes if are_many else self.remarks).append(

@@ -23,7 +23,7 @@ from minimind_ds.config.units import AUTO
 from minimind_ds.errors import InputError
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Length, Recipe, stated_in
 from minimind_ds.run_files import RUN, read_run
-from minimind_ds.runs.migrate import settings_in_old_run_json, settings_to_finish
+from minimind_ds.runs.migrate import migrate_config, settings_in_old_run_json, settings_to_finish
 from minimind_ds.runs.run_config import RunConfig
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
 from minimind_ds.zero.lint import Finding, load_checked
@@ -34,7 +34,7 @@ Stated = dict[str, Any]
 OF_ONE_CALL = {"settings", *(TrainSettings.model_fields.keys() - RunSettings.model_fields.keys())}
 RECIPE_FIELDS = {field.name for field in fields(Recipe)} - {"length", "length_unit"}
 SHAPE_OF_CURVE = ("warmup_type", "warmup_min_lr", "warmup_min_ratio", "warmup_steps", "cosine_floor")
-MAY_BE_AUTO = ("weight_decay", "dropout", "epochs")
+MAY_BE_AUTO = ("weight_decay", "dropout", "bpe_dropout", "word_dropout", "fragment_length", "epochs", "task")
 PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir", "teacher")
 # A layer that states the key also voids these in the layers beneath it.
 VOIDS: dict[str, Sequence[str]] = {
@@ -151,7 +151,7 @@ def recorded_in(run: Path) -> Stated:
         raise InputError(f"the run in {run} ended before it recorded its settings. Give its whole command again.")
     try:
         if "config" in saved:
-            return _layer_of(RunConfig.model_validate(saved["config"]))
+            return _layer_of(RunConfig.model_validate(migrate_config(saved["config"])))
         return _seen_from(Path(saved.get("directory", "")), settings_in_old_run_json(saved))
     except (ValidationError, KeyError, TypeError):
         raise InputError(f"the settings in {run / RUN} are damaged. Give the run's whole command again.") from None
@@ -165,7 +165,7 @@ def _layer_of(config: RunConfig) -> Stated:
 def _to_repeat(record: Stated) -> Stated:
     """What gives a new run the same steps, on any machine."""
     of_that_run = {"rows_per_step", "accumulation_steps", "second_warmup", "pretraining", "early_tokens", "cache_dir"}
-    of_that_run |= {"automatic_length", "averages_weights", "decays_after_warmup", "decay_gain"}
+    of_that_run |= {"automatic_length", "decays_after_warmup", "decay_gain"}
     layer = {name: value for name, value in record.items() if name not in of_that_run}
     layer.setdefault("replay_weight", 0)
     if "rows_per_step" in record:

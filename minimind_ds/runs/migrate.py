@@ -21,6 +21,7 @@ from minimind_ds.zero import deepspeed_file
 Record = dict[str, Any]
 
 SHAPE_PREFIX = "model "
+RENAMED_IN_RECIPE = {"split_share": "bpe_dropout", "averages_weights": "average_weights"}
 # run.json has the values that a machine made of these. Another machine should choose again, unless they were given.
 OF_ONE_MACHINE = ("micro_batch_size", "accumulation_steps", "precision", "compile", "gradient_checkpointing")
 FROM_FILES = "read from files"  # and not from a prepared store
@@ -35,7 +36,9 @@ NEW_SINCE_READER_3 |= {"options", "class", "tool_turns", "unscored", OTHER_SPLIT
 def migrate(state: Record) -> Record:
     """The `state` of a checkpoint's state.json, of any format."""
     if "config" in state:
-        return state
+        # The hash of a table's rows once covered the key of their noise.
+        plan_hash = "" if state["config"].get("noise") else state.get("plan_hash", "")
+        return state | {"config": migrate_config(state["config"]), "plan_hash": plan_hash}
     identity, state = state["identity"], dict(state)
     objective, method = identity.get("objective", "next token"), dict(identity.get("method", {}))
     if objective == "DPO":  # the weight was recorded only if it was given
@@ -69,6 +72,15 @@ def migrate(state: Record) -> Record:
         },
     }
     return state
+
+
+def migrate_config(config: Record) -> Record:
+    """The `config` of a checkpoint or of a run.json, which formats 3 and 4 have under other names."""
+    recipe = {RENAMED_IN_RECIPE.get(name, name): value for name, value in config["recipe"].items()}
+    if noise := config.get("noise"):
+        config = config | {"task": "labels"}
+        recipe["word_dropout"], recipe["bpe_dropout"] = noise
+    return config | {"recipe": recipe}
 
 
 def settings_in_old_run_json(run: Record) -> Record:

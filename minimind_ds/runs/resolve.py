@@ -12,8 +12,7 @@ from typing import Any
 
 from minimind_ds.config.batch import BatchSize
 from minimind_ds.config.kinds import Kind
-from minimind_ds.config.noise import Noise
-from minimind_ds.config.settings import RunSettings
+from minimind_ds.config.settings import RunSettings, flag_name
 from minimind_ds.data.read.corpus import READER_VERSION
 from minimind_ds.data.sample.sampler import ORDER_VERSION
 from minimind_ds.errors import InputError
@@ -34,8 +33,9 @@ from minimind_ds.runs.text_recipe import TextRules
 from minimind_ds.zero import batch, engine_config, precision
 
 MIN_RANK_FILL = 0.8
+FOR_PRETRAINING, FOR_LABELS = ("fragment_length", "bpe_dropout"), ("word_dropout", "bpe_dropout")
 # The flags that fields of `RunConfig` stand for.
-SETTLED_FLAGS = {*RECIPE_FIELDS, *LENGTH_UNITS, "seed", "max_seq_len", "tokens_per_step"}
+SETTLED_FLAGS = {*RECIPE_FIELDS, *LENGTH_UNITS, "seed", "task", "max_seq_len", "tokens_per_step"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Facts:
     kind: Kind = "text"  # of most of the data
     is_all_text: bool = True
     distinct_share: float = 1.0  # of the examples; the others are copies
-    noise: Noise | None = None  # for a table of labels
+    has_labels: bool = False
     base: Base | None = None  # None for random weights
     teacher: ModelShape | None = None
     initializer_range: float | None = None  # that a new model's config.json states
@@ -128,18 +128,23 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     ]
 
     # 2. The recipe, which goes by the stage, the model and that step.
-    for_labels = label_rules.recipe_for(epoch, run, bool(facts.base)) if facts.noise else {}
+    for_labels = label_rules.recipe_for(epoch, run, bool(facts.base)) if facts.has_labels else {}
     of_the_model = {"initializer_range": facts.initializer_range} if facts.initializer_range else {}
     recipe = defaults.recipe(for_labels | merged.recipe | of_the_model, run)
     if facts.is_pretraining_on_text:
         rules = TextRules(epoch, epoch.targets * distinct_share, shape.parameters, merged)
         recipe = rules.for_resumed_run(recipe, run, saved) if saved else rules.for_new_run(recipe, run)
-    else:  # --settings may have brought these from a run on text
-        recipe = replace(recipe, fragment_length=0, split_share=0.0)
+    suited = FOR_PRETRAINING if facts.is_pretraining_on_text else FOR_LABELS if facts.has_labels else ()
+    for name in sorted({*FOR_PRETRAINING, *FOR_LABELS} - set(suited)):
+        if getattr(recipe, name):  # no error, since --settings may have brought it from another stage
+            warnings.append(f"{flag_name(name)} has no effect in {defaults.name} on this data, so it is 0")
+            recipe = replace(recipe, **{name: 0})  # type: ignore[arg-type]
     if not method.is_built_in:  # its loss may have any scale
         recipe = replace(recipe, full_rate_loss=0.0)
     if recipe.dropout and not objective.has_perplexity:
         raise InputError(f"--dropout is for text and conversations, and this run trains by {objective.name}")
+    if facts.has_labels and settings.task != "labels":
+        reasons.append("the replies are a column of recurring names, so they are labels; --task chat overrules that")
     if "lr" not in merged.recipe:
         reasons.append(defaults.reason_for_rate)
     if "replay_weight" in method.flags() and settings.replay_weight is None:
@@ -167,7 +172,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         lora=method.lora,
         frozen=shape if objective.has_reference and not method.lora else facts.teacher,
         loss_by_token=objective.loss_by_token,
-        averages_weights=recipe.averages_weights,
+        average_weights=recipe.average_weights,
     )
     if objective.reply_budget:
         size = replace(size, rows_each=objective.reply_budget.replies)
@@ -191,20 +196,20 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         held_out=facts.held_out,
         held_out_count=sum(map(len, facts.held_out.values())),
         distinct_share=distinct_share,
-        noise=facts.noise,
+        task="labels" if facts.has_labels else "chat",
         valid_fingerprint=facts.valid_fingerprint,
         code_digest=facts.code_digest,
         revisions=facts.revisions,
         earlier_stages=facts.earlier_stages,
         reader_version=READER_VERSION,
         data_order=ORDER_VERSION,
-        settings=_other_settings(settings, method, has_labels=facts.noise is not None),
+        settings=_other_settings(settings, method, facts.has_labels),
         directory=str(Path.cwd()),
         deepspeed=file.as_written,
         precision=arithmetic,
         zero_stage=zero_stage,
         stage=(saved and saved.config.stage)
-        or (label_rules.STAGE if facts.noise and not facts.base else defaults.name),
+        or (label_rules.STAGE if facts.has_labels and not facts.base else defaults.name),
         reasons=saved.config.reasons if saved else reasons,
     )
     compression = stated_choice(settings, file, arithmetic, hardware.ranks)
@@ -217,7 +222,7 @@ def _length(merged: Merged, facts: Facts, device_type: str) -> tuple[Length, lis
     epoch, shape = facts.epoch, facts.shape
     if "length" in merged.recipe:
         return Length(merged.recipe["length"], merged.recipe["length_unit"]), []
-    if facts.noise:
+    if facts.has_labels:
         length, reason = label_rules.length_for(epoch, facts.distinct_share, shape.parameters, bool(facts.base))
         return length, [reason]
     if facts.is_pretraining_on_text and epoch.ends and facts.data:
@@ -242,7 +247,7 @@ def _step(
     unsuited = batch.DEFAULT_ROWS_PER_STEP, "--steps gives no length to suit the batch size to; --tokens does"
     rows, reason = sizing.automatic_rows(defaults, epoch, length) or unsuited
     epochs = sizing.automatic_epochs(defaults.stage, epoch.steps(rows), facts.distinct_share)
-    if facts.noise:
+    if facts.has_labels:
         return label_rules.rows_for(rows, epoch), length, [reason], True
     if "length" in merged.recipe or epochs == 1:
         return rows, length, [reason], True

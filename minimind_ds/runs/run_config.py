@@ -4,11 +4,10 @@ from __future__ import annotations
 
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
-from minimind_ds.config.noise import Noise
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import RunSettings
 from minimind_ds.model.shape import ModelShape
@@ -18,10 +17,12 @@ from minimind_ds.zero.deepspeed_file import DeepSpeedFile
 Value = TypeVar("Value")
 FIXED = "a resume may not change it"
 Fixed = Annotated[Value, FIXED]
+# These shape the optimizer's state, or the rows.
+FIXED_IN_RECIPE = ("optimizer", "average_weights", "fragment_length", "word_dropout")
 
 
 class RunConfig(BaseModel):
-    """`resolve` makes it. A resume may change any field that is not `Fixed`, but for the recipe's optimizer.
+    """`resolve` makes it. A resume may change any field that is not `Fixed`, but for the recipe's FIXED_IN_RECIPE.
 
     The micro-batch and compiling are no part of it, since the guards change them while the run goes on.
     """
@@ -36,6 +37,7 @@ class RunConfig(BaseModel):
     seed: Fixed[int]
     max_seq_len: Fixed[int]
     objective: Fixed[str]
+    task: Fixed[Literal["chat", "labels"]] = "chat"  # which is also that of text, pairs and prompts
     method: Fixed[dict[str, Any]] = {}  # the options of the objective and of LoRA, and a teacher's digest
 
     recipe: Recipe
@@ -44,7 +46,6 @@ class RunConfig(BaseModel):
     held_out: dict[str, list[int]] = {}  # the examples that are kept out of training, by their source's fingerprint
     held_out_count: int = 0
     distinct_share: float = 1.0  # of the training examples; the others are copies
-    noise: Noise | None = None  # in the prompts of a table of labels. None for any other data
     valid_fingerprint: str = ""  # empty if there is no validation set
     code_digest: str = ""  # of the user's files of rewards and tools
     revisions: dict[str, str] = {}  # of the data sets that are on a hub
@@ -77,7 +78,12 @@ class RunConfig(BaseModel):
 
     def flat(self) -> dict[str, Any]:
         """The settings and the recipe in one mapping, by the names of the flags."""
-        settled = {"seed": self.seed, "max_seq_len": self.max_seq_len, self.recipe.length_unit: self.recipe.length}
+        settled: dict[str, Any] = {
+            "seed": self.seed,
+            "max_seq_len": self.max_seq_len,
+            self.recipe.length_unit: self.recipe.length,
+        }
+        settled["task"] = self.task
         return self.settings.model_dump(mode="json") | asdict(self.recipe) | settled
 
     def identity(self) -> dict[str, Any]:
@@ -85,7 +91,8 @@ class RunConfig(BaseModel):
         fixed = {name: getattr(self, name) for name, info in type(self).model_fields.items() if FIXED in info.metadata}
         shape = {f"model {name}": value for name, value in fixed.pop("shape").to_dict().items()}
         options = fixed.pop("method")
-        return fixed | shape | {"optimizer": self.recipe.optimizer} | options
+        of_recipe = (*FIXED_IN_RECIPE, "bpe_dropout") if self.task == "labels" else FIXED_IN_RECIPE
+        return fixed | shape | {name: getattr(self.recipe, name) for name in of_recipe} | options
 
     def forbidden_changes(self, earlier: RunConfig) -> list[str]:
         """In words, for the message that refuses a resume. What follows from another change is left out."""

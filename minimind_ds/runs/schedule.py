@@ -113,7 +113,7 @@ class Schedule:
             tokens = state.tokens - self.tokens_per_step
             is_past = self.recipe.progress(state.step - 1, tokens, self.tokens_per_epoch) >= 1
         before = state.config.recipe
-        has_an_ending = before.schedule != "constant" or before.averages_weights or state.tokens <= before.early_tokens
+        has_an_ending = before.schedule != "constant" or before.average_weights or state.tokens <= before.early_tokens
         return is_past or (has_an_ending and not replace(self, recipe=before).is_over(state))
 
     def steps_left(self, state: RunState) -> int:

@@ -11,8 +11,11 @@ import torch
 
 from minimind_ds.data.read.hub_data import revisions_of
 from minimind_ds.data.read.listing import Selection
-from minimind_ds.data.sample.sampler import RowOrder, Variation
-from minimind_ds.data.sample.spelling import Speller
+from minimind_ds.data.sample.bpe_dropout import BpeDropout
+from minimind_ds.data.sample.fragments import Fragments
+from minimind_ds.data.sample.prompt_noise import PromptNoise
+from minimind_ds.data.sample.sampler import RowOrder
+from minimind_ds.data.sample.transform import Dropout, Transform
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
@@ -22,6 +25,7 @@ from minimind_ds.model.transformer import initial_adapters
 from minimind_ds.objectives.balance import routing_weights
 from minimind_ds.objectives.frozen import FrozenModel, SeparateModel, WithoutAdapters
 from minimind_ds.objectives.objective import Objective, RunContext
+from minimind_ds.recipe.labels import noise_for
 from minimind_ds.recipe.stages import Base
 from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.data import Data
@@ -135,6 +139,11 @@ def read_and_resolve(
     code_digest = method.objective.code_digest()
     data = load_data(settings, cache, start, saved.config if saved else None, method.objective.reply_budget)
     sampler = data.sampler(settings.seed or 0)
+    if rows := data.labelled_rows:  # its noise makes prompts longer, and so an epoch
+        merged = replace(merged, recipe=noise_for(rows.store.examples, from_model) | merged.recipe)
+        sampler = sampler.with_transforms(
+            [PromptNoise(rows, merged.recipe["word_dropout"], merged.recipe["bpe_dropout"])]
+        )
     method = method.for_data(data.kinds, settings, from_model)
     if saved is None and settings.replay_weight is None:
         method = with_replay_if_needed(method, data, start)
@@ -146,7 +155,7 @@ def read_and_resolve(
         kind=data.main_kind,
         is_all_text=set(data.kinds) == {"text"},
         distinct_share=data.distinct_share,
-        noise=data.noise,
+        has_labels=rows is not None,
         base=Base.from_notes(base_notes) if from_model else None,
         teacher=start.teacher.shape if start.teacher else None,
         initializer_range=start.initializer_range,
@@ -163,9 +172,16 @@ def read_and_resolve(
     )
     job = resolve(merged, facts, hardware, saved)
     recipe = job.config.recipe
-    speller = Speller(start.tokenizer, recipe.split_share) if recipe.split_share else None
-    variation = Variation(recipe.dropout, recipe.early_tokens, recipe.fragment_length, speller)
-    return RunSpec(job, start, data, sampler.varied(variation), hardware.memory_limit or 0)
+    transforms: list[Transform] = []
+    if recipe.fragment_length:
+        transforms.append(Fragments(recipe.fragment_length))
+    if recipe.bpe_dropout and not rows:
+        transforms.append(BpeDropout(start.tokenizer, recipe.bpe_dropout))
+    if recipe.dropout:
+        transforms.append(Dropout(recipe.dropout))
+    return RunSpec(
+        job, start, data, sampler.with_transforms(transforms, recipe.early_tokens), hardware.memory_limit or 0
+    )
 
 
 def specify_run(

@@ -3,24 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from minimind_ds.config.batch import IGNORE
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.replies import Sampling
 from minimind_ds.config.units import counted
-from minimind_ds.data.sample.examples import Conversations, Examples
-from minimind_ds.data.sample.labels import MIN_HELD_OUT
+from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Position, Sampler
-from minimind_ds.data.sample.validation import evenly_spaced
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
-from minimind_ds.evaluation.validation import RightAnswers, evaluate, mean_sums, steps_over
+from minimind_ds.evaluation.validation import evaluate, mean_sums, steps_over
 from minimind_ds.generation.decoding import Decoder
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import without_loads
@@ -36,7 +31,6 @@ from minimind_ds.train.memory import MemoryGuard
 
 USUAL_STEPS_BETWEEN = 200
 MIN_STEPS_BETWEEN = 5
-JUDGED_TRAINING_ROWS = 300
 # At least this many times the validation set's tokens are trained on between two evaluations, unless that takes
 # longer than usual. A token of it costs a third of one in training, or under GRPO nearly as much.
 TRAINED_BETWEEN = 3
@@ -87,21 +81,6 @@ class Evaluation:
     reached_target: bool
     basis: str  # how many examples the figures rest on, in words
     outcome: Outcome | None  # these figures beside the start's
-
-
-class LabelScore(NamedTuple):
-    """Each of the first three is a number of rows."""
-
-    right: int
-    commonest: int  # with the commonest label
-    rows: int
-    is_validation: bool  # else they were trained on
-
-    def describe(self) -> str:
-        """As a clause."""
-        rows = f"{self.rows:,} {'validation' if self.is_validation else 'training'} rows"
-        baseline = f"always giving the commonest label would get {self.commonest / self.rows:.1%}"
-        return f"it labels {self.right / self.rows:.1%} of {rows} rightly, and {baseline}"
 
 
 @dataclass(frozen=True)
@@ -192,30 +171,6 @@ class Evaluator:
                 means = mean_sums(model, objective, [part], self.cluster, rows, precision, lambda: self.stop.reason)
                 figures.append(objective.held_out_figures(without_loads(means), examples))
         return figures
-
-    def label_score(self) -> LabelScore:
-        """Of the engine's weights, for a table of labels. Too few validation rows would tell only of luck."""
-        valid, train = self.data.valid, self.data.sources[0].train
-        assert self.data.labels and isinstance(train, Conversations)
-        sample = train.ids(evenly_spaced(min(train.count, JUDGED_TRAINING_ROWS), train.count))
-        examples = Conversations(train.store, train.max_seq_len, only=sample)
-        # --valid may also be other data altogether, which measures forgetting.
-        if isinstance(valid, Conversations):
-            own = self._replies_of(valid)
-            if sum(own[label] for label in self.data.labels.names) >= max(MIN_HELD_OUT, valid.count) / 2:
-                examples = valid
-        rows, precision = self.memory.size.micro_batch_size, self.config.precision
-        figures = evaluate(
-            self.model_copy(), RightAnswers(), examples, self.cluster, rows, precision, lambda: self.stop.reason
-        )
-        replies = self._replies_of(examples)
-        return LabelScore(
-            round(figures[LOSS] * replies.total()), max(replies.values()), replies.total(), examples is valid
-        )
-
-    def _replies_of(self, examples: Conversations) -> Counter[str]:
-        segments = (examples.read(piece)[0] for piece in each_piece(examples.pieces_in(np.arange(examples.count))))
-        return Counter(self.tokenizer.decode(one.targets[one.targets != IGNORE][:-1].tolist()) for one in segments)
 
     def figures(self, model: Transformer) -> dict[str, float]:
         """Those of --valid, or else of the sources by their shares; and each source's own loss."""

@@ -56,7 +56,7 @@ class Loop:
             self.verdict = self.judge.verdict(self.state)
         except Paused:
             return "paused"
-        self.saver.save_final_model(self.state, self.verdict.step)
+        self.saver.save_final_model(self.state, self.verdict.step, self.verdict.model_notes)
         return "finished"
 
     def _catch_up(self) -> None:

@@ -201,7 +201,7 @@ class Run:
             lines = [f"finished at step {state.step}; the model is in {out / 'model'}", *verdict.lines]
             message = "\n".join([*lines, *_left_out(state, spec.sampler)])
             too_little = None
-            if verdict.outcome and verdict.step == state.step and self._folder and not spec.data.labels:
+            if verdict.outcome and verdict.step == state.step and self._folder and not spec.data.labelled_rows:
                 losses = series(as_columns(each_record(out / METRICS)), "loss")
                 too_little = shortfall(verdict.outcome, losses, state.config.recipe.lr)
             warning = verdict.warning or too_little

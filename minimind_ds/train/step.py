@@ -101,7 +101,7 @@ class Stepper:
                 break
         if grad_norm is None:
             self._engine.restore_loss_scaler(scaler)  # the scale was not to blame
-        if schedule.recipe.averages_weights and state.updates and schedule.is_over(state.moved_past(share.step)):
+        if schedule.recipe.average_weights and state.updates and schedule.is_over(state.moved_past(share.step)):
             self._engine.take_average()
         peak_memory = self._follow_memory(reports)
         sent_bytes, communication = self._engine.traffic.end_step()

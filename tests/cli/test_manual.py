@@ -60,8 +60,9 @@ def write_a_reward_that_varies():
 
 
 def write_a_table():
+    rows = ["is late,delivery", "costs too much,billing"]
     for name in ["tickets.csv", "new-tickets.csv"]:
-        Path(name).write_text("message,category\n" + "".join(f"order {n} is late,delivery\n" for n in range(12)))
+        Path(name).write_text("message,category\n" + "".join(f"order {n} {rows[n % 2]}\n" for n in range(12)))
 
 
 def test_the_readmes_tour_runs(cli, corpus, chats, tmp_path, monkeypatch, brief_replies):

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 from minimind_ds import TrainSettings, run_training
 from minimind_ds.checks.check_worker import first_step_errors
+from minimind_ds.data.sample.bpe_dropout import BpeDropout
 from minimind_ds.data.sample.fragments import scattered
 from minimind_ds.data.sample.packing import LENGTH, cut, each_piece, pack
-from minimind_ds.data.sample.spelling import Speller
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.model.dropout import Dropout, multipliers
 from minimind_ds.recipe import repeats
@@ -57,13 +57,13 @@ def test_split_tokens_spell_the_same_text(tokenizer, byte_level_tokenizer, seed)
     text = " ".join(sentences(4, seed))
     for one in (tokenizer, byte_level_tokenizer):
         tokens = one.encode(text)
-        assert one.decode(Speller(one, 0.5).respelt(tokens, random.Random(seed))) == text
-        assert len(Speller(one, 1.0).respelt(tokens, random.Random(seed))) > len(tokens)
+        assert one.decode(BpeDropout(one, 0.5).split(tokens, random.Random(seed))) == text
+        assert len(BpeDropout(one, 1.0).split(tokens, random.Random(seed))) > len(tokens)
 
 
 def test_a_chinese_character_is_split_into_its_bytes(tokenizer):
     character = next(spelling for spelling in tokenizer.vocabulary if len(spelling) == 1 and "一" <= spelling <= "鿿")
-    parts = Speller(tokenizer, 1.0).respelt([tokenizer.vocabulary[character]], random.Random(0))
+    parts = BpeDropout(tokenizer, 1.0).split([tokenizer.vocabulary[character]], random.Random(0))
     assert len(parts) == 3 and tokenizer.decode(parts) == character
 
 
@@ -95,7 +95,7 @@ def test_the_passes_go_by_the_tokens_a_parameter(tokens, parameters, device, pas
 
 def test_one_pass_gets_no_remedy_and_stated_values_stay(corpus, tmp_path):
     once = resolved(corpus, tmp_path, epochs=1).config.recipe
-    assert (once.weight_decay, once.dropout, once.split_share) == (0.1, 0, 0)
+    assert (once.weight_decay, once.dropout, once.bpe_dropout) == (0.1, 0, 0)
     automatic = resolved(corpus, tmp_path).config.recipe
     assert automatic.length > 10 and automatic.weight_decay > 0.1 and automatic.dropout == 0.1
     assert resolved(corpus, tmp_path, epochs="auto", dropout="auto", weight_decay="auto").config.recipe == automatic
@@ -124,7 +124,7 @@ def on_two_ranks(texts, out):
 def test_noise_and_fragments_are_the_same_on_any_layout_and_after_a_resume(long_texts, tmp_path):
     train_noisily(long_texts, tmp_path / "whole")
     recipe = json.loads((tmp_path / "whole/run.json").read_text())["settings"]
-    assert recipe["fragment_length"] == 128 and recipe["dropout"] and recipe["split_share"]
+    assert recipe["fragment_length"] == 128 and recipe["dropout"] and recipe["bpe_dropout"]
     contexts = metrics(tmp_path / "whole", "context")
     assert max(contexts[:70]) < 65 < max(contexts[-10:])
 
@@ -154,9 +154,9 @@ def test_a_new_length_gets_its_own_remedies_and_auto_beats_the_json_also_on_a_re
     train(corpus, tmp_path / "run", epochs=1, stop_after=1, **flags)
     assert resolved(corpus, tmp_path / "run", epochs="auto", **flags).config.recipe.weight_decay == 0.1
     longer, fresh = (resolved(corpus, tmp_path / out, epochs=25, **flags).config.recipe for out in ("run", "new"))
-    for name in ("weight_decay", "dropout", "split_share", "early_tokens"):
+    for name in ("weight_decay", "dropout", "bpe_dropout", "early_tokens"):
         assert getattr(longer, name) == getattr(fresh, name) > 0
-    assert resolved(corpus, tmp_path / "run", epochs=25, dropout=0).config.recipe.split_share == 0
+    assert resolved(corpus, tmp_path / "run", epochs=25, dropout=0).config.recipe.bpe_dropout == 0
 
 
 def test_dropout_is_refused_where_two_models_must_agree(stage_files, tmp_path):
@@ -187,3 +187,27 @@ def test_a_run_that_does_not_beat_the_tokens_frequencies_fails(corpus, tmp_path)
     assert status(tmp_path) == "failed"
     train(corpus, tmp_path, steps=metrics(tmp_path, "step")[-1] + 1, **idle)  # a stated length may be a smoke test
     assert status(tmp_path) == "finished"
+
+
+def test_each_choice_of_the_recipe_is_a_flag(long_texts, chats, tmp_path):
+    def recipe(data=long_texts, **flags):
+        return resolved(data, tmp_path / "run", **{"max_seq_len": 512, "epochs": 25} | flags).config.recipe
+
+    usual = recipe()
+    assert usual.bpe_dropout and not usual.average_weights
+    assert recipe(bpe_dropout="auto", fragment_length="auto") == usual
+    off = recipe(bpe_dropout=0, fragment_length=0)
+    assert (off.bpe_dropout, off.fragment_length, off.early_tokens, off.dropout) == (0, 0, 0, usual.dropout)
+    on = recipe(optimizer="adamw", epochs=1, bpe_dropout=0.3, fragment_length=64, average_weights=True)
+    assert (on.bpe_dropout, on.fragment_length, on.average_weights) == (0.3, 64, True) and on.early_tokens
+    with pytest.raises(InputError, match=r"--fragment-length 100 must .* divide --max-seq-len 512"):
+        recipe(fragment_length=100)
+    spec = resolved(chats, tmp_path / "run", max_seq_len=256, word_dropout=0.1)
+    assert spec.config.recipe.word_dropout == 0 and "--word-dropout has no effect" in spec.job.warnings[-1]
+
+
+@pytest.mark.parametrize("change", [{"average_weights": True}, {"fragment_length": 16}])
+def test_a_resume_cannot_change_what_shapes_its_state_or_its_rows(corpus, tmp_path, change):
+    train(corpus, tmp_path, steps=4, stop_after=1)
+    with pytest.raises(InputError, match=f"{next(iter(change))} was"):
+        train(corpus, tmp_path, steps=4, **change)

@@ -33,7 +33,7 @@ GLANCED_RECORDS = 100
 Documents = Iterator[tuple[str, Document]]  # each with the words that say where it stands
 
 
-ASIDES = (WrapperField, tables.Title, tables.BlankRow)  # what a file holds besides its records
+ASIDES = (WrapperField, tables.Title, tables.BlankRow, tables.HiddenColumn)  # what a file holds besides its records
 
 
 CONTROL_CHARACTER = re.compile("[\0-\7\x0e-\x1a]")
@@ -189,6 +189,8 @@ class Corpus:
                 self.tally.fields.add([value])
             elif isinstance(value, tables.Title):
                 self.tally.count("title", place)
+            elif isinstance(value, tables.HiddenColumn):
+                self.tally.warnings.append(f"{place}: the column {value.name!r} is hidden, so it is left out")
             else:
                 self.on_record({})
             return

@@ -38,6 +38,7 @@ GENERATED_FIELDS = (
     "prompt_index",
     "source",
     "confidence",
+    "raw_score",
     "reward",
     "chosen_reward",
     "rejected_reward",

@@ -17,6 +17,7 @@ SEPARATORS = (NO_SEPARATOR, "\t", ",", ";", "|")
 NAME = re.compile(r"[A-Za-z\d_.-]{0,30}|\w{1,6}")
 QUOTED_QUOTE = re.compile(r'(^|\t)"[^"\t\n]*""', re.MULTILINE)
 SENTENCE = re.compile(r"(\S+ ){3,}\S+[.!]|.{4,}[。！]")
+UNNAMED = re.compile(r" \(\d+\)")  # as `unique` calls a second column that has no name
 
 Row = Sequence[str]
 Rows = Iterator[tuple[int, Row | BadRecord]]  # each with its line
@@ -24,6 +25,12 @@ Rows = Iterator[tuple[int, Row | BadRecord]]  # each with its line
 
 class Title(NamedTuple):
     """A line above the header."""
+
+
+class HiddenColumn(NamedTuple):
+    """A column that a workbook hides. It is not read, so that no output shows it."""
+
+    name: str
 
 
 class BlankRow(NamedTuple):
@@ -91,7 +98,7 @@ def records_below(header: Row, above: Iterable[Row], rows: Rows, advice: str = "
             while len(names) < len(row):  # a sheet may have remarks beside its table
                 names.append(unique("", names))
             cells = itertools.zip_longest(names, row, fillvalue="")
-            yield line, {name: cell for name, cell in cells if cell or not re.fullmatch(r" \(\d+\)", name)}
+            yield line, {name: cell for name, cell in cells if cell or not UNNAMED.fullmatch(name)}
 
 
 def read_delimited(stream: TextIO, head: str, wanted: Wanted, name: str) -> Values:

@@ -22,7 +22,7 @@ from openpyxl.xml.constants import SHARED_STRINGS, SHEET_MAIN_NS
 from minimind_ds.data.read.cells import shown
 from minimind_ds.data.read.formats import Values
 from minimind_ds.data.read.sources import DataFile, open_archive
-from minimind_ds.data.read.tables import MAX_TITLE_LINES, Wanted, records_below
+from minimind_ds.data.read.tables import MAX_TITLE_LINES, HiddenColumn, Row, Wanted, records_below
 from minimind_ds.errors import InputError, MinimindError, first_line
 
 MAX_UNPACKED_BYTES = 2 * 10**9
@@ -81,6 +81,34 @@ def _merged_downwards(sheet: Any) -> dict[int, dict[int, int]]:
     return merged
 
 
+def _hidden_columns(sheet: Any) -> list[range]:
+    """They are listed before all rows. The first column is 0."""
+    hidden = []
+    with sheet._get_source() as source:
+        for _, node in iterparse(source, ("start",)):
+            if node.tag == f"{NAMESPACE}sheetData":
+                break
+            if node.tag == f"{NAMESPACE}col" and node.get("hidden") in ("1", "true"):
+                hidden.append(range(int(node.attrib["min"]) - 1, int(node.attrib["max"])))
+    return hidden
+
+
+def _visible_records(
+    header: Row, above: list[list[str]], rows: Iterator[tuple[int, Row]], hidden: list[range], wanted: Wanted
+) -> Values:
+    """A hidden column is read only if it is one that is wanted."""
+    kept = {column for column, name in enumerate(header) if wanted.count_in([name])}
+
+    def is_left_out(column: int) -> bool:
+        return column not in kept and any(column in some for some in hidden)
+
+    def visible(row: Row) -> Row:
+        return [cell for column, cell in enumerate(row) if not is_left_out(column)] if hidden else row
+
+    yield from ((len(above) + 1, HiddenColumn(name)) for column, name in enumerate(header) if is_left_out(column))
+    yield from records_below(visible(header), above, ((number, visible(row)) for number, row in rows))
+
+
 def _rows(sheet: Any, merged: dict[int, dict[int, int]]) -> Iterator[tuple[int, list[str]]]:
     """A cell that is merged over several rows stands in each of them."""
     sheet.reset_dimensions()  # some programs state a size that is too small
@@ -137,7 +165,7 @@ def read_workbook(stream: IO[bytes], wanted: Wanted, file: DataFile) -> Values:
                 above: list[list[str]] = []
                 for _, row in itertools.islice(rows, MAX_TITLE_LINES):
                     if wanted.is_header(row, above):
-                        yield from records_below(row, above, rows)
+                        yield from _visible_records(row, above, rows, _hidden_columns(sheet), wanted)
                         return
                     above.append(row)
             raise wanted.no_header(str(file), above or [[]])

@@ -6,9 +6,26 @@ documents, and attention within a fragment is cheap.
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 import numpy as np
 
+from minimind_ds.data.sample.examples import Style
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, START, Rows, permuted
+from minimind_ds.data.sample.transform import Occasion, Transform
+
+
+@dataclass(frozen=True)
+class Fragments(Transform):
+    """A run's early rows are read in fragments of at most `length` tokens."""
+
+    length: int
+
+    def of_early_rows(self, rows: Rows, occasion: Occasion, window: int) -> Rows:
+        return scattered(rows, self.length, occasion.seed, occasion.epoch, window)
+
+    def style(self, style: Style, occasion: Occasion) -> Style:
+        return style._replace(span=self.length) if occasion.is_early else style
 
 
 def scattered(rows: Rows, span: int, *shuffle_key: int) -> Rows:

@@ -16,10 +16,8 @@ import numpy as np
 
 from minimind_ds.config.batch import ceil_div
 from minimind_ds.data.sample.examples import USUAL, Examples, Plannable, Readable, Style
-from minimind_ds.data.sample.fragments import scattered
-from minimind_ds.data.sample.noise import Keyed, NoisyConversations
 from minimind_ds.data.sample.packing import EXAMPLE, LENGTH, Pieces, Rows, pack, permuted
-from minimind_ds.data.sample.spelling import Speller
+from minimind_ds.data.sample.transform import Occasion, Transform, Transformed
 
 WINDOW_SIZE = 16384
 # Raise this whenever the same data and seed would give other rows. A resumed run then finds its place anew.
@@ -35,18 +33,6 @@ class Position(NamedTuple):
 
 
 Range = tuple[Position, Position]  # from the first, up to but without the second
-
-
-class Variation(NamedTuple):
-    """How a run's steps differ from the plain examples. Validation has none."""
-
-    dropout: float = 0.0
-    early_tokens: int = 0  # the next two hold for about this many of the run's first targets
-    span: int = 0  # rows are scattered into fragments of at most this length
-    speller: Speller | None = None
-
-
-PLAIN = Variation()
 
 
 @dataclass(frozen=True)
@@ -114,12 +100,14 @@ class RowOrder(ABC):
         self._window_targets = window_targets  # on average
         self.windows = windows  # in an epoch
         self._latest: tuple[tuple[int, int], Rows, int] | None = None
-        self.variation = PLAIN
+        self._transforms: Sequence[Transform] = ()
+        self._early_tokens = 0
 
-    def varied(self, variation: Variation) -> RowOrder:
-        """A copy with that variation, and with as many rows."""
+    def with_transforms(self, transforms: Sequence[Transform], early_tokens: int = 0) -> RowOrder:
+        """Returns a copy that also applies those. About `early_tokens` of its first targets count as early."""
         other = copy.copy(self)
-        other.variation, other._latest = variation, None if variation.early_tokens else self._latest
+        other._transforms, other._early_tokens = [*self._transforms, *transforms], early_tokens
+        other._latest = None if transforms else self._latest
         return other
 
     @abstractmethod
@@ -133,12 +121,14 @@ class RowOrder(ABC):
         latest = self._latest  # read once: the prefetch thread shares it
         if latest and latest[0] == (epoch, window):
             return latest[1:]
-        rows, variation = self._plan_window(epoch, window), self.variation
-        early_share = variation.early_tokens / self._window_targets - (epoch * self.windows + window)
+        rows = self._plan_window(epoch, window)
+        early_share = self._early_tokens / self._window_targets - (epoch * self.windows + window)
         early = round(len(rows) * min(1.0, max(0.0, early_share)))
-        if early and variation.span:
+        if early:
             first, rest = (rows.reordered(some) for some in np.split(np.arange(len(rows)), [early]))
-            rows = Rows.joined([scattered(first, variation.span, self.seed, epoch, window), rest])
+            for transform in self._transforms:
+                first = transform.of_early_rows(first, Occasion(self.seed, epoch), window)
+            rows = Rows.joined([first, rest])
         self._latest = ((epoch, window), rows, early)
         return rows, early
 
@@ -180,12 +170,12 @@ class RowOrder(ABC):
                 if rows:
                     break
         targets = int(self.examples.targets_of(np.concatenate(rows)).sum())
-        examples, (dropout, _, span, speller) = self.examples, self.variation
-        if isinstance(examples, Readable) and (dropout or speller):
-            # A mixture's epoch never ends, and a small source comes again within a window.
-            epoch_key = f"{self.seed} {start.epoch if self.has_epochs else start}"
-            examples = Keyed(examples, epoch_key, speller if is_early else None)
-        return Step(examples, rows, targets, start, position, Style(span if is_early else 0, dropout))
+        examples, style = self.examples, USUAL
+        occasion = Occasion(self.seed, start.epoch, is_early, None if self.has_epochs else start)
+        for transform in self._transforms:
+            assert isinstance(examples, Readable)
+            examples, style = Transformed(examples, transform, occasion), transform.style(style, occasion)
+        return Step(examples, rows, targets, start, position, style)
 
     def steps(self, position: Position, rows_per_step: int, passed_over: Sequence[Range] = ()) -> Iterator[Step]:
         """Steps without end. They leave out the ranges of `passed_over`."""
@@ -217,6 +207,6 @@ class Sampler(RowOrder):
         count, width = self.examples.slots, self.examples.max_seq_len
         places = np.arange(count * window // self.windows, count * (window + 1) // self.windows)
         pieces = self.examples.pieces_in(permuted(places, count, self.seed, epoch))
-        if isinstance(self.examples, NoisyConversations):
-            pieces = self.examples.varied(pieces, self.seed, epoch)
+        for transform in self._transforms:
+            pieces = transform.before_packing(pieces, Occasion(self.seed, epoch))
         return pack(pieces, pieces[:, LENGTH], width, self.seed, epoch, window)

@@ -21,7 +21,6 @@ from minimind_ds.model.adapters import merged
 from minimind_ds.model.folder import (
     BASE,
     LABELS,
-    LOWERS_SHOUTING,
     STAGES,
     START,
     TEMPLATES,
@@ -47,23 +46,27 @@ class ModelFiles:
     spec: RunSpec
     out: Path
 
-    def write_trained(self, folder: Path, weights: Weights, state: RunState) -> None:
-        """What training changes: the whole model or, under LoRA, a PEFT folder."""
-        start, lora = self.spec.start, self.spec.job.method.lora
+    def write_trained(self, folder: Path, weights: Weights, state: RunState, **notes: Any) -> None:
+        """Write what training changes: the whole model or, under LoRA, a PEFT folder."""
+        start, lora, trained = self.spec.start, self.spec.job.method.lora, self._trained(state) | notes
         if lora is None:
-            self._write_model(folder, weights, self._trained(state))
+            self._write_model(folder, weights, trained)
         else:
-            trained = self._trained(state) | {"base_digest": start.base_digest}
+            trained["base_digest"] = start.base_digest
             write_adapter_folder(folder, lora, weights, start.tokenizer, self._base_name(), trained)
 
-    def final_folders(self, weights: Weights, state: RunState) -> dict[str, Callable[[Path], None]]:
-        """What writes each, by name. `model` comes last, since it marks a run as complete."""
-        trained, lora = partial(self.write_trained, weights=weights, state=state), self.spec.job.method.lora
+    def final_folders(
+        self, weights: Weights, state: RunState, notes: dict[str, Any]
+    ) -> dict[str, Callable[[Path], None]]:
+        """Returns what writes each, by name. `model` comes last, since it marks a run as complete."""
+        trained, lora = partial(self.write_trained, weights=weights, state=state, **notes), self.spec.job.method.lora
         if lora is None:
             return {"model": trained}
         return {
             "adapter": trained,
-            "model": lambda folder: self._write_model(folder, merged(weights, lora.scale), self._trained(state)),
+            "model": lambda folder: self._write_model(
+                folder, merged(weights, lora.scale), self._trained(state) | notes
+            ),
         }
 
     def keep_base(self) -> None:
@@ -132,8 +135,8 @@ class ModelFiles:
             trained[HELD_RATE_NOTE] = own.lr
         if templates := templates_among(dict(self.spec.config.settings)):
             trained[TEMPLATES] = templates
-        if labels := self.spec.data.labels:
-            trained |= {LABELS: labels.names, LOWERS_SHOUTING: not labels.has_shouting}
+        if rows := self.spec.data.labelled_rows:
+            trained[LABELS] = rows.table.names
         trained[STAGES] = [*self.spec.config.earlier_stages, self._stage(state)]
         return trained | self.spec.job.method.objective.model_notes()
 

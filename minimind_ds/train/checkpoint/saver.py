@@ -8,6 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -138,11 +139,11 @@ class Saver:
         """Write `base/`, if the run needs it and does not have it."""
         self._must_write(self._out / BASE, self._model_files.keep_base)
 
-    def save_final_model(self, state: RunState, step: int) -> None:
+    def save_final_model(self, state: RunState, step: int, notes: dict[str, Any]) -> None:
         """Write `model/` and, under LoRA, `adapter/`. The engine has the weights of `step`."""
         if step != state.step and (earlier := self.newest(lambda saved: saved.step == step)):
             state = earlier.state
-        folders = self._model_files.final_folders(self._engine.weights(), state)
+        folders = self._model_files.final_folders(self._engine.weights(), state, notes)
         # A run that is trained on may end worse than it did before, and the old checkpoint is pruned by now.
         if (before := self._cluster.run_on_leader(self._step_of_final_model)) not in (None, state.step):
             for name in folders:

@@ -62,7 +62,7 @@ class ShardOptimizer(torch.optim.Optimizer):
     def moment_names(self, role: Role) -> tuple[str, ...]:
         """The state that is kept for each weight of a role."""
         moments = OPTIMIZERS[self.recipe.optimizer].matrix_moments if role == "matrices" else ADAM_MOMENTS
-        return (*moments, AVERAGE) if self.recipe.averages_weights else moments
+        return (*moments, AVERAGE) if self.recipe.average_weights else moments
 
     def attach(self, slices: list[ShardSlice], divided: set[str]) -> None:
         """Learn how ZeRO has cut the weights. `divided` names the tensors that no single rank holds whole."""
@@ -89,7 +89,7 @@ class ShardOptimizer(torch.optim.Optimizer):
                 else:
                     factor = self.recipe.embedding_rate_factor if group["role"] == "embeddings" else 1.0
                     self._adamw(shard, shard.grad, self.rate * factor, decay / factor)
-                if self.recipe.averages_weights:
+                if self.recipe.average_weights:
                     # The weights after update n count n times (Shamir and Zhang, 2013).
                     self.state[shard][AVERAGE].lerp_(shard, 2 / (2 + self.updates_done))
             self.after_group(group["role"])

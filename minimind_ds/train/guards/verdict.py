@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,12 +12,14 @@ from numpy.typing import NDArray
 from minimind_ds.errors import BadWeights
 from minimind_ds.evaluation.intervals import difference_interval
 from minimind_ds.evaluation.validation import RightAnswers
+from minimind_ds.model.folder import CALIBRATION
 from minimind_ds.objectives.objective import LOSS, Watch
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE
 from minimind_ds.runs.state import RunState
 from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.evaluator import Evaluator, Outcome
 from minimind_ds.train.guards.baseline import beside_frequencies
+from minimind_ds.train.guards.label_score import LabelScore, label_score
 from minimind_ds.train.guards.rollback import Rollback
 
 MIN_GAIN_SHARE = 0.01  # of the validation loss at the start
@@ -43,6 +45,7 @@ class Verdict:
     lines: list[str]  # for the user
     is_worse: bool = False  # than at the start. Only a run without the guard ends so
     warning: str | None = None
+    model_notes: dict[str, Any] = field(default_factory=dict)  # for the final model's config.json
 
 
 @dataclass(frozen=True)
@@ -67,8 +70,8 @@ class Judge:
                 "says why. Start again with another --out."
             )
         verdict = self._best_weights(final, outcome)
-        if self.evaluator.data.labels:
-            return self._with_label_score(verdict)
+        if rows := self.evaluator.data.labelled_rows:
+            return self._with_label_score(verdict, label_score(self.evaluator, rows))
         # A length that the user states may be that of a smoke test, which is not meant to learn.
         config, has_perplexity = final.config, self.evaluator.objective.has_perplexity
         if (
@@ -82,10 +85,11 @@ class Judge:
                 return self._useless(verdict, losses.describe(), "add data, or start from a model with --init-from")
         return verdict
 
-    def _with_label_score(self, verdict: Verdict) -> Verdict:
-        score = self.evaluator.label_score()
-        if score.right > score.commonest or score.right == score.rows:
-            return replace(verdict, lines=[*verdict.lines, *[score.describe()] * score.is_validation])
+    def _with_label_score(self, verdict: Verdict, score: LabelScore) -> Verdict:
+        if score.calibration:
+            verdict = replace(verdict, model_notes={CALIBRATION: score.calibration._asdict()})
+        if score.beats_guessing:
+            return replace(verdict, lines=[*verdict.lines, score.describe()]) if score.is_validation else verdict
         remedy = (
             "check that the labels follow from the text, or add rows" if score.is_validation else "train for longer"
         )
@@ -127,7 +131,7 @@ class Judge:
         is_worse = bool(outcome and outcome.is_worse)
         of_earlier = self._scores()
         reason = _why_more_right(of_earlier, of_last)
-        if not evaluator.data.labels:
+        if not evaluator.data.labelled_rows:
             reason = _why_better(of_earlier, of_last, watch, is_worse, self._mean_reply_tokens())
         if reason and best:
             shipped = evaluator.outcome(final, evaluator.figures(evaluator.model_copy()))

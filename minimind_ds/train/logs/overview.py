@@ -75,16 +75,17 @@ class Overview:
         return {topic: line for topic, line in lines.items() if line}
 
     def _extras(self) -> str:
-        """What the recipe has beyond the usual."""
+        """Returns what the recipe has beyond the usual, as the flags that would state it."""
         recipe = self.spec.config.recipe
-        early = f"for the first {show_count(recipe.early_tokens)} tokens"
+        early = f" for the first {show_count(recipe.early_tokens)} tokens" if recipe.early_tokens else ""
         extras = {
-            f"weight decay {recipe.weight_decay:g}": recipe.weight_decay != Recipe.weight_decay,
+            f"--weight-decay {recipe.weight_decay:g}": recipe.weight_decay != Recipe.weight_decay,
             f"less of that rate on data whose loss is under {recipe.full_rate_loss:g} already": recipe.full_rate_loss,
-            f"dropout {recipe.dropout:g}": recipe.dropout,
-            "the model is an average of its steps' weights": recipe.averages_weights,
-            f"fragments of {recipe.fragment_length} {early}": recipe.fragment_length,
-            f"{recipe.split_share:.0%} of tokens split {early}": recipe.split_share,
+            f"--dropout {recipe.dropout:g}": recipe.dropout,
+            "--average-weights: the model is an average of its steps' weights": recipe.average_weights,
+            f"--fragment-length {recipe.fragment_length}{early}": recipe.fragment_length,
+            f"--bpe-dropout {recipe.bpe_dropout:g}{early}": recipe.bpe_dropout,
+            f"--word-dropout {recipe.word_dropout:g}": recipe.word_dropout,
         }
         return "\n".join(words for words, is_used in extras.items() if is_used)
 
@@ -96,8 +97,8 @@ class Overview:
             line = counted(source.train.count, KINDS[source.train.kind].examples_name)
             if isinstance(source.train, Readable):
                 line += f", {source.train.targets:,} target tokens"
-            if data.labels:
-                line += f", {len(data.labels.names):,} labels"
+            if rows := data.labelled_rows:
+                line += f", {len(rows.table.names):,} labels"
             held_out_name = KINDS[(held_out or source.train).kind].examples_name
             line += f"; {counted(held_out.count if held_out else 0, held_out_name)} for validation"
             if data.mixed_sources:
@@ -133,7 +134,7 @@ class Overview:
         settings = self.spec.config.settings
         if (
             self.spec.data.main_kind != "chat"
-            or self.spec.data.labels
+            or self.spec.data.labelled_rows
             or self.spec.start.base_digest
             or settings.data_weights
             or settings.teacher

@@ -109,7 +109,7 @@ def test_a_window_of_books_is_no_larger_than_one_of_short_texts():
 
 
 @given(sizes=st.lists(st.integers(2, 70), min_size=1, max_size=300))
-def test_the_held_out_split_shares_no_document_with_training(sizes):
+def test_the_held_out_bpe_dropouts_no_document_with_training(sizes):
     store = NumberedStore(sizes)
     held_out = held_out_documents(store)
     train, valid = Texts(store, 16, without=held_out), Texts(store, 16, only=held_out)

@@ -7,7 +7,7 @@ import pytest
 from helpers import ROOT, built_once, metrics, status, train, write_jsonl
 
 from minimind_ds.data.read.demo_text import write_demo_text
-from minimind_ds.errors import RunError
+from minimind_ds.errors import BadWeights, RunError
 from minimind_ds.model.folder import open_model
 from minimind_ds.run_files import read_lines, read_run
 
@@ -127,10 +127,12 @@ def test_a_run_that_is_only_worse_fails_unless_that_is_accepted_and_its_best_is_
 @pytest.mark.parametrize(("stage", "rate"), [("text", 0.3), ("plain dpo", 0.01), ("plain dpo", 2e-3)])
 def test_a_run_on_the_edge_of_ruin_fails_or_ships_weights_that_are_no_worse(files, tmp_path, stage, rate):
     """It depends on the seed whether it fails, ships earlier weights, or recovers in its last steps."""
-    with contextlib.suppress(RunError):
+    with contextlib.suppress(BadWeights):
         train(out=tmp_path, **options_for(stage, files), lr=rate)
     run = read_run(tmp_path)
-    if run["status"] != "failed":
+    if run["status"] == "failed":
+        assert not run["sound_weights"] and not (tmp_path / "model").exists()
+    else:
         figure = "chosen_loss" if "dpo" in stage else "loss"
         shipped = metrics(tmp_path)[run["model_step"] - 1][f"valid_{figure}"]
         assert run["end"][figure] == pytest.approx(shipped, rel=1e-4) and shipped < run["start"][figure] + 0.1

@@ -1,4 +1,4 @@
-"""Spell tokens as shorter ones at random, like BPE dropout (Provilkov et al., 2020).
+"""BPE dropout (Provilkov et al., 2020): spell tokens as shorter ones at random.
 
 The text stays the same, but a model cannot learn its tokens by heart, and it learns those of unknown words.
 """
@@ -9,13 +9,21 @@ import functools
 import random
 from collections.abc import Iterable
 
+import numpy as np
+
+from minimind_ds.data.sample.examples import Segment
+from minimind_ds.data.sample.packing import Piece
+from minimind_ds.data.sample.transform import Occasion, Read, Transform
 from minimind_ds.data.tokenize.tokenizer import BYTE_TOKEN, Tokenizer
 
 SPACES = ("▁", "Ġ")  # as SentencePiece and byte-level BPE write one
 
 
-class Speller:
-    """`share` is the chance that a token is split in two or a character into its bytes, and each part again."""
+class BpeDropout(Transform):
+    """`share` is the chance that a token is split in two or a character into its bytes, and each part again.
+
+    As a transform it is for text, in a run's early steps.
+    """
 
     def __init__(self, tokenizer: Tokenizer, share: float) -> None:
         self._share = share
@@ -24,13 +32,22 @@ class Speller:
         self.added = {token["id"] for token in tokenizer.spec["added_tokens"]}
         self._parts = functools.cache(self._ways_to_split)
 
-    def respelt(self, tokens: Iterable[int], chance: random.Random) -> list[int]:
-        """At least as many tokens, for the same text."""
+    def read(self, plain: Read, piece: Piece, occasion: Occasion) -> list[Segment]:
+        """The plan has fixed the length, so what has grown past it is left out this time, at one end or the other."""
+        [text], (_, chance) = plain(piece), occasion.chance_for(piece)
+        if not occasion.is_early:
+            return [text]
+        tokens, count = self.split([*text.inputs.tolist(), int(text.targets[-1])], chance), len(text.inputs) + 1
+        kept = np.array(tokens[:count] if chance.random() < 0.5 else tokens[-count:], np.int64)
+        return [text._replace(inputs=kept[:-1], targets=kept[1:])]
+
+    def split(self, tokens: Iterable[int], chance: random.Random) -> list[int]:
+        """Returns at least as many tokens, for the same text."""
         parts = []
         for token in tokens:
             ways = self._parts(token)
             if ways and chance.random() < self._share:
-                parts += self.respelt(ways[int(chance.random() * len(ways))], chance)
+                parts += self.split(ways[int(chance.random() * len(ways))], chance)
             else:
                 parts.append(token)
         return parts
