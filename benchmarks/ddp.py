@@ -27,8 +27,8 @@ from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine.engine import WithObjective
 from minimind_ds.train.engine.optimizer import ShardOptimizer
 from minimind_ds.train.engine.zero_internals import ShardSlice
-from minimind_ds.train.feed import Feed
-from minimind_ds.train.guards.warm_up import paths_to_try
+from minimind_ds.train.guards.preflight import paths_to_try
+from minimind_ds.train.loader import StepLoader
 
 
 def add_hook(wrapped: DistributedDataParallel, args: Any) -> None:
@@ -66,13 +66,13 @@ def train(args: Any, cluster: Cluster) -> peer.Recorder:
     wrapped = DistributedDataParallel(WithObjective(model, objective, []), bucket_cap_mb=bucket_mb)
     add_hook(wrapped, args)
     optimizer, flat = whole_optimizer(model, spec)
-    feed, state, recorder = (
-        Feed(spec.sampler, "packed", cluster.rank, cluster.device),
+    loader, state, recorder = (
+        StepLoader(spec.sampler, "packed", cluster.rank, cluster.device),
         spec.first_state,
         peer.Recorder(),
     )
     while state.step < args.steps and not schedule.is_over(state):
-        share = feed.take(state.position, spec.job.size, [])
+        share = loader.take(state.position, spec.job.size, [])
         for batch in share.batches:
             with nullcontext() if batch is share.batches[-1] else wrapped.no_sync():
                 with devices.autocast(cluster.device, config.precision):
@@ -85,7 +85,7 @@ def train(args: Any, cluster: Cluster) -> peer.Recorder:
         optimizer.step()
         state = state.moved_past(share.step)
         recorder.step(share.step.targets, share.step.targets / share.fill)
-    feed.close()
+    loader.close()
     if schedule.is_over(state):
         model.use(model.path.uncompiled())
         figures = evaluate(model, objective, spec.data.valid, cluster, spec.job.size.micro_batch_size, config.precision)

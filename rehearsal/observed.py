@@ -14,7 +14,7 @@ from torch._dynamo.utils import counters
 
 from minimind_ds.cli.main import dispatch
 from minimind_ds.runtime import cluster
-from minimind_ds.train.logs.journal import Journal
+from minimind_ds.train.logs.logger import RunLogger
 
 COUNTED = ("aten", "triton", "matmuls", "waits", "copies", "collectives", "allocations")
 
@@ -28,7 +28,7 @@ def snapshot():
 def train(flags, ballast_bytes=0):
     """The counts before the first step, and after each. Ballast takes the card's memory after the first step."""
     seen, ballast = [], []
-    record, continue_from = Journal.record, Journal.continue_from
+    record, continue_from = RunLogger.record, RunLogger.continue_from
 
     def watched_start(*arguments):
         continue_from(*arguments)
@@ -41,11 +41,11 @@ def train(flags, ballast_bytes=0):
             torch.cuda.empty_cache()
             ballast.append(torch.empty(ballast_bytes, dtype=torch.uint8, device="cuda"))
 
-    Journal.record, Journal.continue_from = watched_record, watched_start
+    RunLogger.record, RunLogger.continue_from = watched_record, watched_start
     try:
         assert dispatch(["train", *flags]) == 0
     finally:
-        Journal.record, Journal.continue_from = record, continue_from
+        RunLogger.record, RunLogger.continue_from = record, continue_from
     return seen
 
 

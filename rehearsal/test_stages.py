@@ -138,16 +138,8 @@ def test_experts_with_changing_shapes_in_fp16_and_at_stage_3(machine):
 def test_a_table_of_labels_ends_on_its_average(machine):
     rows = [{"question": text, "answer": "yes" if len(text) % 2 else "no"} for text in sentences(16, longest=5)]
     table = write_jsonl(machine.folder / "table.jsonl", rows)
-    flags = [
-        "--model",
-        "tiny",
-        "--epochs",
-        10,
-        "--no-compile",
-        "--no-divergence-guard",
-        "--out",
-        machine.folder / "run",
-    ]
+    flags = ["--model", "tiny", "--task", "labels", "--epochs", 10, "--no-compile", "--no-divergence-guard"]
+    flags += ["--out", machine.folder / "run"]
     assert "an average of its steps' weights" in machine.run([*CLI, "train", "--data", table, *flags], "t4").stdout
     assert (machine.folder / "run/model/model.safetensors").is_file()
 

@@ -22,7 +22,7 @@ from minimind_ds.data.sample.examples import Texts
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.generation.decoding import Decoder
 from minimind_ds.generation.episode import Request
-from minimind_ds.generation.local import LocalResponder
+from minimind_ds.generation.local import LocalBackend
 from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import Transformer, initial_weights
@@ -62,15 +62,15 @@ def _contenders(
         initial_weights(shape, 0),
     )
     decoder = Decoder(Transformer(shape, weights, device), SAMPLING, set(stop_ids), tokenizer.size, precision)
-    responder = LocalResponder(decoder, ChatFormat(tokenizer), devices.total_memory(device, 1) // 4)
+    backend = LocalBackend(decoder, ChatFormat(tokenizer), devices.total_memory(device, 1) // 4)
     requests = [Request(Conversation([]), seed, prompt) for seed, prompt in enumerate(prompts)]
-    trials: dict[str, Trial] = {OURS: lambda: sum(one.reply_tokens for _, one in responder.episodes(requests))}
+    trials: dict[str, Trial] = {OURS: lambda: sum(one.reply_tokens for _, one in backend.episodes(requests))}
     if peers:
         task.model_folder.mkdir()
         write_model_folder(task.model_folder, shape, weights, tokenizer, stop_ids, {})
         trials.update(runpy.run_path(str(peers / "generators.py"))["contenders"](task, cleanup))
     # This run also pays for the process's one-time set-up, which would else fall on whoever went first.
-    return trials, [(len(one.prompt), one.reply_tokens) for _, one in responder.episodes(requests)]
+    return trials, [(len(one.prompt), one.reply_tokens) for _, one in backend.episodes(requests)]
 
 
 def ceiling(shape: ModelShape, lengths: Lengths, flops: float, bandwidth: float, number_bytes: int) -> float:

@@ -28,7 +28,7 @@ ALONE = "one host"
 PEER_STEPS, PEER_WARM_UP_STEPS = 12, 4
 
 
-class Outcome(NamedTuple):
+class HostsRun(NamedTuple):
     """Of one run."""
 
     loss: float
@@ -54,7 +54,7 @@ class Scaling:
 
     def run(self, seeds: int) -> dict[str, Any]:
         """Returns the suite's part of bench.json."""
-        rows: dict[str, list[tuple[Outcome, Outcome]]] = {}  # each with one host's run of the same seed
+        rows: dict[str, list[tuple[HostsRun, HostsRun]]] = {}  # each with one host's run of the same seed
         for seed in range(seeds):
             alone = self._ours(seed, hosts=1)
             self._note(rows, ALONE, alone, alone)
@@ -83,11 +83,13 @@ class Scaling:
     def _is_chosen(self, name: str) -> bool:
         return not self.only or any(word in name for word in self.only)
 
-    def _note(self, rows: dict[str, list[tuple[Outcome, Outcome]]], name: str, run: Outcome, alone: Outcome) -> None:
+    def _note(
+        self, rows: dict[str, list[tuple[HostsRun, HostsRun]]], name: str, run: HostsRun, alone: HostsRun
+    ) -> None:
         rows.setdefault(name, []).append((run, alone))
         self.say(f"{name}: loss {run.loss:.3f} after {run.seconds:.1f} s {run.compression}")
 
-    def _ours(self, seed: int, hosts: int) -> Outcome:
+    def _ours(self, seed: int, hosts: int) -> HostsRun:
         out = self.runner.scratch / str(time.monotonic_ns())
         command = [sys.executable, "-m", "minimind_ds", "train", *self.flags, "--seed", str(seed), "--out", str(out)]
         self.runner.execute(self.hosts.job(command, hosts), Contender(OURS))
@@ -96,14 +98,14 @@ class Scaling:
             statistics.mean(step["sent_bytes"] for step in steps),
             read_run(out)["settings"]["compression"],
         )
-        return Outcome(steps[-1]["valid_loss"], sum(map(step_seconds, steps)), len(steps), sent, compression)
+        return HostsRun(steps[-1]["valid_loss"], sum(map(step_seconds, steps)), len(steps), sent, compression)
 
     def _race(
         self,
         peer: Contender,
         links: dict[str, float | None],
-        alone: Outcome,
-        rows: dict[str, list[tuple[Outcome, Outcome]]],
+        alone: HostsRun,
+        rows: dict[str, list[tuple[HostsRun, HostsRun]]],
     ) -> None:
         """A peer whose gradient is nearly exact is credited with our own loss. Any other is trained to its end."""
         loss = alone.loss
@@ -116,7 +118,7 @@ class Scaling:
             tokens = alone.steps * self.runner.rows_per_step * self.runner.workload.max_seq_len
             seconds = tokens / statistics.median(step["tokens_per_second"] for step in steps)
             sent = statistics.median(step["sent_bytes"] for step in steps)
-            self._note(rows, f"{peer.name}, {link}", Outcome(loss, seconds, alone.steps, sent), alone)
+            self._note(rows, f"{peer.name}, {link}", HostsRun(loss, seconds, alone.steps, sent), alone)
 
     def _peer_steps(self, peer: Contender, steps: int) -> list[dict[str, Any]]:
         runner = self.runner
@@ -132,7 +134,7 @@ class Scaling:
         return list(json.loads(out.read_text())["steps"])
 
 
-def _summary(runs: list[tuple[Outcome, Outcome]]) -> dict[str, Any]:
+def _summary(runs: list[tuple[HostsRun, HostsRun]]) -> dict[str, Any]:
     gains = [alone.seconds / run.seconds_to(alone.loss) for run, alone in runs]
     return {
         "compression": "/".join(dict.fromkeys(run.compression for run, _ in runs)),

@@ -21,7 +21,7 @@ from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import PrecisionFlag
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import RunError
-from minimind_ds.runs.footprint import saved_bytes
+from minimind_ds.runs.memory_estimate import saved_bytes
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cards import find_card
 

@@ -52,7 +52,7 @@ TRACKS = {
 }
 
 
-class Result(NamedTuple):
+class TrackRun(NamedTuple):
     """Of one run."""
 
     loss: float
@@ -61,18 +61,18 @@ class Result(NamedTuple):
     flops: float
     wall_seconds: float  # with start-up, compiling and evaluations
 
-    def at(self, target: float, slope: float) -> Result:
+    def at(self, target: float, slope: float) -> TrackRun:
         """What a slightly longer or shorter run would have taken."""
         factor = math.exp((self.loss - target) / slope)
         added = self.seconds * (factor - 1)
-        return Result(
+        return TrackRun(
             target, self.tokens * factor, self.seconds + added, self.flops * factor, self.wall_seconds + added
         )
 
 
-def run_to(target: float, tokens: float, train: Callable[[int], Result]) -> Result:
+def run_to(target: float, tokens: float, train: Callable[[int], TrackRun]) -> TrackRun:
     """`train` takes a length in tokens, of which `tokens` is the first guess."""
-    slope, tried = SLOPE, list[Result]()
+    slope, tried = SLOPE, list[TrackRun]()
     for _ in range(MAX_TRIES):
         result = train(round(tokens))
         if tried and tried[-1].tokens != result.tokens:
@@ -84,7 +84,7 @@ def run_to(target: float, tokens: float, train: Callable[[int], Result]) -> Resu
         gaps = [one.loss - target for one in tried[-NOISY_TRIES:]]
         if len(gaps) == NOISY_TRIES and -3 * NEAR < min(gaps) < 0 < max(gaps) < 3 * NEAR:
             corrected = [one.at(target, SLOPE) for one in tried[-NOISY_TRIES:]]
-            return Result(*map(statistics.mean, zip(*corrected, strict=True)))
+            return TrackRun(*map(statistics.mean, zip(*corrected, strict=True)))
         tokens = min(MAX_CORRECTION * tokens, max(tokens / MAX_CORRECTION, result.at(target, slope).tokens))
     raise RunError(f"no run of {MAX_TRIES} ended near a loss of {target:.3f}; the last ended at {result.loss:.3f}")
 
@@ -97,7 +97,7 @@ class Race:
     runner: Runner
     other_checkout: Path | None
     say: Callable[[str], None]
-    results: dict[str, list[Result]] = field(default_factory=dict)
+    results: dict[str, list[TrackRun]] = field(default_factory=dict)
 
     def run(self, seeds: int, target: float | None, only: Sequence[str]) -> dict[str, Any]:
         """Without a `target`, it is the loss of our first run."""
@@ -121,7 +121,7 @@ class Race:
         ratios = {f"sooner than {name}": seconds[name] / seconds[OURS] for name in seconds if name != OURS in seconds}
         return {"loss": target, "contenders": table, "ratios": ratios}
 
-    def _train(self, name: str, seed: int, tokens: int) -> Result:
+    def _train(self, name: str, seed: int, tokens: int) -> TrackRun:
         runner = self.runner
         out = runner.scratch / str(time.monotonic_ns())
         flags = ["--tokens", str(tokens), "--seed", str(seed), "--out", str(out), "--precision", runner.precision]
@@ -130,7 +130,7 @@ class Race:
         command = [sys.executable, "-m", "minimind_ds", "train", *runner.workload.train_flags, *flags]
         runner.execute(command, Contender(name), self.other_checkout if name == EARLIER else None)
         steps, shape = read_lines(out / METRICS), runner.workload.shape
-        result = Result(
+        result = TrackRun(
             loss=steps[-1]["valid_loss"],
             tokens=sum(step["tokens"] for step in steps),
             seconds=sum(map(step_seconds, steps)),
@@ -154,8 +154,8 @@ class Race:
         return ["--deepspeed-config", str(path), "--dropout", "0"]
 
 
-def _spreads(results: list[Result]) -> dict[str, Any]:
-    by_figure = dict(zip(Result._fields, zip(*results, strict=True), strict=True))
+def _spreads(results: list[TrackRun]) -> dict[str, Any]:
+    by_figure = dict(zip(TrackRun._fields, zip(*results, strict=True), strict=True))
     return {"seeds": len(results)} | {
         name: {"mean": statistics.mean(values), "least": min(values), "most": max(values)}
         for name, values in by_figure.items()

@@ -28,7 +28,7 @@ SHOWN_LOG_LINES = 6
 
 
 @dataclass
-class Verdict:
+class FileCheck:
     """What `check` found of one file."""
 
     file: str
@@ -42,11 +42,11 @@ class Verdict:
         return not any(f.level == "error" or (strict and f.level == "warning") for f in self.findings)
 
 
-def check_files(names: list[str], ranks: int | None, lint_only: bool, timeout: float) -> list[Verdict]:
+def check_files(names: list[str], ranks: int | None, lint_only: bool, timeout: float) -> list[FileCheck]:
     """A verdict on each file. `timeout` is for one file's steps."""
     verdicts = []
     with tempfile.TemporaryDirectory(prefix="minimind-ds-check-") as scratch:
-        to_run: dict[Path, Verdict] = {}
+        to_run: dict[Path, FileCheck] = {}
         for number, name in enumerate(names):
             verdict, values = _lint(name, ranks, lint_only)
             verdicts.append(verdict)
@@ -58,13 +58,13 @@ def check_files(names: list[str], ranks: int | None, lint_only: bool, timeout: f
     return verdicts
 
 
-def _lint(name: str, ranks: int | None, lint_only: bool) -> tuple[Verdict, dict[str, Any] | None]:
+def _lint(name: str, ranks: int | None, lint_only: bool) -> tuple[FileCheck, dict[str, Any] | None]:
     """The verdict so far, and the config to take steps with, if any are to be taken."""
     try:
         file = deepspeed_file.load(name)
     except InputError as error:
-        return Verdict(name, [Finding("error", str(error))]), None
-    verdict = Verdict(name, lint(file))
+        return FileCheck(name, [Finding("error", str(error))]), None
+    verdict = FileCheck(name, lint(file))
     if file.path != Path(name).expanduser():
         verdict.findings.append(Finding("note", f"this is {file.path}"))
     if not verdict.passed():
@@ -101,7 +101,7 @@ def _not_exercised(file: DeepSpeedFile) -> str:
     return f"a CPU cannot exercise {', '.join(parts)}"
 
 
-def _take_steps(to_run: dict[Path, Verdict], timeout: float) -> None:
+def _take_steps(to_run: dict[Path, FileCheck], timeout: float) -> None:
     """Starting the ranks takes far longer than a file's steps, so one launch goes through as many files as it can."""
     pending = list(to_run)
     while pending:
@@ -121,7 +121,7 @@ def _take_steps(to_run: dict[Path, Verdict], timeout: float) -> None:
             pending.remove(folder)
 
 
-def _judge(result: dict[str, Any], verdict: Verdict) -> None:
+def _judge(result: dict[str, Any], verdict: FileCheck) -> None:
     verdict.gradient_error, verdict.resumed_exactly = result["gradient_error"], result["resumed_exactly"]
     tolerance = TOLERANCE[number_format(result["precision"])]
     if not result["gradient_error"] < tolerance:

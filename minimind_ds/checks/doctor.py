@@ -29,7 +29,7 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime import link_speed
 from minimind_ds.runtime.cards import find_card
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.guards.warm_up import PathCheck
+from minimind_ds.train.guards.preflight import PathCheck
 from minimind_ds.zero import precision
 
 Level = Literal["ok", "warning", "error"]

@@ -42,7 +42,7 @@ class Machines:
         nodes = self.nodes if self.nodes > 1 else ranks
         rate = self.link or (ASSUMED_NETWORK if self.nodes > 1 else peers.bytes_per_second)
         link = Link(rate * PAYLOAD_SHARE, LATENCY) if self.nodes > 1 else Link(rate)
-        shape, passes = job.footprint.shape, job.size.accumulation_steps
+        shape, passes = job.memory_estimate.shape, job.size.accumulation_steps
         load = Load(shape, job.method.lora, nodes, seconds or 0.0, passes, device_type, ranks // nodes, peers)
         level = job.compression.level if job.compression else load.best_compression(link) if seconds else "none"
         sent = load.sent_bytes(level) if level else _sent_by_deepspeed(job)
@@ -60,10 +60,10 @@ class Machines:
 
 def _sent_by_deepspeed(job: Job) -> float:
     """Its collectives are rings, so a node sends as much as one rank does."""
-    footprint, passes = job.footprint, job.size.accumulation_steps
-    reductions = 1 if has_fp32_weights(footprint.precision) else passes
-    if footprint.zero_stage == 3:  # it gathers the weights for each forward and each backward pass
-        whole = reductions * footprint.gradient_bytes + 2 * passes * footprint.weight_bytes
+    memory_estimate, passes = job.memory_estimate, job.size.accumulation_steps
+    reductions = 1 if has_fp32_weights(memory_estimate.precision) else passes
+    if memory_estimate.zero_stage == 3:  # it gathers the weights for each forward and each backward pass
+        whole = reductions * memory_estimate.gradient_bytes + 2 * passes * memory_estimate.weight_bytes
     else:
-        whole = (2 * reductions + 1) * footprint.gradient_bytes
-    return whole * (1 - 1 / footprint.ranks)
+        whole = (2 * reductions + 1) * memory_estimate.gradient_bytes
+    return whole * (1 - 1 / memory_estimate.ranks)

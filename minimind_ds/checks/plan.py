@@ -32,7 +32,7 @@ from minimind_ds.runs.inputs import find_starting_model
 from minimind_ds.runs.merge import Merged, Stated, merge
 from minimind_ds.runs.method import Method
 from minimind_ds.runs.prompt_data import teaches_on_prompts
-from minimind_ds.runs.resolve import Facts, Hardware, Job, resolve
+from minimind_ds.runs.resolve import Hardware, Job, RunStatistics, resolve
 from minimind_ds.runs.spec import read_and_resolve
 from minimind_ds.runtime.cards import Card
 from minimind_ds.runtime.torch_build import cpu_requested
@@ -64,14 +64,14 @@ def _job(merged: Merged, hardware: Hardware, cache: Cache) -> tuple[Job, RowOrde
     except InputError:
         raise InputError("this plan needs --data, since its steps go by pairs or prompts") from None
     base, teacher = (open_model(name) if name else None for name in (settings.init_from, method.objective.teacher_name))
-    facts = Facts(
+    stats = RunStatistics(
         shape=base.shape if base else named_shape(settings.model or DEFAULT_PRESET),
         method=method,
         epoch=_assumed_epoch(settings),
         base=Base.from_notes(base.trained) if base else None,
         teacher=teacher.shape if teacher else None,
     )
-    return resolve(merged, facts, hardware), None
+    return resolve(merged, stats, hardware), None
 
 
 def _assumed_epoch(settings: JobSettings) -> Epoch:
@@ -93,8 +93,8 @@ def _context_and_fills(job: Job, sampler: RowOrder | None) -> tuple[float, dict[
 
 
 def _memory(job: Job, split: BatchSize, checkpointing: bool) -> dict[str, int]:
-    parts = job.footprint.state_bytes()
-    parts["activations"] = job.footprint.activation_bytes(split.micro_batch_size, checkpointing, "cuda")
+    parts = job.memory_estimate.state_bytes()
+    parts["activations"] = job.memory_estimate.activation_bytes(split.micro_batch_size, checkpointing, "cuda")
     return {**parts, "total": sum(parts.values())}
 
 
@@ -120,7 +120,7 @@ def make_plan(given: Stated, say: Say, machines: Machines) -> dict[str, Any]:
         raise InputError(f"{machines.nodes} nodes cannot share {ranks} GPUs evenly. --ranks counts those of all nodes.")
     hardware = Hardware(ranks, native_formats, "cuda", memory_limit, is_for_a_cpu)
     job, sampler = _job(merged, hardware, cache)
-    shape, objective = job.footprint.shape, job.method.objective
+    shape, objective = job.memory_estimate.shape, job.method.objective
     size, schedule, checkpointing = job.size, job.schedule, settings.gradient_checkpointing
     context, fills = _context_and_fills(job, sampler)
     steps = schedule.total_steps if sampler or schedule.recipe.length_unit != "epochs" else None
@@ -148,7 +148,7 @@ def make_plan(given: Stated, say: Say, machines: Machines) -> dict[str, Any]:
             micro_batches=math.ceil(size.accumulation_steps * over_packed),
             compiled=job.config.zero_stage < 3,
             checkpointing=checkpointing,
-            frozen=shape if objective.has_reference else job.footprint.frozen,
+            frozen=shape if objective.has_reference else job.memory_estimate.frozen,
             adapters_only=job.method.lora is not None,
         )
         if timing.host_seconds > timing.device_seconds:
@@ -171,7 +171,7 @@ def make_plan(given: Stated, say: Say, machines: Machines) -> dict[str, Any]:
     return {
         "parameters": shape.parameters,
         "active_parameters": shape.active_parameters,
-        "trainable_parameters": job.footprint.trainable,
+        "trainable_parameters": job.memory_estimate.trainable,
         "objective": objective.name,
         "ranks": size.ranks,
         "rows_per_step": size.rows_per_step,

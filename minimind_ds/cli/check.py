@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import Field, PositiveInt
 from tyro.conf import Positional
 
-from minimind_ds.checks.check import Verdict, check_files
+from minimind_ds.checks.check import FileCheck, check_files
 from minimind_ds.cli.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import Settings
 from minimind_ds.config.units import Seconds
@@ -31,7 +31,7 @@ class Flags(Settings):
     as_json: JsonFlag = False
 
 
-def _row(verdict: Verdict, strict: bool) -> tuple[str, ...]:
+def _row(verdict: FileCheck, strict: bool) -> tuple[str, ...]:
     return (
         verdict.file,
         "ok" if verdict.passed(strict) else "FAILED",

@@ -65,8 +65,8 @@ def _judge_replies(flags: Flags) -> int:
         files = ranks.run_on_all(answerer.prompt_files)
         cards = []
         for name in flags.models:
-            responder, _ = ranks.run_on_all(partial(answerer.open_model, name))
-            answers = watched(answerer.answers(responder, files), files.count, 0, say, ranks.is_leader)
+            backend, _ = ranks.run_on_all(partial(answerer.open_model, name))
+            answers = watched(answerer.answers(backend, files), files.count, 0, say, ranks.is_leader)
             cards.append(Scorecard(answers, bool(flags.tools)))
     if not ranks.is_leader:
         return 0

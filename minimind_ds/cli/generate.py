@@ -16,7 +16,7 @@ from minimind_ds.config.replies import TABLE_SUFFIXES, ReplySettings, Sampling, 
 from minimind_ds.config.settings import flag_name
 from minimind_ds.data.read.documents import Conversation, Message
 from minimind_ds.errors import RunError
-from minimind_ds.generation.episode import Request, Responder
+from minimind_ds.generation.episode import Backend, Request
 from minimind_ds.terminal import printable
 
 FOR_FILES = ("samples", "reward", "keep", "min_reward", "as_json")
@@ -110,11 +110,11 @@ def _chat_in_episodes(flags: Flags) -> None:
 
     with ExitStack() as cleanup:
         answerer = Answerer(flags, Sampling(), Ranks(), note, cleanup)
-        responder, _ = answerer.open_model(flags.model)
+        backend, _ = answerer.open_model(flags.model)
         tools = answerer.toolbox.schemas if answerer.toolbox else None
 
         def reply(messages: list[Message]) -> list[Message]:
-            [(_, episode)] = responder.episodes([Request(Conversation(messages, tools), flags.seed)])
+            [(_, episode)] = backend.episodes([Request(Conversation(messages, tools), flags.seed)])
             if episode.failure:
                 raise RunError(f"no reply: {episode.failure}")
             print(transcript(episode.messages), flush=True)
@@ -125,10 +125,10 @@ def _chat_in_episodes(flags: Flags) -> None:
         _chat(flags, reply)
 
 
-def _print_choice(chooser: Responder, messages: list[Message]) -> list[Message]:
+def _print_choice(decoder: Backend, messages: list[Message]) -> list[Message]:
     """Each question stands alone, as a table's rows do."""
     asked = [*(message for message in messages if message["role"] == "system"), messages[-1]]
-    [(_, episode)] = chooser.episodes([Request(Conversation(asked))])
+    [(_, episode)] = decoder.episodes([Request(Conversation(asked))])
     if episode.failure:
         raise RunError(f"no reply: {episode.failure}")
     print(printable(episode.messages[0]["content"]), flush=True)
@@ -138,7 +138,7 @@ def _print_choice(chooser: Responder, messages: list[Message]) -> list[Message]:
 
 
 def _stream(flags: Flags) -> None:
-    from minimind_ds.generation.choosing import chooser_for
+    from minimind_ds.generation.choosing import constrained_decoder_for
     from minimind_ds.generation.loaded_model import LoadedModel, may_chat
 
     model = LoadedModel(flags.model, flags.tokenizer, warn, flags.thinking, precision=flags.precision)
@@ -147,8 +147,8 @@ def _stream(flags: Flags) -> None:
     chats = flags.chat
     if chats is None:  # a .pth does not tell how it was trained
         chats = bool(flags.system) or flags.thinking is not None or (is_chat_model and model.saved.path.is_dir())
-    if (chats or flags.choices) and (chooser := chooser_for(model, flags)):
-        _chat(flags, partial(_print_choice, chooser))
+    if (chats or flags.choices) and (decoder := constrained_decoder_for(model, flags)):
+        _chat(flags, partial(_print_choice, decoder))
         return
     if chats:
         if not is_chat_model:

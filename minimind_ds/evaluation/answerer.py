@@ -20,7 +20,7 @@ from minimind_ds.data.read.documents import PromptRecord
 from minimind_ds.data.read.listing import Selection
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.files import json_digest
-from minimind_ds.generation.episode import DEFAULT_MAX_TURNS, Episode, Request, Responder, seed_of
+from minimind_ds.generation.episode import DEFAULT_MAX_TURNS, Backend, Episode, Request, seed_of
 from minimind_ds.objectives.groups import Group
 from minimind_ds.rewards.expected import usable_prompts
 from minimind_ds.rewards.scoring import Progress, Rewards
@@ -152,19 +152,19 @@ class Answerer:
     def _warn(self, message: str) -> None:
         self._say(f"warning: {message}")
 
-    def open_model(self, name: str) -> tuple[Responder, Callable[[], str]]:
+    def open_model(self, name: str) -> tuple[Backend, Callable[[], str]]:
         """The model, and what gives the words by which it is known again."""
         settings, turns = self._settings, self._settings.max_turns or DEFAULT_MAX_TURNS
         sampling = settings.sampling(self._defaults, name)
         if is_server(name):
-            from minimind_ds.generation.remote import RemoteResponder
+            from minimind_ds.generation.remote import RemoteBackend
 
-            responder = RemoteResponder(name, settings, sampling, self.toolbox, turns, self._warn)
+            backend = RemoteBackend(name, settings, sampling, self.toolbox, turns, self._warn)
             # Not by its address: a server that was started again may have another.
-            return responder, lambda: str(settings.api_model)
-        from minimind_ds.generation.choosing import chooser_for
+            return backend, lambda: str(settings.api_model)
+        from minimind_ds.generation.choosing import constrained_decoder_for
         from minimind_ds.generation.loaded_model import LoadedModel, may_chat
-        from minimind_ds.generation.local import LocalResponder
+        from minimind_ds.generation.local import LocalBackend
         from minimind_ds.runtime import device as devices
         from minimind_ds.tools.calls import require_tool_template
 
@@ -178,31 +178,31 @@ class Answerer:
         device = loaded.model.device
         room = int(CACHE_SHARE[device.type] * devices.total_memory(device, cluster.local_size if cluster else 1))
         self._length_warning = loaded.saved.length_warning
-        if chooser := chooser_for(loaded, settings):
-            return chooser, loaded.saved.digest
+        if constrained := constrained_decoder_for(loaded, settings):
+            return constrained, loaded.saved.digest
         decoder = loaded.decoder(sampling, loaded.chat.stop_ids)
-        return LocalResponder(decoder, loaded.chat, room, self.toolbox, turns), loaded.saved.digest
+        return LocalBackend(decoder, loaded.chat, room, self.toolbox, turns), loaded.saved.digest
 
     def answers(
-        self, responder: Responder, files: PromptFiles, is_wanted: Callable[[int], bool] = lambda number: True
+        self, backend: Backend, files: PromptFiles, is_wanted: Callable[[int], bool] = lambda number: True
     ) -> Iterator[Answer]:
         """In the input's order, on every rank."""
         prompts = (numbered for numbered in files.numbered() if is_wanted(numbered[0]))
         cluster = self._ranks.cluster
         if cluster is None or cluster.size == 1:
             for some in _in_lots(prompts, max(1, self._at_once // self._settings.samples)):
-                yield from self._answers_to(some, responder, files)
+                yield from self._answers_to(some, backend, files)
             return
         for some in _in_lots(prompts, cluster.size * max(1, EPISODES_BETWEEN_EXCHANGES // self._settings.samples)):
             own = some[cluster.rank :: cluster.size]
-            answers: list[Answer] = cluster.run_on_all(functools.partial(list, self._answers_to(own, responder, files)))
+            answers: list[Answer] = cluster.run_on_all(functools.partial(list, self._answers_to(own, backend, files)))
             # Every rank has the records, whose fields may be of any type.
             results = cluster.gather({answer.number: (answer.group, answer.failure) for answer in answers})
             for place, (number, record) in enumerate(some):
                 yield Answer(number, record, *results[place % cluster.size][number])
 
     def _answers_to(
-        self, prompts: Sequence[tuple[int, PromptRecord]], responder: Responder, files: PromptFiles
+        self, prompts: Sequence[tuple[int, PromptRecord]], backend: Backend, files: PromptFiles
     ) -> Iterator[Answer]:
         samples, seed = self._settings.samples, self._settings.seed or 0
         requests = [
@@ -211,7 +211,7 @@ class Answerer:
             for sample in range(samples)
         ]
         ended: dict[int, Episode] = {}
-        with closing(responder.episodes(requests)) as coming:  # type: ignore[type-var]
+        with closing(backend.episodes(requests)) as coming:  # type: ignore[type-var]
             for place, (number, record) in enumerate(prompts):
                 own = range(place * samples, (place + 1) * samples)
                 while not all(one in ended for one in own):

@@ -53,7 +53,7 @@ def kept_lines(
         if keep == "pairs":
             sides = {"prompt": prompt, "chosen": best[1].messages, "rejected": worst[1].messages}
             is_pair = best[0] > worst[0] and best[1].messages != worst[1].messages
-            return [sides | {"chosen_reward": best[0], "rejected_reward": worst[0]} | shared] * is_pair
+            return [sides | {"chosen_reward": best[0], "rejected_reward": worst[0]} | shared] if is_pair else []
         kept = [best]
     return [
         {"messages": prompt + episode.messages}
@@ -93,7 +93,7 @@ def write_replies(
         say = note if ranks.is_leader else lambda message: None
         answerer = ranks.run_on_all(lambda: Answerer(settings, defaults, ranks, say, cleanup))
         files = ranks.run_on_all(answerer.prompt_files)
-        responder, identify = ranks.run_on_all(lambda: answerer.open_model(settings.model))
+        backend, identify = ranks.run_on_all(lambda: answerer.open_model(settings.model))
         opened: list[ReplyFile] = []  # on the first rank
         tables: list[ReplyTable] = []
 
@@ -112,7 +112,7 @@ def write_replies(
         if done := before.done - len(before.failed):
             say(f"{done:,} of {files.count:,} prompts are done already")
         figures = GroupFigures(bool(settings.tools))
-        answers = answerer.answers(responder, files, before.is_open)
+        answers = answerer.answers(backend, files, before.is_open)
         for answer in watched(answers, files.count, done, say, ranks.is_leader, first_new=before.done):
             lines: list[dict[str, Any]] | None = None
             if answer.group:

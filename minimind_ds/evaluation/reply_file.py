@@ -79,7 +79,8 @@ class ReplyFile:
             with files.naming(self._path), self._path.open("ab") as file:
                 file.write(_encoded(lines or []))
             note.done, note.lines = prompt + 1, note.lines + len(lines or [])
-            note.failed += [prompt] * (lines is None)
+            if lines is None:
+                note.failed.append(prompt)
             self._is_writing = False
         # Putting lines in between copies the file, so more of those are collected first.
         if time.monotonic() - self._noted_at > NOTE_SECONDS * (60 if self._late else 1):

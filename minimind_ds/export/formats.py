@@ -97,7 +97,11 @@ def _for_ollama(model: SavedModel, tokenizer: Tokenizer, kind: str, out: Path) -
     if not path.exists() or path.read_bytes() != signed(text):
         with atomic_file(path) as partial:
             partial.write_bytes(signed(text))
-    kept = [f"{usual} was edited, or is of another export. It is kept, but may not suit this model"] * (path != usual)
+    kept = (
+        [f"{usual} was edited, or is of another export. It is kept, but may not suit this model"]
+        if path != usual
+        else []
+    )
     return [*kept, f"for ollama: ollama create NAME -f {shlex.quote(str(path))}"]
 
 

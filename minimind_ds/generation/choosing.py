@@ -85,7 +85,7 @@ class LabelSearch:
         return [found[number] for number in range(len(sequences))]
 
 
-class Chooser:
+class ConstrainedDecoder:
     """It stands in for a model that writes freely."""
 
     def __init__(self, loaded: LoadedModel, labels: Sequence[str], calibration: Calibration | None = None) -> None:
@@ -122,7 +122,7 @@ class Chooser:
             yield place, episode
 
 
-def chooser_for(loaded: LoadedModel, settings: ReplySettings) -> Chooser | None:
+def constrained_decoder_for(loaded: LoadedModel, settings: ReplySettings) -> ConstrainedDecoder | None:
     """For the labels of --choices, or else the model's own. None if it is to write freely."""
     notes = loaded.saved.trained
     labels = [] if settings.no_choices or settings.tools else notes.get(LABELS, [])
@@ -136,4 +136,4 @@ def chooser_for(loaded: LoadedModel, settings: ReplySettings) -> Chooser | None:
     if labels and settings.asks_for_sampling:
         raise InputError("the likeliest label is always chosen, so leave the sampling flags out, or pass --no-choices")
     calibration = Calibration(**notes[CALIBRATION]) if CALIBRATION in notes and not settings.choices else None
-    return Chooser(loaded, labels, calibration) if labels else None
+    return ConstrainedDecoder(loaded, labels, calibration) if labels else None

@@ -59,7 +59,7 @@ class Episode:
         return sum(message["role"] == "assistant" for message in self.messages)
 
 
-class Responder(Protocol):
+class Backend(Protocol):
     """A model on this machine, or behind a server."""
 
     def episodes(self, requests: Sequence[Request]) -> Iterator[tuple[int, Episode]]:

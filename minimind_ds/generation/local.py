@@ -36,7 +36,7 @@ class _Running:
 
 
 @dataclass
-class LocalResponder:
+class LocalBackend:
     """`cache_bytes` is the most that keys and values may take. It is lowered for good if memory runs out."""
 
     decoder: Decoder

@@ -43,7 +43,7 @@ def _is_loopback(host: str) -> bool:
 
 
 @dataclass
-class RemoteResponder:
+class RemoteBackend:
     """Of the `settings` it takes those of the requests."""
 
     address: str

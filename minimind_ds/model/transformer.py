@@ -114,7 +114,7 @@ class Block(nn.Module):
         return x + (dropout.applied(change, 1) if dropout else change), routings
 
 
-class Decoder(nn.Module):
+class Backbone(nn.Module):
     """Holds everything but the head, under the names that transformers gives it."""
 
     def __init__(self, shape: ModelShape) -> None:
@@ -138,7 +138,7 @@ class Transformer(nn.Module):
         # Called with a layer's number before it is used, while the last update may still be on its way.
         self.await_weights: Callable[[int], None] = lambda layer: None
         with torch.device(device):
-            self.model = Decoder(shape)
+            self.model = Backbone(shape)
             self.lm_head = Head(shape.vocab_size, shape.hidden_size)
             if lora:
                 add_adapters(self, lora)

@@ -14,7 +14,7 @@ from minimind_ds.data.sample.examples import Examples
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.frozen import SeparateModel
-from minimind_ds.objectives.log_probabilities import states_at_targets
+from minimind_ds.objectives.log_probabilities import kl_divergence, states_at_targets
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.objectives.objective import LOSS, RunContext
 
@@ -61,7 +61,7 @@ class Distillation(NextToken):
             teacher_logits = self._teacher.model.lm_head(teacher_states)[:, :shared]
             teacher = (teacher_logits / self.distill_temperature).log_softmax(-1)  # [tokens, shared]
         student = (logits / self.distill_temperature).log_softmax(-1)[:, :shared]
-        kl = (teacher.exp() * (teacher - student)).sum(-1) * (targets != IGNORE)
+        kl = kl_divergence(teacher, student, targets)
         return torch.stack([F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none"), kl], dim=1)
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:

@@ -19,7 +19,7 @@ from minimind_ds.data.sample.sampler import Step
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.generation.decoding import Decoder
 from minimind_ds.generation.episode import DEFAULT_MAX_TURNS, Request, seed_of
-from minimind_ds.generation.local import LocalResponder
+from minimind_ds.generation.local import LocalBackend
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.groups import Group, GroupFigures
 from minimind_ds.objectives.objective import Figures, Objective, Policy, ReplyBudget, RunContext, Watch
@@ -61,16 +61,14 @@ class Rollouts:
         decoder = Decoder(
             model, self.sampling, self.chat.stop_ids, self.chat.tokenizer.size, self.run.precision, self._warn
         )
-        responder = LocalResponder(
-            decoder, self.chat, self.cache_bytes, self.toolbox, self.max_turns, self.run.should_stop
-        )
+        backend = LocalBackend(decoder, self.chat, self.cache_bytes, self.toolbox, self.max_turns, self.run.should_stop)
         own: dict[int, Group] = {}
         with cluster.failing_together():
-            episodes = dict(responder.episodes(requests))
+            episodes = dict(backend.episodes(requests))
             for place, number in enumerate(own_ids):
                 group = [episodes[place * size + sample] for sample in range(size)]
                 own[number] = Group.scored(prompts.record(number), group, self.rewards, bool(self.toolbox), progress)
-        self.cache_bytes = responder.cache_bytes  # lower, if memory ran out
+        self.cache_bytes = backend.cache_bytes  # lower, if memory ran out
         groups = {number: group for theirs in cluster.gather(own) for number, group in theirs.items()}
         return [groups[number] for number in step.example_ids]
 
@@ -120,7 +118,7 @@ def _segments(group: Group) -> list[Segment]:
 
 
 @dataclass(kw_only=True)
-class OnEpisodes(Objective):
+class OnRollouts(Objective):
     """A subclass has the loss. Each segment is an episode, and its weight is its advantage."""
 
     reward: list[str] = field(default_factory=list)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from minimind_ds.config.batch import IGNORE
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.model.attention import DocumentBounds, SharedPrompts
 from minimind_ds.model.transformer import Routings, Transformer
@@ -17,6 +18,11 @@ def states_at_targets(model: Transformer, batch: MicroBatch) -> tuple[Tensor, Ro
     keys = batch.dropout_keys if torch.is_grad_enabled() else None  # a teacher gets no dropout
     hidden, routings = model.with_routings(batch.inputs, bounds, batch.style.dropout, keys)
     return hidden.flatten(0, 1).index_select(0, batch.target_indices), routings
+
+
+def kl_divergence(first: Tensor, second: Tensor, targets: Tensor) -> Tensor:
+    """Returns KL(first || second) for each token that has a target. Both are [tokens, vocabulary] log-probabilities."""
+    return (first.exp() * (first - second)).sum(-1) * (targets != IGNORE)
 
 
 def target_log_probabilities(model: Transformer, batch: MicroBatch, temperature: float = 1.0) -> Tensor:

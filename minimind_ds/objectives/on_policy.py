@@ -17,9 +17,9 @@ from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
-from minimind_ds.objectives.episodes import BY_REWARD, OnEpisodes, policy_gradient_loss
+from minimind_ds.objectives.episodes import BY_REWARD, OnRollouts, policy_gradient_loss
 from minimind_ds.objectives.frozen import SeparateModel
-from minimind_ds.objectives.log_probabilities import states_at_targets
+from minimind_ds.objectives.log_probabilities import kl_divergence, states_at_targets
 from minimind_ds.objectives.objective import LOSS, Figures, Policy, RunContext, Trouble, Watch
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 
@@ -28,18 +28,18 @@ OF_REWARDS = ("reward", "reward_deviation", "varied_groups", "unscored_share")
 
 
 @dataclass(kw_only=True)
-class OnPolicyDistillation(OnEpisodes):
+class OnPolicyDistillation(OnRollouts):
     """The mean over a step's reply tokens of KL(student || teacher), plus GRPO's loss if there is a reward."""
 
     teacher: str
     group_size: int = 0  # unless it is given, 1; or GRPO's, where rewards are compared
 
     name = "on-policy distillation"
-    inputs = (*OnEpisodes.inputs, "teacher")
+    inputs = (*OnRollouts.inputs, "teacher")
     grad_norm_warning = 100.0  # a few wrong tokens carry all of the loss
 
     def __post_init__(self) -> None:
-        self.group_size = self.group_size or (OnEpisodes.group_size if self.reward else 1)
+        self.group_size = self.group_size or (OnRollouts.group_size if self.reward else 1)
 
     @property
     def watch(self) -> Watch:  # type: ignore[override]
@@ -75,7 +75,7 @@ class OnPolicyDistillation(OnEpisodes):
         student = logits.log_softmax(-1)
         as_sampled = student if self.temperature == 1 else (logits / self.temperature).log_softmax(-1)
         terms = [
-            (student.exp() * (student - teacher)).sum(-1),
+            kl_divergence(student, teacher, targets),
             as_sampled.gather(1, targets.clamp(min=0)[:, None])[:, 0],
         ]
         return torch.stack(terms, dim=1) * (targets != IGNORE)[:, None]

@@ -22,7 +22,7 @@ from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, s
 
 
 @dataclass
-class Preference(Objective):
+class DPO(Objective):
     """The mean over a step's pairs of -log sigmoid(the chosen reply's reward - the rejected one's).
 
     A reply's reward is beta x log(its probability by the policy / by the reference).

@@ -11,7 +11,7 @@ from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
-from minimind_ds.objectives.episodes import BY_REWARD, OnEpisodes, policy_gradient_loss
+from minimind_ds.objectives.episodes import BY_REWARD, OnRollouts, policy_gradient_loss
 from minimind_ds.objectives.log_probabilities import states_at_targets
 from minimind_ds.objectives.objective import LOSS, Figures, Trouble
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
@@ -21,7 +21,7 @@ MIN_VARIED_GROUPS = 0.1
 
 
 @dataclass
-class Reinforcement(OnEpisodes):
+class GRPO(OnRollouts):
     """The mean over a step's reply tokens of -advantage x probability ratio + kl_weight x KL(policy || reference)."""
 
     reward: list[str] = field()  # without a default, so it chooses this objective

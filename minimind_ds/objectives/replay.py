@@ -26,7 +26,7 @@ from minimind_ds.data.sample.sampler import Step
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import balance_sums
-from minimind_ds.objectives.log_probabilities import states_at_targets
+from minimind_ds.objectives.log_probabilities import kl_divergence, states_at_targets
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.objectives.objective import LOSS, Objective, Policy, RunContext
 from minimind_ds.objectives.replies import step_of_replies
@@ -93,7 +93,7 @@ class Replay(NextToken):
                 # Under LoRA this is the head that is calling. ZeRO-3's hooks must not gather it again for each chunk.
                 then = first.lm_head.forward(states_then).log_softmax(-1)
             now = logits.log_softmax(-1)
-            kl = (then.exp() * (then - now)).sum(-1) * (targets != IGNORE)
+            kl = kl_divergence(then, now, targets)
             return torch.stack([F.nll_loss(now, targets, ignore_index=IGNORE, reduction="none"), kl], dim=1)
 
         states, routings = states_at_targets(model, batch)

@@ -161,7 +161,7 @@ def with_digits(answer: str) -> str:
         return str(ENGLISH_NUMBERS.index(words))
     if not (found := CHINESE_NUMBER.fullmatch(words)):
         return answer
-    number = "-" * bool(found["sign"]) + str(_chinese_value(found["whole"]))
+    number = ("-" if found["sign"] else "") + str(_chinese_value(found["whole"]))
     if found["decimals"]:
         number += "." + "".join(str(CHINESE_DIGITS[digit]) for digit in found["decimals"])
     if found["below"]:

@@ -35,6 +35,8 @@ OF_ONE_CALL = {"settings", *(TrainSettings.model_fields.keys() - RunSettings.mod
 RECIPE_FIELDS = {field.name for field in fields(Recipe)} - {"length", "length_unit"}
 SHAPE_OF_CURVE = ("warmup_type", "warmup_min_lr", "warmup_min_ratio", "warmup_steps", "cosine_floor")
 MAY_BE_AUTO = ("weight_decay", "dropout", "bpe_dropout", "word_dropout", "fragment_length", "epochs", "task")
+# What a run may have chosen for itself, and by which flags. A repeat that changes one of those chooses again.
+CHOSEN_BY = {"task": {"data"}, "fragment_length": {"data", "max_seq_len", "optimizer", "target_perplexity"}}
 PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir", "teacher")
 # A layer that states the key also voids these in the layers beneath it.
 VOIDS: dict[str, Sequence[str]] = {
@@ -90,7 +92,9 @@ def of_call(flags: JobSettings) -> Stated:
         return _over({}, own)
     path = flags.settings.expanduser()
     if path.is_dir() or path.name == RUN:
-        return _over(_to_repeat(recorded_in(path if path.is_dir() else path.parent)), own)
+        repeated = _to_repeat(recorded_in(path if path.is_dir() else path.parent))
+        anew = {name for name, grounds in CHOSEN_BY.items() if repeated.get(name) and own.keys() & grounds}
+        return _over({name: value for name, value in repeated.items() if name not in anew}, own)
     return _over(read_flags(path, TrainSettings.model_fields), own)
 
 

@@ -23,7 +23,7 @@ from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
 from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.recipe.stages import Base, Defaults
 from minimind_ds.runs.compression import Choice, stated_choice
-from minimind_ds.runs.footprint import Footprint
+from minimind_ds.runs.memory_estimate import MemoryEstimate
 from minimind_ds.runs.merge import RECIPE_FIELDS, Merged
 from minimind_ds.runs.method import Method
 from minimind_ds.runs.run_config import RunConfig
@@ -53,7 +53,7 @@ class Hardware:
 
 
 @dataclass(frozen=True)
-class Facts:
+class RunStatistics:
     """What the model and the data turned out to be. A plan without data has no fingerprints."""
 
     shape: ModelShape
@@ -93,7 +93,7 @@ class Job:
     schedule: Schedule
     size: BatchSize
     fits_micro_batch: bool  # whether the micro-batch is "auto"
-    footprint: Footprint
+    memory_estimate: MemoryEstimate
     precision_notice: str | None
     compression: Choice | None  # None if it is left to a timing of the link
     warnings: list[str]
@@ -102,22 +102,26 @@ class Job:
     def reasons(self) -> list[str]:
         """For all that nobody stated."""
         fitted = ["the micro-batch suits the device's memory, and changes no result"]
-        return self.config.reasons + fitted * self.fits_micro_batch
+        return self.config.reasons + fitted if self.fits_micro_batch else self.config.reasons
 
 
-def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | None = None) -> Job:
+def resolve(merged: Merged, stats: RunStatistics, hardware: Hardware, saved: RunState | None = None) -> Job:
     """`saved` is the state of the checkpoint that is resumed."""
-    settings, file, epoch, shape = merged.settings, merged.file, facts.epoch, facts.shape
-    method = facts.method.for_experts(settings) if shape.experts else facts.method
+    settings, file, epoch, shape = merged.settings, merged.file, stats.epoch, stats.shape
+    method = stats.method.for_experts(settings) if shape.experts else stats.method
     objective = method.objective
     if settings.target_perplexity and not objective.has_perplexity:
         raise InputError(f"{objective.name} measures no perplexity; leave out --target-perplexity")
-    distinct_share = saved.config.distinct_share if saved else facts.distinct_share  # a resume counts no copies
-    defaults = Defaults(facts.kind, shape.hidden_size, facts.base, method.lora is not None, facts.teacher is not None)
+    if settings.task == "labels" and not stats.has_labels:
+        raise InputError(
+            f"--task labels is for records that have their replies, and this run trains by {objective.name}"
+        )
+    distinct_share = saved.config.distinct_share if saved else stats.distinct_share  # a resume counts no copies
+    defaults = Defaults(stats.kind, shape.hidden_size, stats.base, method.lora is not None, stats.teacher is not None)
 
     # 1. The length and the step. The step never goes by the hardware, unless a JSON multiplies it out.
-    length, reasons = _length(merged, facts, "cpu" if hardware.is_plan_for_a_cpu else hardware.device_type)
-    rows, length, more_reasons, is_automatic = _step(merged, facts, defaults, length)
+    length, reasons = _length(merged, stats, "cpu" if hardware.is_plan_for_a_cpu else hardware.device_type)
+    rows, length, more_reasons, is_automatic = _step(merged, stats, defaults, length)
     reasons += more_reasons
     cap = settings.micro_batch_size if isinstance(settings.micro_batch_size, int) else None
     size = batch.resolve(file, hardware.ranks, cap, settings.accumulation_steps, rows)
@@ -128,13 +132,13 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     ]
 
     # 2. The recipe, which goes by the stage, the model and that step.
-    for_labels = label_rules.recipe_for(epoch, run, bool(facts.base)) if facts.has_labels else {}
-    of_the_model = {"initializer_range": facts.initializer_range} if facts.initializer_range else {}
+    for_labels = label_rules.recipe_for(epoch, run, bool(stats.base)) if stats.has_labels else {}
+    of_the_model = {"initializer_range": stats.initializer_range} if stats.initializer_range else {}
     recipe = defaults.recipe(for_labels | merged.recipe | of_the_model, run)
-    if facts.is_pretraining_on_text:
+    if stats.is_pretraining_on_text:
         rules = TextRules(epoch, epoch.targets * distinct_share, shape.parameters, merged)
         recipe = rules.for_resumed_run(recipe, run, saved) if saved else rules.for_new_run(recipe, run)
-    suited = FOR_PRETRAINING if facts.is_pretraining_on_text else FOR_LABELS if facts.has_labels else ()
+    suited = FOR_PRETRAINING if stats.is_pretraining_on_text else FOR_LABELS if stats.has_labels else ()
     for name in sorted({*FOR_PRETRAINING, *FOR_LABELS} - set(suited)):
         if getattr(recipe, name):  # no error, since --settings may have brought it from another stage
             warnings.append(f"{flag_name(name)} has no effect in {defaults.name} on this data, so it is 0")
@@ -143,7 +147,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         recipe = replace(recipe, full_rate_loss=0.0)
     if recipe.dropout and not objective.has_perplexity:
         raise InputError(f"--dropout is for text and conversations, and this run trains by {objective.name}")
-    if facts.has_labels and settings.task != "labels":
+    if stats.has_labels and settings.task != "labels":
         reasons.append("the replies are a column of recurring names, so they are labels; --task chat overrules that")
     if "lr" not in merged.recipe:
         reasons.append(defaults.reason_for_rate)
@@ -161,7 +165,7 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
     can_emulate = hardware.device_type == "cpu"
     arithmetic, notice = precision.choose(settings.precision, file, hardware.native_formats, can_emulate)
     zero_stage = engine_config.effective_stage(file, arithmetic)
-    footprint = Footprint(
+    memory_estimate = MemoryEstimate(
         shape,
         epoch.max_seq_len,
         arithmetic,
@@ -170,75 +174,77 @@ def resolve(merged: Merged, facts: Facts, hardware: Hardware, saved: RunState | 
         recipe.optimizer,
         file.offloads_optimizer,
         lora=method.lora,
-        frozen=shape if objective.has_reference and not method.lora else facts.teacher,
+        frozen=shape if objective.has_reference and not method.lora else stats.teacher,
         loss_by_token=objective.loss_by_token,
         average_weights=recipe.average_weights,
     )
     if objective.reply_budget:
         size = replace(size, rows_each=objective.reply_budget.replies)
     if fits_micro_batch := batch.micro_batch_is_auto(file, settings):
-        cap = footprint.rows_that_fit(hardware.memory_limit, settings.gradient_checkpointing, hardware.device_type)
+        cap = memory_estimate.rows_that_fit(
+            hardware.memory_limit, settings.gradient_checkpointing, hardware.device_type
+        )
         size = replace(size, micro_batch_cap=cap)
 
     config = RunConfig(
-        tokenizer=facts.tokenizer,
-        data=facts.data,
-        data_weights=facts.data_weights,
+        tokenizer=stats.tokenizer,
+        data=stats.data,
+        data_weights=stats.data_weights,
         shape=shape,
-        initial_weights=facts.initial_weights,
+        initial_weights=stats.initial_weights,
         seed=settings.seed or 0,
         max_seq_len=epoch.max_seq_len,
         objective=objective.name,
-        method=method.identity() | ({"teacher": facts.teacher_digest} if facts.teacher_digest else {}),
+        method=method.identity() | ({"teacher": stats.teacher_digest} if stats.teacher_digest else {}),
         recipe=schedule.recipe,
         rows_per_step=size.rows_per_step,
         has_automatic_length="length" not in merged.recipe or length == merged.automatic_length,
-        held_out=facts.held_out,
-        held_out_count=sum(map(len, facts.held_out.values())),
+        held_out=stats.held_out,
+        held_out_count=sum(map(len, stats.held_out.values())),
         distinct_share=distinct_share,
-        task="labels" if facts.has_labels else "chat",
-        valid_fingerprint=facts.valid_fingerprint,
-        code_digest=facts.code_digest,
-        revisions=facts.revisions,
-        earlier_stages=facts.earlier_stages,
+        task="labels" if stats.has_labels else "chat",
+        valid_fingerprint=stats.valid_fingerprint,
+        code_digest=stats.code_digest,
+        revisions=stats.revisions,
+        earlier_stages=stats.earlier_stages,
         reader_version=READER_VERSION,
         data_order=ORDER_VERSION,
-        settings=_other_settings(settings, method, facts.has_labels),
+        settings=_other_settings(settings, method, stats.has_labels),
         directory=str(Path.cwd()),
         deepspeed=file.as_written,
         precision=arithmetic,
         zero_stage=zero_stage,
         stage=(saved and saved.config.stage)
-        or (label_rules.STAGE if facts.has_labels and not facts.base else defaults.name),
+        or (label_rules.STAGE if stats.has_labels and not stats.base else defaults.name),
         reasons=saved.config.reasons if saved else reasons,
     )
     compression = stated_choice(settings, file, arithmetic, hardware.ranks)
     said = list(filter(None, warnings))
-    return Job(config, method, schedule, size, fits_micro_batch, footprint, notice, compression, said)
+    return Job(config, method, schedule, size, fits_micro_batch, memory_estimate, notice, compression, said)
 
 
-def _length(merged: Merged, facts: Facts, device_type: str) -> tuple[Length, list[str]]:
+def _length(merged: Merged, stats: RunStatistics, device_type: str) -> tuple[Length, list[str]]:
     """With the reasons."""
-    epoch, shape = facts.epoch, facts.shape
+    epoch, shape = stats.epoch, stats.shape
     if "length" in merged.recipe:
         return Length(merged.recipe["length"], merged.recipe["length_unit"]), []
-    if facts.has_labels:
-        length, reason = label_rules.length_for(epoch, facts.distinct_share, shape.parameters, bool(facts.base))
+    if stats.has_labels:
+        length, reason = label_rules.length_for(epoch, stats.distinct_share, shape.parameters, bool(stats.base))
         return length, [reason]
-    if facts.is_pretraining_on_text and epoch.ends and facts.data:
+    if stats.is_pretraining_on_text and epoch.ends and stats.data:
         flops = shape.flops_per_token(epoch.max_seq_len / 4)
-        return repeats.length_for(epoch, facts.distinct_share, shape.parameters, flops, device_type)
+        return repeats.length_for(epoch, stats.distinct_share, shape.parameters, flops, device_type)
     return sizing.ONE_EPOCH, []
 
 
 def _step(
-    merged: Merged, facts: Facts, defaults: Defaults, length: Length
+    merged: Merged, stats: RunStatistics, defaults: Defaults, length: Length
 ) -> tuple[int | None, Length, list[str], bool]:
     """The rows, which are None where the DeepSpeed file decides, and the length, which may have grown to suit them.
 
     Then come the reasons, and whether the step is the rule's.
     """
-    settings, epoch = merged.settings, facts.epoch
+    settings, epoch = merged.settings, stats.epoch
     if isinstance(settings.tokens_per_step, int):
         return max(1, round(settings.tokens_per_step / epoch.max_seq_len)), length, [], False
     if merged.rows_per_step or not batch.step_is_auto(merged.file, settings):
@@ -246,8 +252,8 @@ def _step(
 
     unsuited = batch.DEFAULT_ROWS_PER_STEP, "--steps gives no length to suit the batch size to; --tokens does"
     rows, reason = sizing.automatic_rows(defaults, epoch, length) or unsuited
-    epochs = sizing.automatic_epochs(defaults.stage, epoch.steps(rows), facts.distinct_share)
-    if facts.has_labels:
+    epochs = sizing.automatic_epochs(defaults.stage, epoch.steps(rows), stats.distinct_share)
+    if stats.has_labels:
         return label_rules.rows_for(rows, epoch), length, [reason], True
     if "length" in merged.recipe or epochs == 1:
         return rows, length, [reason], True

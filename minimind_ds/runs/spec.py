@@ -15,7 +15,7 @@ from minimind_ds.data.sample.bpe_dropout import BpeDropout
 from minimind_ds.data.sample.fragments import Fragments
 from minimind_ds.data.sample.prompt_noise import PromptNoise
 from minimind_ds.data.sample.sampler import RowOrder
-from minimind_ds.data.sample.transform import Dropout, Transform
+from minimind_ds.data.sample.transform import DropoutKeys, Transform
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
@@ -31,14 +31,14 @@ from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.data import Data
 from minimind_ds.runs.divergence import DivergenceGuard
 from minimind_ds.runs.few_records import with_replay_if_needed
-from minimind_ds.runs.footprint import require_host_memory
 from minimind_ds.runs.inputs import StartingModel, find_starting_model
 from minimind_ds.runs.loading import load_data
+from minimind_ds.runs.memory_estimate import require_host_memory
 from minimind_ds.runs.merge import Merged
 from minimind_ds.runs.method import Method
 from minimind_ds.runs.migrate import may_have_read_otherwise
 from minimind_ds.runs.prompt_data import teaches_on_prompts
-from minimind_ds.runs.resolve import Facts, Hardware, Job, resolve
+from minimind_ds.runs.resolve import Hardware, Job, RunStatistics, resolve
 from minimind_ds.runs.run_config import RunConfig
 from minimind_ds.runs.state import RunState
 from minimind_ds.runtime import device as devices
@@ -116,7 +116,7 @@ class RunSpec:
             seed=self.config.seed,
             precision=self.config.precision,
             total_steps=job.schedule.total_steps,
-            cache_bytes=job.footprint.rollout_bytes(self.memory_limit),
+            cache_bytes=job.memory_estimate.rollout_bytes(self.memory_limit),
             shares_prompts=self.shares_prompts,
             cluster=cluster,
             should_stop=should_stop,
@@ -148,7 +148,7 @@ def read_and_resolve(
     if saved is None and settings.replay_weight is None:
         method = with_replay_if_needed(method, data, start)
     base_notes = start.base.trained if start.base else {}
-    facts = Facts(
+    stats = RunStatistics(
         shape=start.shape,
         method=method,
         epoch=data.epoch(sampler),
@@ -170,7 +170,7 @@ def read_and_resolve(
         revisions=dict(cache.selection.revisions),
         earlier_stages=saved.config.earlier_stages if saved else base_notes.get(STAGES, []),
     )
-    job = resolve(merged, facts, hardware, saved)
+    job = resolve(merged, stats, hardware, saved)
     recipe = job.config.recipe
     transforms: list[Transform] = []
     if recipe.fragment_length:
@@ -178,7 +178,7 @@ def read_and_resolve(
     if recipe.bpe_dropout and not rows:
         transforms.append(BpeDropout(start.tokenizer, recipe.bpe_dropout))
     if recipe.dropout:
-        transforms.append(Dropout(recipe.dropout))
+        transforms.append(DropoutKeys(recipe.dropout))
     return RunSpec(
         job, start, data, sampler.with_transforms(transforms, recipe.early_tokens), hardware.memory_limit or 0
     )

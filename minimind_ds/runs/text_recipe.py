@@ -54,6 +54,8 @@ class TextRules:
         recipe = replace(recipe, **{name: after[name] for name in after if is_automatic[name]})  # type: ignore[arg-type]
         # A shorter run must still end on whole rows. A longer one goes back to fragments only for the sake of noise.
         early = self._with_early_part(recipe, run).early_tokens
+        if early <= saved.tokens and self.merged.given.get("bpe_dropout") == recipe.bpe_dropout > was.bpe_dropout:
+            raise InputError("--bpe-dropout would have no effect, since the run is in its last part, which gets none")
         if recipe.bpe_dropout and early > saved.tokens:
             return replace(recipe, early_tokens=early)
         return replace(recipe, early_tokens=min(was.early_tokens, max(saved.tokens, early)))

@@ -27,12 +27,12 @@ from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.engine.engine import Engine
 from minimind_ds.train.evaluator import Evaluator
-from minimind_ds.train.feed import Feed
+from minimind_ds.train.guards.preflight import Preflight, paths_to_try
 from minimind_ds.train.guards.rollback import Probe, Rollback
 from minimind_ds.train.guards.verdict import Judge
-from minimind_ds.train.guards.warm_up import WarmUp, paths_to_try
+from minimind_ds.train.loader import StepLoader
 from minimind_ds.train.logs.console import Console, deepspeed_log
-from minimind_ds.train.logs.journal import Journal
+from minimind_ds.train.logs.logger import RunLogger
 from minimind_ds.train.logs.overview import Overview
 from minimind_ds.train.logs.run_folder import RunFolder
 from minimind_ds.train.loop import Loop
@@ -65,11 +65,11 @@ class Assembly:
         self._objective = objective
         checkpointing = spec.config.settings.gradient_checkpointing
         self.memory = MemoryGuard(spec.job.size, checkpointing, spec.memory_limit, console.warn)
-        self.journal = Journal(folder, console, spec, self._peak_flops())
+        self.logger = RunLogger(folder, console, spec, self._peak_flops())
 
     def build_loop(self, resumed: Checkpoint | None) -> Loop:
         """Warm up, start DeepSpeed, load the weights, and show the first screen."""
-        spec, job, cluster, journal = self._spec, self._spec.job, self._cluster, self.journal
+        spec, job, cluster, logger = self._spec, self._spec.job, self._cluster, self.logger
         config = spec.config
         state = spec.going_on_from(resumed.state) if resumed else spec.first_state
         self._open_logs(state)
@@ -77,17 +77,17 @@ class Assembly:
 
         objective = self._objective
         began = time.monotonic()
-        warm_up = WarmUp(job.footprint, objective, self.memory, cluster, self._console, self._stop)
-        model = self._ready_model(warm_up)
-        compression = job.compression or self._timed_compression(warm_up, model, resumed)
+        preflight = Preflight(job.memory_estimate, objective, self.memory, cluster, self._console, self._stop)
+        model = self._ready_model(preflight)
+        compression = job.compression or self._timed_compression(preflight, model, resumed)
         warm_up_seconds = round(time.monotonic() - began, 1)
 
         recipe, precision = config.recipe, config.precision
         for_deepspeed = engine_config.build(
-            config.file, self.memory.size, precision, recipe.gradient_clipping, job.footprint.trainable
+            config.file, self.memory.size, precision, recipe.gradient_clipping, job.memory_estimate.trainable
         )
-        muon_dtype = warm_up.muon_dtype()
-        del warm_up  # it holds a whole gradient
+        muon_dtype = preflight.muon_dtype()
+        del preflight  # it holds a whole gradient
         engine = Engine(model, objective, for_deepspeed, recipe, precision, cluster, muon_dtype, compression.level)
         self.memory.recompiles = model.path.compiled and model.path.fixed_shape
         self._cleanup.callback(engine.close)
@@ -96,14 +96,14 @@ class Assembly:
         saver.save_base()
 
         with suppress(StoreDamaged):  # the step that needs the damaged part will say so, and save
-            journal.last_step = job.schedule.last_step(state, spec.sampler)
+            logger.last_step = job.schedule.last_step(state, spec.sampler)
         overview = Overview(
             spec,
             self.memory.size,
             self.memory.checkpointing,
             model.path,
             devices.name(cluster.device),
-            journal.last_step,
+            logger.last_step,
             state.step,
             compression,
         )
@@ -113,22 +113,22 @@ class Assembly:
             record = overview.for_run_json(for_deepspeed)
             record["settings"] |= {name: self._call.flags.get(name) for name in sorted(OF_ONE_CALL)}
             self._folder.update(**record, flags=self._call.flags, **timing)
-        journal.continue_from(state.step)
+        logger.continue_from(state.step)
 
-        feed = Feed(spec.sampler, config.settings.batching, cluster.rank, cluster.device)
-        self._cleanup.callback(feed.close)
+        loader = StepLoader(spec.sampler, config.settings.batching, cluster.rank, cluster.device)
+        self._cleanup.callback(loader.close)
         probe = Probe(spec.sampler, objective, engine.model_copy, precision, self.memory, cluster)
-        rollback, evaluator = Rollback(saver, journal, probe, spec), self._evaluator(engine, objective)
+        rollback, evaluator = Rollback(saver, logger, probe, spec), self._evaluator(engine, objective)
         return Loop(
             state=state,
             stop_after=self._call.stop_after or math.inf,
             schedule=job.schedule,
-            stepper=Stepper(engine, objective, feed, self.memory, cluster, self._stop),
+            stepper=Stepper(engine, objective, loader, self.memory, cluster, self._stop),
             evaluator=evaluator,
             rollback=rollback,
             judge=Judge(rollback, evaluator, saver, is_strict=config.settings.divergence_guard),
             saver=saver,
-            journal=journal,
+            logger=logger,
         )
 
     def _peak_flops(self) -> float | None:
@@ -140,13 +140,13 @@ class Assembly:
         return card.peak_tflops * 1e12 * self._cluster.size if card else None
 
     def _open_logs(self, state: RunState) -> None:
-        self._cleanup.callback(self.journal.close)
-        self.journal.set_step(state.step)
-        self._console.pass_warnings_to(lambda message: self.journal.event("warning", message))
+        self._cleanup.callback(self.logger.close)
+        self.logger.set_step(state.step)
+        self._console.pass_warnings_to(lambda message: self.logger.event("warning", message))
         path = self._call.out / "logs" / f"rank-{self._cluster.rank}.log"
         self._cleanup.enter_context(deepspeed_log(path, self._console))
 
-    def _ready_model(self, warm_up: WarmUp) -> Transformer:
+    def _ready_model(self, preflight: Preflight) -> Transformer:
         config, compiled = self._spec.config, self._spec.config.settings.compile
         if compiled and config.zero_stage == 3:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
@@ -156,13 +156,13 @@ class Assembly:
         device, head_dim = self._cluster.device, config.shape.head_dim
         paths = paths_to_try(device, config.precision, compiled, fixed_shape, head_dim, overlaps)
         with self.memory.quietly() if self._spec.job.fits_micro_batch else nullcontext():
-            return warm_up.ready_model(paths, self._styles())
+            return preflight.ready_model(paths, self._styles())
 
-    def _timed_compression(self, warm_up: WarmUp, model: Transformer, resumed: Checkpoint | None) -> Choice:
+    def _timed_compression(self, preflight: Preflight, model: Transformer, resumed: Checkpoint | None) -> Choice:
         cluster = self._cluster
 
         def measure() -> tuple[Load, Link]:
-            seconds, passes = warm_up.step_seconds(model), self.memory.size.accumulation_steps
+            seconds, passes = preflight.step_seconds(model), self.memory.size.accumulation_steps
             load = Load(model.shape, model.lora, len(cluster.routes.nodes), seconds, passes, cluster.device.type)
             return load, Link(*link_speed.measure(cluster))
 
@@ -180,7 +180,7 @@ class Assembly:
             save_every=spec.config.settings.save_every,
             engine=engine,
             cluster=self._cluster,
-            journal=self.journal,
+            logger=self.logger,
             sampler=spec.sampler,
             first_weights=spec.first_weights,
             model_files=ModelFiles(spec, self._call.out),
@@ -206,15 +206,15 @@ class Assembly:
         for topic, line in overview.summary().items():
             self._console.say(f"{topic:<7} " + line.replace("\n", "\n" + " " * 8))
         for remark in self._spec.data.remarks:
-            self.journal.announce("note", f"note: {remark}")
+            self.logger.announce("note", f"note: {remark}")
         for warning in overview.warnings():
             self._console.warn(warning)
         if resumed:
-            self.journal.announce("resume", f"resuming from step {resumed.state.step}")
+            self.logger.announce("resume", f"resuming from step {resumed.state.step}")
             if not self._spec.config.has_rows_of(resumed.state.config):
                 self._console.warn(
                     "an earlier release began this run, and this one reads or orders its data otherwise. The run goes "
                     "on from as far into the data, so in this epoch some examples may come twice, and others never."
                 )
             if changes := resumed.state.describe_changes(self._spec.config):
-                self.journal.announce("change", f"changed since the checkpoint: {'; '.join(changes)}")
+                self.logger.announce("change", f"changed since the checkpoint: {'; '.join(changes)}")

@@ -14,7 +14,7 @@ from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.evaluator import Evaluation, Evaluator
 from minimind_ds.train.guards.rollback import Rollback
 from minimind_ds.train.guards.verdict import Judge, Verdict
-from minimind_ds.train.logs.journal import Journal
+from minimind_ds.train.logs.logger import RunLogger
 from minimind_ds.train.step import Stepper, StepResult
 
 Ending = Literal["finished", "stopped", "paused"]
@@ -32,7 +32,7 @@ class Loop:
     rollback: Rollback
     judge: Judge
     saver: Saver
-    journal: Journal
+    logger: RunLogger
     verdict: Verdict | None = None  # once it has finished
 
     def run(self) -> Ending:
@@ -43,7 +43,7 @@ class Loop:
                 if self._advance().stop_requested:
                     break
         except Paused:  # whatever it cut short has changed no weight, and stays due
-            self.journal.set_step(self.state.step)
+            self.logger.set_step(self.state.step)
         except (StoreDamaged, RewardError):
             self._save()  # the trouble was found before it changed any weight
             raise
@@ -61,24 +61,24 @@ class Loop:
 
     def _catch_up(self) -> None:
         """Do what is due before the next step: the start's evaluation, or whatever the previous stop interrupted."""
-        self.journal.amend(self.state, self._review())
+        self.logger.amend(self.state, self._review())
         if self.rollback.is_due(self.state):
             self.state = self.rollback.apply(self.state)
 
     def _advance(self) -> StepResult:
         """Take one step, with all that is due after it."""
-        self.journal.set_step(self.state.step + 1)
+        self.logger.set_step(self.state.step + 1)
         result = self.stepper.run(self.state, self.schedule, self.saver.is_due(self.state.step + 1))
         is_idle = self.evaluator.objective.step_warning(result.means) is not None
         self.state = self.state.after_step(
             result.step, result.means, result.is_skipped, result.longest_segment, is_idle
         )
-        self.journal.warn_of_bad_step(self.state, result)
+        self.logger.warn_of_bad_step(self.state, result)
         evaluation = None
         try:
             evaluation = self._review()
         finally:  # the step counts even if a stop request or a failing reward function interrupts that
-            self.journal.record(self.state, result, evaluation)
+            self.logger.record(self.state, result, evaluation)
         if self.rollback.is_due(self.state):
             self.state = self.rollback.apply(self.state)
         elif result.save_requested or self.state.best_step == self.state.step:

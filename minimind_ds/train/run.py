@@ -180,7 +180,7 @@ class Run:
             if explanation:
                 raise RankError(explanation) from None
             raise
-        assembly.journal.close()
+        assembly.logger.close()
         return self._end(ending, loop, spec)
 
     def _explain(self, error: Exception, memory_advice: str) -> str | None:
@@ -212,9 +212,9 @@ class Run:
             message = f"saved and paused at step {state.step} by {reason}; the same command resumes"
         else:
             message = f"saved and stopped at step {state.step}; run again without --stop-after to go on"
-        loop.journal.announce(ending, message)
+        loop.logger.announce(ending, message)
         if warning:
-            loop.journal.warn(warning)
+            loop.logger.warn(warning)
         outcome = verdict.outcome if verdict else loop.evaluator.outcome(state)
         self._set_status(ending, message, **reached, **_outcome_in_run_json(outcome))
         return RunResult(ending, state.step, out)

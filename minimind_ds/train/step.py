@@ -23,7 +23,7 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine.engine import Engine
-from minimind_ds.train.feed import Feed, StepBatches
+from minimind_ds.train.loader import StepBatches, StepLoader
 from minimind_ds.train.memory import MemoryGuard
 
 
@@ -69,11 +69,17 @@ class Stepper:
     """Takes steps. Every rank has one, and they call `run` together."""
 
     def __init__(
-        self, engine: Engine, objective: Objective, feed: Feed, memory: MemoryGuard, cluster: Cluster, stop: StopRequest
+        self,
+        engine: Engine,
+        objective: Objective,
+        loader: StepLoader,
+        memory: MemoryGuard,
+        cluster: Cluster,
+        stop: StopRequest,
     ) -> None:
         self._engine = engine
         self._objective = objective
-        self._feed = feed
+        self._loader = loader
         self._memory = memory
         self._cluster = cluster
         self._stop = stop
@@ -145,9 +151,9 @@ class Stepper:
         Usually the ranks have told each other already. A message now would wait behind the whole of the last update.
         """
         request = state.position, self._memory.size, state.guard.ranges_to_skip
-        is_known = self._all_have_next_step and self._feed.expects(*request)
+        is_known = self._all_have_next_step and self._loader.expects(*request)
         with nullcontext() if is_known else self._cluster.failing_together():
-            return self._feed.take(*request)
+            return self._loader.take(*request)
 
     def _prepared(self, planned: StepBatches, steps_done: int) -> StepBatches:
         numbered = replace(planned.step, steps_done=steps_done)
@@ -156,7 +162,7 @@ class Stepper:
             return planned
         self._engine.await_weights()  # so that the wait is counted, and the message below finds the link free
         with self._cluster.failing_together():
-            return self._feed.batches_of(step, self._memory.size)
+            return self._loader.batches_of(step, self._memory.size)
 
     def _accumulate_within_memory(self, share: StepBatches, denominator: int) -> dict[str, Tensor]:
         """If memory runs out, and no collective is under way, redo this rank's share in smaller micro-batches."""
@@ -202,7 +208,7 @@ class Stepper:
             checkpointing=self._memory.checkpointing,
             peak_memory=devices.take_peak_memory(self._cluster.device),
             longest_segment=longest_segment,
-            has_next_step=self._cluster.size == 1 or self._feed.next_is_sound(),
+            has_next_step=self._cluster.size == 1 or self._loader.next_is_sound(),
         )
 
     def _follow_memory(self, reports: list[RankReport]) -> int:

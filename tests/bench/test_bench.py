@@ -9,10 +9,12 @@ import pytest
 import torch
 from helpers import ROOT
 
+from minimind_ds.bench import scaling
 from minimind_ds.bench.generation import ceiling
 from minimind_ds.bench.runner import Trial, summarise
+from minimind_ds.bench.scaling import HostsRun
 from minimind_ds.bench.suites import compare_curves
-from minimind_ds.bench.track import TRACKS, Result, run_to
+from minimind_ds.bench.track import SLOPE, TRACKS, TrackRun, run_to
 from minimind_ds.cli.main import dispatch
 from minimind_ds.errors import RunError
 from minimind_ds.model.presets import PRESETS
@@ -96,7 +98,7 @@ def test_sigterm_ends_a_child_jobs_processes_too():
 
 def test_the_track_corrects_a_length_until_the_run_ends_at_the_target():
     def train(tokens):
-        return Result(14 - 0.8 * math.log(tokens), tokens, tokens / 100, tokens, 5 + tokens / 100)
+        return TrackRun(14 - 0.8 * math.log(tokens), tokens, tokens / 100, tokens, 5 + tokens / 100)
 
     result, needed = run_to(3.5, 1e5, train), math.exp(10.5 / 0.8)
     assert (result.loss, result.tokens) == (3.5, pytest.approx(needed, rel=0.03))
@@ -124,5 +126,11 @@ def test_the_ceiling_of_generation_is_set_by_matmuls_or_by_memory():
 
 def test_runs_that_scatter_around_the_target_are_averaged():
     losses = iter([3.5, 3.6, 3.5])
-    result = run_to(3.55, 1000, lambda tokens: Result(next(losses), 1000, 10.0, 1.0, 12.0))
+    result = run_to(3.55, 1000, lambda tokens: TrackRun(next(losses), 1000, 10.0, 1.0, 12.0))
     assert result.loss == pytest.approx(3.55) and result.seconds == pytest.approx(9.58, abs=0.01)
+
+
+def test_two_hosts_are_charged_for_the_tokens_that_a_higher_loss_would_take():
+    alone, two = HostsRun(3.5, 100.0, 50, 0), HostsRun(3.5 + SLOPE * math.log(1.25), 50.0, 50, 1000, "int4")
+    row = scaling._summary([(two, alone)])
+    assert (row["step_seconds"], row["over_one_host"]) == pytest.approx((1.0, 1.6))

@@ -11,7 +11,7 @@ from minimind_ds.model.presets import PRESETS
 from minimind_ds.report.diagnosis import diagnose
 from minimind_ds.report.page import write_report
 from minimind_ds.run_files import as_columns
-from minimind_ds.runs.footprint import activation_bytes, saved_bytes
+from minimind_ds.runs.memory_estimate import activation_bytes, saved_bytes
 from minimind_ds.runtime import device
 from minimind_ds.runtime.cards import CARDS, find_card
 from minimind_ds.zero import precision

@@ -73,7 +73,6 @@ def test_the_readmes_tour_runs(cli, corpus, chats, tmp_path, monkeypatch, brief_
     write_jsonl(tmp_path / "prompts.jsonl", [{"question": "1 + 1?", "answer": 2}])
     write_jsonl(tmp_path / "questions.jsonl", [{"question": "1 + 1?"}])
     write_a_reward_that_varies()
-    write_a_table()
     stages = re.findall(r"\| `(--data .*)` \|", (ROOT / "README.md").read_text())
     outs = ("first", "chat", "lora", "dpo", "grpo", "student", "taught")
     tour = [f"train {flags} --out runs/{out}" for flags, out in zip(stages, outs, strict=True)]
@@ -116,6 +115,7 @@ def made_small(line):
     words = shlex.split(line)
     if words[0] == "train" and {"--data", "--settings"} & set(words):
         words += ["--no-compile"]
+        words += ["--no-divergence-guard"] * ("tickets.csv" in words)  # two steps teach no label
         words += ["--steps", "2"] * (not {"--steps", "--tokens"} & set(words))
         words += ["--model", "tiny"] * (not {"--model", "--init-from"} & set(words))
     if {"--reward", "questions.jsonl"} & set(words) and "--max-new-tokens" not in words:

@@ -10,7 +10,7 @@ from openpyxl.utils.escape import unescape
 
 from minimind_ds.errors import InputError
 from minimind_ds.generation.episode import Episode
-from minimind_ds.generation.local import LocalResponder
+from minimind_ds.generation.local import LocalBackend
 
 DAY = datetime.datetime(2024, 3, 5)
 ROWS = [["007", "你好", 0.25], ["-5", None, DAY], [None, None, None], ["@x", "=1+1", None], ["a", "two\nlines", 3]]
@@ -28,7 +28,7 @@ def echo(stage_files, monkeypatch):
             yield place, Episode([{"role": "assistant", "content": f"{asked[-1]}\a"}])
 
     asked, failing = [], set()
-    monkeypatch.setattr(LocalResponder, "episodes", episodes)
+    monkeypatch.setattr(LocalBackend, "episodes", episodes)
     return ["generate", stage_files / "chat"], asked, failing
 
 

@@ -10,25 +10,27 @@ import torch
 from helpers import train, write_jsonl
 from tickets import CUES, TEMPLATES, tickets
 
+from minimind_ds.config.settings import ReadSettings
+from minimind_ds.data.read.corpus import Corpus
 from minimind_ds.data.read.documents import Conversation
 from minimind_ds.errors import InputError
 from minimind_ds.generation.calibration import Calibration
-from minimind_ds.generation.choosing import Chooser
+from minimind_ds.generation.choosing import ConstrainedDecoder
 from minimind_ds.generation.episode import Request
 from minimind_ds.generation.loaded_model import LoadedModel
 from minimind_ds.model.attention import DocumentBounds
 
 
-def ask(chooser, *texts):
+def ask(decoder, *texts):
     requests = [Request(Conversation([{"role": "user", "content": text}])) for text in texts]
-    return [episode for _, episode in sorted(chooser.episodes(requests))]
+    return [episode for _, episode in sorted(decoder.episodes(requests))]
 
 
 def test_the_search_finds_the_likeliest_label_of_all(stage_files):
     loaded = LoadedModel(str(stage_files / "chat"))
     labels = ["the", "the model", "the model reads", "the row", "a row", "a row of", "词", "x + 1", "x"]
-    chooser = Chooser(loaded, labels)
-    spellings = {label: chooser._tokens_of(label) for label in labels}
+    decoder = ConstrainedDecoder(loaded, labels)
+    spellings = {label: decoder._tokens_of(label) for label in labels}
 
     def chance(prompt, tokens):
         inputs = torch.tensor([[*prompt, *tokens]])
@@ -37,7 +39,7 @@ def test_the_search_finds_the_likeliest_label_of_all(stage_files):
         rivals = [{one[n] for one in spellings.values() if one[:n] == tokens[:n]} for n in range(len(tokens))]
         return math.prod(float(chances[n, token] / chances[n, list(rivals[n])].sum()) for n, token in enumerate(tokens))
 
-    for episode in ask(chooser, "the", "what comes next in a row of tokens", "模型 学习", "def return"):
+    for episode in ask(decoder, "the", "what comes next in a row of tokens", "模型 学习", "def return"):
         chances = {label: chance(episode.prompt, tokens) for label, tokens in spellings.items()}
         assert sum(chances.values()) == pytest.approx(1)
         assert episode.messages[0]["content"] == max(chances, key=chances.get)
@@ -88,7 +90,7 @@ def test_any_model_chooses_among_a_files_lines(stage_files, tmp_path, cli):
 
 def test_a_prompt_reaches_the_model_as_it_is_written(stage_files):
     loaded = LoadedModel(str(stage_files / "chat"))
-    [episode] = ask(Chooser(loaded, ["a", "b"]), "the row DO NOT CONTACT")
+    [episode] = ask(ConstrainedDecoder(loaded, ["a", "b"]), "the row DO NOT CONTACT")
     assert "the row DO NOT CONTACT" in loaded.tokenizer.decode(episode.prompt)
 
 
@@ -124,7 +126,7 @@ def test_calibration_is_never_certain_and_never_turns_the_order_round():
     assert 0.45 < backwards.confidence(0.6) < backwards.confidence(0.9) < 0.55
 
 
-def test_a_table_of_replies_shows_and_keeps_nothing_that_was_hidden(stage_files, tmp_path, cli, capsys):
+def test_a_table_of_replies_shows_and_keeps_nothing_that_was_hidden(stage_files, tmp_path, cli):
     workbook, out = openpyxl.Workbook(), tmp_path / "out/replies.csv"
     for row in (["prompt", None, "salary", None, "id"], ["the", None, 7777, None, 1], ["a secret", "x", 7777, "y", 2]):
         workbook.active.append(row)
@@ -142,8 +144,10 @@ def test_a_table_of_replies_shows_and_keeps_nothing_that_was_hidden(stage_files,
         "--out",
         out,
     )
-    assert "the column 'salary' is hidden" in capsys.readouterr().err
+    assert "7777" not in out.read_text()
     rows = [line.split(",")[:4] for line in out.read_text(encoding="utf-8-sig").splitlines()]
     assert rows == [["prompt", "", "", "id"], ["the", "", "", "1"], ["a secret", "x", "y", "2"]]
+    corpus = Corpus([str(tmp_path / "in.xlsx")], ReadSettings(), as_prompts=True)
+    assert len(list(corpus.documents(None))) == 2 and "the column 'salary' is hidden" in corpus.tally.notes()[0]
     out.unlink()
     assert not [path for path in out.parent.iterdir() if "secret" in path.read_text()]

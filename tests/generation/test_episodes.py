@@ -16,7 +16,7 @@ from minimind_ds.data.tokenize.tokenizer_training import train_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.generation.decoding import Batch, Decoder
 from minimind_ds.generation.episode import Request
-from minimind_ds.generation.local import LocalResponder
+from minimind_ds.generation.local import LocalBackend
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.rewards import answer
@@ -71,7 +71,7 @@ def play(tokenizer, toolbox, monkeypatch):
         monkeypatch.setattr(Batch, "_append", scripted)
         decoder = Decoder(MODEL, Sampling(max_new_tokens), chat.stop_ids, tokenizer.size)
         requests = [Request(Conversation(QUESTION, box.schemas[:1] if box else None), 0)] * len(scripts)
-        for place, episode in LocalResponder(decoder, chat, 10**9, box, max_turns=3).episodes(requests):
+        for place, episode in LocalBackend(decoder, chat, 10**9, box, max_turns=3).episodes(requests):
             written = [token for token, own in zip(episode.tokens, episode.is_written, strict=True) if own]
             assert written == wanted[place][: len(written)]
             assert len(episode.tokens) <= max_new_tokens

@@ -194,7 +194,7 @@ def test_a_server_that_refuses_every_prompt_is_not_sent_them_all(server, tmp_pat
 
 
 def test_a_key_is_neither_sent_in_the_clear_nor_shown(server, cli, monkeypatch):
-    monkeypatch.setattr("minimind_ds.generation.remote.RemoteResponder.episodes", None)  # nothing may be sent
+    monkeypatch.setattr("minimind_ds.generation.remote.RemoteBackend.episodes", None)  # nothing may be sent
     with pytest.raises(InputError, match="unencrypted"):
         cli("generate", "http://teacher.invalid/v1", "--api-model", "a", "--prompt", "a")
     monkeypatch.setenv("OPENAI_API_KEY", f"{KEY}\nx")

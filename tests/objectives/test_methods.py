@@ -6,7 +6,7 @@ from stages import STAGES, stage_flags
 
 from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
-from minimind_ds.objectives.preference import Preference
+from minimind_ds.objectives.preference import DPO
 from minimind_ds.report.diagnosis import diagnose
 from minimind_ds.run_files import as_columns, read_run
 
@@ -100,6 +100,6 @@ def test_dpo_that_stays_at_its_first_loss_is_named():
         records = [
             {"step": step, "loss": 0.6931 if step < 20 else last_loss, "reward_accuracy": 0.5} for step in range(40)
         ]
-        return [name for name, _ in diagnose(as_columns(records), Preference)]
+        return [name for name, _ in diagnose(as_columns(records), DPO)]
 
     assert (troubles(0.6929), troubles(0.5)) == (["No preference learnt"], [])

@@ -14,14 +14,14 @@ from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.objectives.objective import Watch
-from minimind_ds.objectives.reinforcement import Reinforcement
+from minimind_ds.objectives.reinforcement import GRPO
 from minimind_ds.recipe import optimizers
 from minimind_ds.recipe.recipe import Pretraining
 from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.recipe.stages import FINE_TUNING, Base, Defaults
 from minimind_ds.runs.merge import merge
 from minimind_ds.runs.method import Method
-from minimind_ds.runs.resolve import Facts, Hardware, resolve
+from minimind_ds.runs.resolve import Hardware, RunStatistics, resolve
 from minimind_ds.train.evaluator import Outcome
 from minimind_ds.train.guards.verdict import shortfall
 
@@ -32,10 +32,10 @@ EPOCH = Epoch(rows=2_000_000, targets=10**9, max_seq_len=512)
 FINE_TUNE = {"kind": "chat", "base": Base()}
 
 
-def job(file="zero2_auto.json", hardware=CARD, facts=None, **flags):
+def job(file="zero2_auto.json", hardware=CARD, stats=None, **flags):
     merged = merge({"deepspeed_config": file, **flags})
     known = {"shape": PRESETS["26m"], "method": Method.choose(merged.settings), "epoch": EPOCH}
-    return resolve(merged, Facts(**known | (facts or {})), hardware)
+    return resolve(merged, RunStatistics(**known | (stats or {})), hardware)
 
 
 def settled(out):
@@ -49,7 +49,9 @@ def test_the_step_and_the_recipe_never_depend_on_the_hardware(ranks, gigabytes, 
     assert there.schedule == here.schedule
     assert job(hardware=hardware, steps=tokens).schedule == job(steps=tokens).schedule
     rows = there.size.micro_batch_size
-    memory = sum(there.footprint.state_bytes().values()) + there.footprint.activation_bytes(rows, False, "cuda")
+    memory = sum(there.memory_estimate.state_bytes().values()) + there.memory_estimate.activation_bytes(
+        rows, False, "cuda"
+    )
     assert rows == 1 or cpu or memory <= hardware.memory_limit
     assert not [warning for warning in there.warnings if "far from" in warning]
     assert there.size.rows_per_step >= ranks or "too small to fill" in there.warnings[0]
@@ -107,14 +109,14 @@ def test_the_same_step_has_the_same_recipe_under_any_file():
 
 def test_a_small_fine_tune_gets_enough_steps_and_a_large_one_an_epoch():
     small = Epoch(rows=7, targets=2500, max_seq_len=1024)
-    assert job(facts=FINE_TUNE | {"epoch": small}).schedule.total_steps >= FINE_TUNING.min_steps
-    assert job(facts=FINE_TUNE | {"epoch": small}, epochs=1).schedule.total_steps == 7
-    assert job(facts=FINE_TUNE).schedule.recipe.length == 1
+    assert job(stats=FINE_TUNE | {"epoch": small}).schedule.total_steps >= FINE_TUNING.min_steps
+    assert job(stats=FINE_TUNE | {"epoch": small}, epochs=1).schedule.total_steps == 7
+    assert job(stats=FINE_TUNE).schedule.recipe.length == 1
 
 
 def test_copies_count_as_epochs():
     tiny = FINE_TUNE | {"epoch": Epoch(rows=2, targets=700, max_seq_len=1024)}
-    lengths = [job(facts=tiny | {"distinct_share": share}).config.recipe.length for share in (1, 0.5, 0.1)]
+    lengths = [job(stats=tiny | {"distinct_share": share}).config.recipe.length for share in (1, 0.5, 0.1)]
     assert lengths == [8, 4, 1]
 
 
@@ -177,7 +179,7 @@ def test_a_falling_loss_with_few_held_out_examples_may_be_learning_by_heart():
 @pytest.mark.parametrize(("reward", "words"), [(0.55, "gained nothing"), (0.7, "20 prompts are too few"), (0.9, None)])
 def test_a_gain_that_few_prompts_cannot_show_is_not_called_nothing(reward, words):
     start, end = ({"loss": -mean, "reward": mean, "reward_deviation": 0.5} for mean in (0.5, reward))
-    said = shortfall(Outcome(Reinforcement.watch, start, end, 20, "20 prompts"), np.zeros(50), lr=1e-4)
+    said = shortfall(Outcome(GRPO.watch, start, end, 20, "20 prompts"), np.zeros(50), lr=1e-4)
     assert words in said if words else said is None
 
 

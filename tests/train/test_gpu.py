@@ -18,7 +18,7 @@ from minimind_ds.model.presets import PRESETS
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.runtime.device import DTYPES
-from minimind_ds.train.guards.warm_up import PathCheck
+from minimind_ds.train.guards.preflight import PathCheck
 
 pytestmark = pytest.mark.gpu
 REAL_SIZES = {"model": "demo", "max_seq_len": 512, "micro_batch_size": 2, "accumulation_steps": 3}

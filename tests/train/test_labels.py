@@ -86,7 +86,7 @@ def frauds(tmp_path):
 
 def test_a_model_that_never_gives_the_rare_label_fails(frauds, tmp_path, monkeypatch):
     scripted_search(monkeypatch, lambda is_rare, place: False)
-    with pytest.raises(RunError, match=r"nothing usable: it labels 92\.3% of 104 validation.*accuracy is 50\.0%"):
+    with pytest.raises(RunError, match=r"nothing usable: it labels 92\.4% of 105 validation.*accuracy is 50\.0%"):
         train(frauds, tmp_path / "run", **TEMPLATES, steps=2)
     assert status(tmp_path / "run") == "failed" and not (tmp_path / "run/model").exists()
     assert train(frauds, tmp_path / "run", **TEMPLATES, steps=2, divergence_guard=False).status == "finished"
@@ -99,3 +99,9 @@ def test_a_model_that_finds_the_rare_label_passes_despite_false_alarms(frauds, t
     new = write_jsonl(tmp_path / "new.jsonl", [{"message": "card paid"}])
     cli("generate", tmp_path / "run", "--data", new, "--out", tmp_path / "out.jsonl")
     assert json.loads((tmp_path / "out.jsonl").read_text())["confidence"] == pytest.approx(0.81, abs=0.03)
+
+
+def test_a_runs_settings_do_not_make_labels_of_other_data(tmp_path):
+    train(tickets(tmp_path / "a.csv", 24), tmp_path / "run", **TEMPLATES, steps=4, stop_after=1)
+    (tmp_path / "b.csv").write_text("message,category\n" + "".join(f"hi {n},It is {n} now.\n" for n in range(24)))
+    assert resolved(tmp_path / "b.csv", tmp_path / "other", settings=tmp_path / "run").config.task == "chat"

@@ -81,7 +81,7 @@ def _number(value: float, number_format: str) -> str:
     for place in reversed(places[1:]):  # such as 000-0000, which is filled from the right
         digits, texts[place] = digits[: -len(parts[place])], digits[-len(parts[place]) :]
     texts[places[0]] = digits
-    return "-" * (number < 0 and not has_own_sign) + "".join(texts).strip()
+    return ("-" if number < 0 and not has_own_sign else "") + "".join(texts).strip()
 
 
 def _digits(number: Decimal, pattern: str) -> str:
@@ -93,4 +93,4 @@ def _digits(number: Decimal, pattern: str) -> str:
         context.rounding = ROUND_HALF_UP
         before, _, after = f"{number:{',' * (',' in whole)}.{len(decimals)}f}".partition(".")
     after = after.rstrip("0").ljust(decimals.count("0"), "0")
-    return ("" if before == "0" and after else before).zfill(whole.count("0")) + f".{after}" * bool(after)
+    return ("" if before == "0" and after else before).zfill(whole.count("0")) + (f".{after}" if after else "")

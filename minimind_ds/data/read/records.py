@@ -171,7 +171,7 @@ def _has_turns_as_prompt(record: Fields) -> bool:
     return isinstance(prompt, list) and any(isinstance(turn, dict) for turn in prompt)
 
 
-class Style(NamedTuple):
+class RecordStyle(NamedTuple):
     """How to know a style of record, and how to read it."""
 
     matches: Callable[[Fields], object]
@@ -180,17 +180,17 @@ class Style(NamedTuple):
 
 # The first that matches reads the record.
 STYLES = (
-    Style(side_fields, _preference_pair),
-    Style(lambda r: r.has(*CHAT_FIELDS), _conversation),
-    Style(lambda r: r.has("instruction"), _exchange),
-    Style(lambda r: r.has("role") and r.first(["content"]), _lone_message),
-    Style(lambda r: r.has(*TEXT_FIELDS), lambda r: _text(r, str(r.first(TEXT_FIELDS)))),
-    Style(lambda r: _has_turns_as_prompt(r) and r.has("completion"), _prompt_and_completion),
-    Style(_has_turns_as_prompt, _prompt_alone),
-    Style(lambda r: r.first(QUESTION_FIELDS) and r.first(ANSWER_FIELDS), _exchange),
-    Style(lambda r: r.has(*QUESTION_FIELDS) and r.has("tools") and "answers" in r.names, _calls),
-    Style(lambda r: r.first([*CHAT_FIELDS, *TEXT_FIELDS, "instruction"]), lambda r: Reading("empty", None)),
-    Style(lambda r: r.has("prompt") and (len(r.names) == 1 or r.has(*REWARD_FIELDS)), _prompt_alone),
+    RecordStyle(side_fields, _preference_pair),
+    RecordStyle(lambda r: r.has(*CHAT_FIELDS), _conversation),
+    RecordStyle(lambda r: r.has("instruction"), _exchange),
+    RecordStyle(lambda r: r.has("role") and r.first(["content"]), _lone_message),
+    RecordStyle(lambda r: r.has(*TEXT_FIELDS), lambda r: _text(r, str(r.first(TEXT_FIELDS)))),
+    RecordStyle(lambda r: _has_turns_as_prompt(r) and r.has("completion"), _prompt_and_completion),
+    RecordStyle(_has_turns_as_prompt, _prompt_alone),
+    RecordStyle(lambda r: r.first(QUESTION_FIELDS) and r.first(ANSWER_FIELDS), _exchange),
+    RecordStyle(lambda r: r.has(*QUESTION_FIELDS) and r.has("tools") and "answers" in r.names, _calls),
+    RecordStyle(lambda r: r.first([*CHAT_FIELDS, *TEXT_FIELDS, "instruction"]), lambda r: Reading("empty", None)),
+    RecordStyle(lambda r: r.has("prompt") and (len(r.names) == 1 or r.has(*REWARD_FIELDS)), _prompt_alone),
 )
 
 

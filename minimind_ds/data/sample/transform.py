@@ -67,7 +67,7 @@ class Transformed:
 
 
 @dataclass(frozen=True)
-class Dropout(Transform):
+class DropoutKeys(Transform):
     """Gives each piece the key from which the model works out its dropout."""
 
     share: float

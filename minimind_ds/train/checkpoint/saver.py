@@ -27,7 +27,7 @@ from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.folders import RANDOM_STATE, Checkpoints
 from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.engine.engine import Engine
-from minimind_ds.train.logs.journal import Journal
+from minimind_ds.train.logs.logger import RunLogger
 
 SAVE_SECONDS = 600
 
@@ -56,7 +56,7 @@ class Saver:
         save_every: int | str | None,
         engine: Engine,
         cluster: Cluster,
-        journal: Journal,
+        logger: RunLogger,
         sampler: RowOrder,
         first_weights: Callable[[], Weights],
         model_files: ModelFiles,
@@ -66,12 +66,12 @@ class Saver:
         self._save_every = save_every
         self._engine = engine
         self._cluster = cluster
-        self._journal = journal
+        self._logger = logger
         self._sampler = sampler
         self._first_weights = first_weights
         self._model_files = model_files
         self._compression = compression
-        self._checkpoints = Checkpoints(out, journal.warn)
+        self._checkpoints = Checkpoints(out, logger.warn)
         self._saved_step: int | None = None
         self._last_try = time.monotonic()
 
@@ -133,7 +133,7 @@ class Saver:
         message = f"cannot save a checkpoint of step {state.step} in {self._checkpoints.folder}: {problem}. {earlier}"
         if must:
             raise RunError(f"{message} Make room, and run the same command again.")
-        self._journal.warn(f"{message} Training goes on; make room before the next save.")
+        self._logger.warn(f"{message} Training goes on; make room before the next save.")
 
     def save_base(self) -> None:
         """Write `base/`, if the run needs it and does not have it."""
@@ -149,7 +149,7 @@ class Saver:
             for name in folders:
                 copy = self._out / f"{name}-step-{before}"
                 self._must_write(copy, partial(_keep_as, self._out / name, copy))
-            self._journal.announce("note", f"the run's earlier model is kept in {self._out / f'model-step-{before}'}")
+            self._logger.announce("note", f"the run's earlier model is kept in {self._out / f'model-step-{before}'}")
         for name, write in folders.items():
             self._must_write(self._out / name, partial(_replace_model, self._out / name, write))
 
@@ -187,7 +187,7 @@ class Saver:
 
         def attempt() -> str | None:
             try:
-                self._journal.flush()  # the metrics must reach as far as the checkpoint
+                self._logger.flush()  # the metrics must reach as far as the checkpoint
                 write()
             except OSError as error:
                 return error.strerror or str(error)

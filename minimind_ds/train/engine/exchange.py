@@ -27,10 +27,10 @@ from minimind_ds.runtime.device import is_out_of_memory
 from minimind_ds.runtime.routes import Transfer, transfer
 from minimind_ds.train.engine import codec
 from minimind_ds.train.engine.traffic import Traffic
-from minimind_ds.train.engine.zero_internals import Piece, Shards
+from minimind_ds.train.engine.zero_internals import OwnedPart, Shards
 
 
-def _blocks(pieces: list[Piece]) -> int:
+def _blocks(pieces: list[OwnedPart]) -> int:
     return -(-sum(piece.count for piece in pieces) // BLOCK)
 
 
@@ -41,7 +41,7 @@ class _Bucket:
     first_layer: int
     roles: set[Role] = field(default_factory=set)
     parameters: list[nn.Parameter] = field(default_factory=list)
-    pieces: dict[int, list[Piece]] = field(default_factory=lambda: defaultdict(list))  # by their owner
+    pieces: dict[int, list[OwnedPart]] = field(default_factory=lambda: defaultdict(list))  # by their owner
     awaited: int = 0  # the parameters that the last backward pass has yet to reach
     gradient: tuple[Tensor, Transfer] | None = None  # this node's own term, and the other nodes'
     update: tuple[Tensor, Transfer] | None = None  # this rank's own message, and those that it relays
@@ -193,7 +193,7 @@ class Exchange:
             return started.wait()
 
 
-def _split(blocks: Tensor, by_owner: list[list[Piece]]) -> list[Tensor]:
+def _split(blocks: Tensor, by_owner: list[list[OwnedPart]]) -> list[Tensor]:
     """The reverse of `Exchange._joined`: each piece's values."""
     values: list[Tensor] = []
     for pieces, own in zip(by_owner, blocks.split(list(map(_blocks, by_owner))), strict=True):

@@ -126,7 +126,7 @@ def skip_idle_work(engine: Any, reduces: bool) -> None:
 
 
 @dataclass(frozen=True)
-class Piece:
+class OwnedPart:
     """The part of a parameter that one rank owns. Only on that rank does it lie in a shard."""
 
     parameter: Tensor
@@ -164,7 +164,7 @@ class Shards:
         zero.parallel_partitioned_bit16_groups = [{self._rank: master} for master in masters]
         zero.bit16_groups_flat = []
 
-    def pieces_of(self, parameter: Tensor) -> Iterator[tuple[int, Piece]]:
+    def pieces_of(self, parameter: Tensor) -> Iterator[tuple[int, OwnedPart]]:
         """Each with its owner."""
         for rank in range(self._ranks):
             owned = _stage2_range(self._zero, parameter, rank)
@@ -172,7 +172,7 @@ class Shards:
             if (count := min(owned.end, parameter.numel()) - first) > 0:
                 place = slice(owned.origin + first, owned.origin + first + count) if rank == self._rank else slice(0)
                 in_shards = owned.shard.detach()[place], self._gradients[owned.shard][place]
-                yield rank, Piece(parameter, first, count, *in_shards)
+                yield rank, OwnedPart(parameter, first, count, *in_shards)
 
 
 def watch_collectives(waiting: Callable[[], AbstractContextManager[None]], sent: Callable[[float], None]) -> None:

@@ -21,7 +21,7 @@ from minimind_ds.runs.state import RunState
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.train.checkpoint.saver import Saver
-from minimind_ds.train.logs.journal import Journal
+from minimind_ds.train.logs.logger import RunLogger
 from minimind_ds.train.memory import MemoryGuard
 
 MAX_ROWS = 64
@@ -70,9 +70,9 @@ ADVICE = "Try a lower --lr. If the run is in fp16, --precision bf16 may also hel
 class Rollback:
     """Every rank calls it, with the same state. Under --no-divergence-guard it finds nothing wrong."""
 
-    def __init__(self, saver: Saver, journal: Journal, probe: Probe, spec: RunSpec) -> None:
+    def __init__(self, saver: Saver, logger: RunLogger, probe: Probe, spec: RunSpec) -> None:
         self._saver = saver
-        self._journal = journal
+        self._logger = logger
         self._probe = probe
         self._spec = spec
         self._enabled = spec.config.settings.divergence_guard
@@ -91,7 +91,7 @@ class Rollback:
         rises = self._probe.rises(state, guard.steps_to_probe(state.step))
         if not rises or not all(rise <= guard.margin(guard.lowest_average_loss) / 2 for rise in rises):
             return False
-        self._journal.event(
+        self._logger.event(
             "harder data", f"the {guard.watch.words} is poor, but not on earlier data, so the run goes on"
         )
         return True
@@ -109,8 +109,8 @@ class Rollback:
             trouble = f"{failed.guard.trouble}, after {MAX_ROLLBACKS} rollbacks"
             raise BadWeights(f"the run diverges: {trouble}. {self.give_up(failed)}")
         state, _ = self._go_back(failed, self._load_sound_checkpoint(failed), blames_data=True)
-        self._journal.continue_from(state.step)
-        self._journal.warn(
+        self._logger.continue_from(state.step)
+        self._logger.warn(
             f"{failed.guard.trouble}: rolling back from step {failed.step} to {state.step}, and passing over "
             f"their data (rollback {state.guard.rollbacks} of {MAX_ROLLBACKS})"
         )

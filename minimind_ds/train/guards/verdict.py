@@ -164,14 +164,14 @@ class Judge:
             return None
         return sum(one.targets for one in sets) / self.evaluator.count
 
-    def _scores(self) -> Scores:
+    def _scores(self) -> PartScores:
         """Of the engine's weights."""
         evaluator, model = self.evaluator, self.evaluator.model_copy()
         answers = evaluator.by_parts(model, RightAnswers()) if self._mean_reply_tokens() else []
-        return Scores(evaluator.by_parts(model, evaluator.objective), [part[LOSS] for part in answers])
+        return PartScores(evaluator.by_parts(model, evaluator.objective), [part[LOSS] for part in answers])
 
 
-class Scores(NamedTuple):
+class PartScores(NamedTuple):
     """One model's, on each part of the validation set."""
 
     figures: list[dict[str, float]]
@@ -182,13 +182,15 @@ def _is_clear(gains: NDArray[np.float64], least: float) -> bool:
     return gains.mean() > least and difference_interval(gains.tolist())[0] > 0
 
 
-def _why_more_right(earlier: Scores, last: Scores) -> str | None:
+def _why_more_right(earlier: PartScores, last: PartScores) -> str | None:
     if not earlier.right or not _is_clear(np.subtract(earlier.right, last.right), least=0):
         return None
     return f"answers were {np.mean(earlier.right):.0%} right, against {np.mean(last.right):.0%} at the end"
 
 
-def _why_better(earlier: Scores, last: Scores, watch: Watch, is_worse: bool, reply_tokens: float | None) -> str | None:
+def _why_better(
+    earlier: PartScores, last: PartScores, watch: Watch, is_worse: bool, reply_tokens: float | None
+) -> str | None:
     """In words, if `earlier` is clearly better. Where the last weights are worse than the start, a small gain counts.
 
     A model grows too sure of its wrong answers while it still gains right ones, so its loss misleads about answers.

@@ -46,13 +46,13 @@ class Overview:
         if config.settings.init_from:
             model += f", from {config.settings.init_from}"
         if lora := job.method.lora:
-            model += f"\nonly adapters are trained: {job.footprint.trainable:,} parameters, {lora}"
+            model += f"\nonly adapters are trained: {job.memory_estimate.trainable:,} parameters, {lora}"
         about = "" if recipe.length_unit == "steps" else "about "
         warm_up = counted(recipe.warmup_steps, "warm-up steps")
         engine = f"ZeRO-{config.zero_stage} on {self.device_name}, {config.precision}, {self.path.describe()}"
         if self.checkpointing:
             engine += ", gradient checkpointing"
-        if job.footprint.offload:
+        if job.memory_estimate.offload:
             engine += ", offload"
         layout = config.settings.batching + (
             "" if job.method.objective.reply_budget else f", {schedule.tokens_per_step:,} positions"
@@ -169,7 +169,7 @@ class Overview:
             "directory": config.directory,
             "deepspeed_config": engine_config,
             "model": spec.start.shape.to_dict(),
-            "trainable_parameters": job.footprint.trainable,
+            "trainable_parameters": job.memory_estimate.trainable,
             "ranks": self.size.ranks,
             "device": self.device_name,
             "not_trained": spec.data.not_trained,

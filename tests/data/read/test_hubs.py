@@ -49,7 +49,7 @@ def test_errors_say_what_to_do(hub, scheme, monkeypatch):
     hub.gated.add("a/gated")
     token = {"hf": "HF_TOKEN", "ms": "MODELSCOPE_API_TOKEN"}[scheme]
     for name, message in {
-        "a/many": r"several kinds of file: pretrain.jsonl \(0 MB\), sft.jsonl .*a/many/pretrain.jsonl",
+        "a/many": r"several kinds of file: pretrain.jsonl \(0 kB\), sft.jsonl .*a/many/pretrain.jsonl",
         "a/subsets": "several kinds of file: en/train.jsonl .* zh/train.jsonl",
         "a/sizes": "sft_1024.jsonl .* sft_512.jsonl",
         "a/sizes/*x.jsonl": "has no",

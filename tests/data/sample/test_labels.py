@@ -27,7 +27,7 @@ ROWS = {
         lambda n: (TEXTS[n], "ab"[n % 2] if n else "Not sure, ask them."),
         ["b", "a", "Not sure, ask them."],
     ),
-    "several cases": (lambda n: (TEXTS[n], ["Late", "late", "late ", "LATE", "lost"][n % 5]), ["late", "lost"]),
+    "several cases": (lambda n: (TEXTS[n], ["Late", "late", "late ", "LATE", "lost", "late"][n % 6]), ["late", "lost"]),
     "cases that matter": (lambda n: (TEXTS[n], ["mW", "MW", "a", "A"][n % 4]), ["mW", "MW", "a", "A"]),
     "free text": (lambda n: ("Go on.", TEXTS[n]), None),
     "short free text": (lambda n: (TEXTS[n], f"title {'abcdefghij'[n % 10]}{'abcdefghij'[n // 10]}"), None),

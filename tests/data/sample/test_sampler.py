@@ -17,7 +17,7 @@ from minimind_ds.data.sample.packing import permuted
 from minimind_ds.data.sample.sampler import WINDOW_SIZE, Position, Sampler
 from minimind_ds.data.sample.validation import evenly_spaced, held_out_documents, scattered
 from minimind_ds.data.store.checksums import CheckedArray
-from minimind_ds.train.feed import Prefetcher
+from minimind_ds.train.loader import Prefetcher
 
 
 class NumberedStore(SimpleNamespace):

@@ -16,7 +16,7 @@ from minimind_ds.generation.loaded_model import LoadedModel
 from minimind_ds.objectives.objective import Watch
 from minimind_ds.run_files import read_run
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.train.guards.verdict import Scores, _why_better
+from minimind_ds.train.guards.verdict import PartScores, _why_better
 
 
 def test_a_run_that_learns_noise_by_heart_ships_its_early_weights_if_it_has_them(trained_run, tmp_path, cli):
@@ -43,7 +43,7 @@ def test_a_run_that_learns_noise_by_heart_ships_its_early_weights_if_it_has_them
 
 
 def scores(losses, right=()):
-    return Scores([{"loss": loss} for loss in losses], list(right))
+    return PartScores([{"loss": loss} for loss in losses], list(right))
 
 
 LOW, HIGH = [1.0, 1.2, 0.9] * 5, [2.0, 2.1, 1.7] * 5

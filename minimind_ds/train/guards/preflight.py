@@ -30,7 +30,7 @@ from minimind_ds.model.transformer import ComputePath, Transformer, initial_adap
 from minimind_ds.objectives.frozen import SeparateModel
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.recipe.optimizers import OPTIMIZERS
-from minimind_ds.runs.footprint import Footprint
+from minimind_ds.runs.memory_estimate import MemoryEstimate
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
@@ -186,10 +186,10 @@ def paths_to_try(
 
 
 @dataclass(frozen=True)
-class WarmUp:
+class Preflight:
     """The trials before step 1. They leave `memory` with a setting that fits every rank."""
 
-    footprint: Footprint
+    memory_estimate: MemoryEstimate
     objective: Objective
     memory: MemoryGuard
     cluster: Cluster
@@ -199,11 +199,13 @@ class WarmUp:
 
     def ready_model(self, paths: list[ComputePath], styles: Sequence[Style] = (USUAL,)) -> Transformer:
         """The model on the first of `paths` that passes in all `styles`. The run's own weights are yet to be loaded."""
-        shape, precision = self.footprint.shape, self.footprint.precision
+        shape, precision = self.memory_estimate.shape, self.memory_estimate.precision
         available = devices.total_memory(self.cluster.device, self.cluster.local_size)
-        self.cluster.run_on_all(lambda: self.footprint.require_room(available))
-        model = Transformer(shape, trial_weights(shape, self.footprint.lora), lora=self.footprint.lora)
-        checks = [PathCheck(model, self.objective, self.footprint.max_seq_len, precision, style) for style in styles]
+        self.cluster.run_on_all(lambda: self.memory_estimate.require_room(available))
+        model = Transformer(shape, trial_weights(shape, self.memory_estimate.lora), lora=self.memory_estimate.lora)
+        checks = [
+            PathCheck(model, self.objective, self.memory_estimate.max_seq_len, precision, style) for style in styles
+        ]
         self._checks[:] = checks[-1:]
         model.to(self.cluster.device, torch.float32 if has_fp32_weights(precision) else devices.DTYPES[precision])
         if isinstance(frozen := self.objective.frozen, SeparateModel):
@@ -226,9 +228,9 @@ class WarmUp:
 
     def muon_dtype(self) -> torch.dtype:
         """The type for Muon's matmuls: the run's own, if it passes the check."""
-        precision, device = self.footprint.precision, self.cluster.device
+        precision, device = self.memory_estimate.precision, self.cluster.device
         is_slow = precision == "fp16" and device.type == "cpu"
-        if not OPTIMIZERS[self.footprint.optimizer].orthogonalises or precision == "fp32" or is_slow:
+        if not OPTIMIZERS[self.memory_estimate.optimizer].orthogonalises or precision == "fp32" or is_slow:
             return torch.float32
         error = muon.relative_error(device, devices.DTYPES[precision])
         if error < muon.MAX_RELATIVE_ERROR:
@@ -237,7 +239,7 @@ class WarmUp:
         return torch.float32
 
     def _check_decoding(self, model: Transformer) -> None:
-        if problem := decoding_disagreement(model, self.footprint.precision):
+        if problem := decoding_disagreement(model, self.memory_estimate.precision):
             raise RunError(
                 f"on this device, the log-probabilities of sampling and of training {problem}, so the run would not "
                 "train on what it samples. Try --precision fp32, and `minimind-ds doctor`."
@@ -268,7 +270,7 @@ class WarmUp:
             rows = memory.size.micro_batch_size
             model.gradient_checkpointing = memory.checkpointing
             # A trial that is hopeless by arithmetic is not made: on a CPU it could get the process killed.
-            activations = self.footprint.activation_bytes(rows, memory.checkpointing, device.type)
+            activations = self.memory_estimate.activation_bytes(rows, memory.checkpointing, device.type)
             if memory.shrink_if_over_limit(devices.release_memory(device) + activations + engine_bytes):
                 continue
             try:
@@ -285,9 +287,9 @@ class WarmUp:
 
     def _bytes_that_the_engine_adds(self) -> int:
         """To a trial's memory, which has the weights and one gradient already."""
-        footprint = self.footprint
-        in_trial = footprint.weight_bytes + footprint.gradient_bytes + footprint.frozen_bytes
-        added = max(0, sum(footprint.state_bytes().values()) - in_trial)
+        memory_estimate = self.memory_estimate
+        in_trial = memory_estimate.weight_bytes + memory_estimate.gradient_bytes + memory_estimate.frozen_bytes
+        added = max(0, sum(memory_estimate.state_bytes().values()) - in_trial)
         if self.cluster.device.type == "cpu":
-            added -= 4 * footprint.trainable  # the check's own gradient is gone by then
+            added -= 4 * memory_estimate.trainable  # the check's own gradient is gone by then
         return added

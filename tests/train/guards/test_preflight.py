@@ -10,7 +10,7 @@ from minimind_ds.generation import cache
 from minimind_ds.model import attention, head, transformer
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.train.engine import muon
-from minimind_ds.train.guards import warm_up
+from minimind_ds.train.guards import preflight
 
 
 def leaky(queries, keys, values, bounds):
@@ -58,7 +58,7 @@ def test_the_run_warns_and_has_the_right_losses(
 
 
 def test_a_device_on_which_nothing_agrees_trains_nothing(corpus, tmp_path, monkeypatch):
-    monkeypatch.setattr(warm_up.PathCheck, "error", lambda *arguments: float("nan"))
+    monkeypatch.setattr(preflight.PathCheck, "error", lambda *arguments: float("nan"))
     with pytest.raises(RunError, match="even the plain path"):
         train(corpus, tmp_path)
 

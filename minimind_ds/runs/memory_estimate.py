@@ -94,7 +94,7 @@ def require_host_memory(shape: ModelShape, available: int) -> None:
 
 
 @dataclass(frozen=True)
-class Footprint:
+class MemoryEstimate:
     """A rank's device memory, by arithmetic."""
 
     shape: ModelShape

@@ -55,7 +55,7 @@ def _evaluation_figures(evaluation: Evaluation) -> dict[str, float]:
     return {f"valid_{name}": value for name, value in evaluation.figures.items()}
 
 
-class Journal:
+class RunLogger:
     """Only rank 0 has a folder and a screen; on the other ranks all this does nothing."""
 
     def __init__(self, folder: RunFolder | None, console: Console, spec: RunSpec, peak_flops: float | None) -> None:

@@ -52,7 +52,7 @@ class StepBatches:
     longest_segment: int  # in these batches
 
 
-class Feed:
+class StepLoader:
     """Lays steps out and reads their tokens, a little ahead of training."""
 
     def __init__(self, sampler: RowOrder, batching: Batching, rank: int, device: torch.device) -> None:
