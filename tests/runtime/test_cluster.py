@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch.distributed as dist
-from helpers import CLI, flags, run, started_ranks, wait_for_step
+from helpers import CLI, flags, run, started_ranks, train, wait_for_step
 
 from minimind_ds.errors import InputError, RankError
 from minimind_ds.generation.episode import Episode
@@ -103,9 +103,11 @@ def test_each_start_of_a_job_meets_anew_in_a_store_that_outlives_it():
 
 
 def test_a_dead_rank_leaves_a_usable_checkpoint_and_a_whole_message(corpus, tmp_path, cli):
-    command = [*CLI, "train", *flags(corpus, tmp_path, steps=10_000, save_every=2)]
-    with started_ranks(2, command) as (first, second):
-        wait_for_step(tmp_path, 4, first)
+    """It dies between saves. During one, the other rank would wait for its heartbeat, and say something else."""
+    options = {"steps": 10_000, "eval_every": 10_000}
+    train(corpus, tmp_path, **options, stop_after=2)
+    with started_ranks(2, [*CLI, "train", *flags(corpus, tmp_path, **options)]) as (first, second):
+        wait_for_step(tmp_path, 6, first)
         second.kill()
         assert first.wait(60) == 1
     message = read_run(tmp_path)["message"]
