@@ -18,7 +18,7 @@ from minimind_ds.config.settings import TrainSettings
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.evaluation.validation import evaluate
 from minimind_ds.model.layers import saved_tensors
-from minimind_ds.model.transformer import Transformer
+from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.runs.merge import merge, of_call
 from minimind_ds.runs.spec import RunSpec, specify_run
 from minimind_ds.runtime import device as devices
@@ -60,7 +60,8 @@ def train(args: Any, cluster: Cluster) -> peer.Recorder:
     spec = specify_run(merged, None, cluster, Cache(merged.settings))
     config, schedule, objective = spec.config, spec.job.schedule, spec.begin_objective(cluster)
     model = Transformer(config.shape, spec.first_weights())
-    model.use(paths_to_try(cluster.device, config.precision, True, True, config.shape.head_dim, overlaps=True)[0])
+    wanted = ComputePath(compiled=True, overlaps=True)
+    model.use(paths_to_try(wanted, cluster.device, config.precision, config.shape.head_dim)[0])
     # On gloo, PowerSGD's callbacks take their collectives in different orders if there are several buckets.
     bucket_mb = 1 if args.hook == "bf16" else 1000
     wrapped = DistributedDataParallel(WithObjective(model, objective, []), bucket_cap_mb=bucket_mb)

@@ -20,7 +20,7 @@ BY_TOPIC = {
     "method": list(MethodSettings.model_fields),
     "batch": [
         *("micro_batch_size", "accumulation_steps", "tokens_per_step", "batching"),
-        *("precision", "compression", "compile", "gradient_checkpointing", "memory_limit"),
+        *("precision", "compression", "matmul", "compile", "cuda_graphs", "gradient_checkpointing", "memory_limit"),
     ],
     "recipe": [
         *("steps", "optimizer", "lr", "weight_decay", "dropout", "schedule", "decay_share", "warmup_steps"),

@@ -379,6 +379,10 @@ class RunSettings(JobSettings):
 
     compile: bool = True
     """Compile the model's blocks with torch.compile."""
+    matmul: Literal["auto", "int8", "plain"] = "auto"
+    """Whether the blocks multiply 8-bit integers. auto does so in pretraining, if a timing shows a gain."""
+    cuda_graphs: bool = True
+    """On one GPU with memory to spare, record a step's kernels once and replay them, which spares the host."""
     save_every: Interval | None = None
     """Steps between checkpoints, such as 500, or a time, such as 90s, 2m or 1h. Default: 10m."""
     eval_every: Steps | None = None

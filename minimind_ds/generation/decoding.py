@@ -15,9 +15,9 @@ from torch import Tensor
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.replies import Sampling
 from minimind_ds.generation.cache import KeyValueCache, Stretch, on_device
-from minimind_ds.generation.cuda_graph import replayed
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.runtime import device as devices
+from minimind_ds.runtime.cuda_graph import replayed
 
 
 def random_numbers(seed: int | None, count: int) -> Tensor:
@@ -61,6 +61,7 @@ TOKENS_A_WAIT = {"cpu": 1, "cuda": 16}
 PREFILL_TOKENS = {"cpu": 1024, "cuda": 16384}  # at once
 MAX_STRETCH_TOKENS = 1024  # a long prompt goes in parts, which keeps attention's memory linear
 MIN_SHARED_TOKENS = 8
+GRAPH_TOLERANCE = 0.02  # of a log-probability. The kernels are the same, so there should be no difference at all
 MIN_TOKENS_FOR_A_GRAPH = 64  # shorter replies would not repay making it
 
 
@@ -179,7 +180,7 @@ class Batch:
             step = self._step_for(longest=int(inputs[1].max()) + 1)
             for numbers_now in on_device(uniform, self._device):
                 self._uniform.copy_(numbers_now)
-                results.append(step())
+                results.append(step().clone())  # a graph writes each result to the same place
         by_row = torch.stack(results).permute(2, 0, 1).cpu().tolist()  # the one wait for the device
         running = [(draft, new) for draft, new in zip(self.drafts, by_row, strict=False) if draft.is_running]
         for draft, new in running:
@@ -203,7 +204,10 @@ class Batch:
         # Not kept on `self`: that cycle would hold the cache in memory until the garbage collector runs.
         step = functools.partial(self._step, len(self._uniform), self._capacity)
         if self._wants_graph:
-            self._wants_graph, self._graph = False, replayed(step, [self._inputs], self._decoder.warn)
+            inputs = self._inputs.clone()
+            agree = functools.partial(torch.isclose, rtol=0, atol=GRAPH_TOLERANCE, equal_nan=True)
+            graph = replayed("decoding", step, agree, self._decoder.warn, undo=lambda: self._inputs.copy_(inputs))
+            self._wants_graph, self._graph = False, graph
         return self._graph or step
 
     def _step(self, rows: int, longest: int) -> Tensor:

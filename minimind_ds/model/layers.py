@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from minimind_ds.errors import InputError
+from minimind_ds.model.int8 import int8_linear
 from minimind_ds.model.prepacked import linear
 
 # Muon takes the matrices and AdamW the rest. Norms, which biases count as, get no weight decay.
@@ -74,9 +75,10 @@ class Linear(Layer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(outputs, inputs)
         self.adapter: nn.Module | None = None
+        self.in_int8 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        output = linear(x, self.weight)
+        output = int8_linear(x, self.weight) if self.in_int8 else linear(x, self.weight)
         return output if self.adapter is None else self.adapter(x, output)
 
 

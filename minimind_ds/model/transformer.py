@@ -55,15 +55,19 @@ class ComputePath:
     chunked_head: bool = False
     fixed_shape: bool = True  # whether every batch has the same rows and length
     overlaps: bool = False  # whether gradients and weights travel between ranks meanwhile
+    int8: bool = False  # whether the blocks' matmuls take 8-bit integers
+    cuda_graphs: bool = False  # whether the engine records a pass once, and replays it
 
     def uncompiled(self) -> ComputePath:
         """The nearest path without torch.compile, which the CPU's matmul kernel needs to be fast."""
         kernel = attention.plain if self.kernel is attention.matmul else self.kernel
-        return replace(self, kernel=kernel, compiled=False)
+        return replace(self, kernel=kernel, compiled=False, int8=False)
 
     def describe(self) -> str:
         """For the first screen."""
-        return f"{self.kernel.__name__} attention, {'compiled' if self.compiled else 'not compiled'}"
+        words = [f"{self.kernel.__name__} attention", "compiled" if self.compiled else "not compiled"]
+        options = {"int8 matmuls": self.int8, "CUDA graphs": self.cuda_graphs}
+        return ", ".join([*words, *(name for name, is_on in options.items() if is_on)])
 
 
 class Attention(nn.Module):
@@ -168,6 +172,9 @@ class Transformer(nn.Module):
             warnings.filterwarnings("ignore", r"TensorFloat32 tensor cores|\s*Online softmax is disabled")
         options = COMPILER_OPTIONS if path.fixed_shape else FOR_CHANGING_SHAPES
         self.path = path
+        for layer in self.modules():
+            if isinstance(layer, Linear):
+                layer.in_int8 = path.int8
         self._run_norm = prepared(_run_norm, options)
         self._run_blocks = prepared(_run_blocks, options)
         self._blocks_per_graph = _blocks_per_graph(self.shape, self.device, path)
@@ -259,7 +266,7 @@ class Transformer(nn.Module):
 def _blocks_per_graph(shape: ModelShape, device: torch.device, path: ComputePath) -> int:
     """Each call of a compiled graph costs host time, and each block in a graph costs compile time."""
     calls_are_negligible = device.type == "cpu" and shape.block_matrix_parameters > SLOW_CPU_BLOCK_PARAMETERS
-    if calls_are_negligible or not path.fixed_shape:  # changing shapes are far slower to compile
+    if calls_are_negligible or path.cuda_graphs or not path.fixed_shape:  # changing shapes are far slower to compile
         return 1
     # Groups of one size share their compiled code.
     most = MAX_BLOCKS_PER_OVERLAPPED_GRAPH if path.overlaps else MAX_BLOCKS_PER_GRAPH

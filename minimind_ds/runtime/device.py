@@ -8,7 +8,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -173,13 +173,12 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
 
 
-def read_sums(tensors: Sequence[torch.Tensor]) -> list[float]:
-    """Each tensor's sum, with one wait for the device. Tensors that are on the host already stay there."""
-    on_device = [tensor for tensor in tensors if tensor.is_cuda]
-    fetched: Iterator[torch.Tensor] = iter(())
-    if on_device:
-        joined = torch.cat([tensor.flatten() for tensor in on_device]).cpu()
-        fetched = iter(joined.split([tensor.numel() for tensor in on_device]))
+def read_sums(tensors: Sequence[torch.Tensor], meanwhile: Callable[[], None] = lambda: None) -> list[float]:
+    """Returns each tensor's sum, with one wait for the device. `meanwhile` is called just before that wait."""
+    on_device = [tensor.flatten() for tensor in tensors if tensor.is_cuda]
+    joined = torch.cat(on_device) if on_device else torch.zeros(0)
+    meanwhile()
+    fetched = iter(joined.cpu().split([len(tensor) for tensor in on_device]) if on_device else ())
     on_host = [next(fetched) if tensor.is_cuda else tensor for tensor in tensors]
     return [float(tensor.sum(dtype=torch.float64)) for tensor in on_host]
 

@@ -10,7 +10,8 @@ import torch
 
 from minimind_ds.data.sample.examples import Style
 from minimind_ds.data.store.token_store import StoreDamaged
-from minimind_ds.model.transformer import Transformer
+from minimind_ds.model.transformer import ComputePath, Transformer
+from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.recipe.link import Link, Load
 from minimind_ds.runs.checkpoint import Checkpoint
@@ -88,7 +89,17 @@ class Assembly:
         )
         muon_dtype = preflight.muon_dtype()
         del preflight  # it holds a whole gradient
-        engine = Engine(model, objective, for_deepspeed, recipe, precision, cluster, muon_dtype, compression.level)
+        engine = Engine(
+            model,
+            objective,
+            for_deepspeed,
+            recipe,
+            precision,
+            cluster,
+            muon_dtype,
+            compression.level,
+            self._console.warn,
+        )
         self.memory.recompiles = model.path.compiled and model.path.fixed_shape
         self._cleanup.callback(engine.close)
         saver = self._saver(engine, compression)
@@ -152,11 +163,29 @@ class Assembly:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
         fixed_shape = config.settings.batching == "packed" and not self._objective.repacks_steps
-        overlaps = self._cluster.size > 1 and not engine_config.why_no_exchange(config.file, config.precision)
-        device, head_dim = self._cluster.device, config.shape.head_dim
-        paths = paths_to_try(device, config.precision, compiled, fixed_shape, head_dim, overlaps)
+        wanted = ComputePath(
+            compiled=compiled,
+            fixed_shape=fixed_shape,
+            overlaps=self._cluster.size > 1 and not engine_config.why_no_exchange(config.file, config.precision),
+            int8=compiled and config.settings.matmul == "int8",
+            cuda_graphs=config.settings.cuda_graphs and fixed_shape and self._suits_cuda_graphs(),
+        )
+        paths = paths_to_try(wanted, self._cluster.device, config.precision, config.shape.head_dim)
         with self.memory.quietly() if self._spec.job.fits_micro_batch else nullcontext():
             return preflight.ready_model(paths, self._styles())
+
+    def _suits_cuda_graphs(self) -> bool:
+        """A graph holds neither hooks, nor a loss scale, nor whatever another objective does on the host.
+
+        It keeps its activations for good, so it needs memory to spare. A pass that is too large for that is long
+        enough to hide its launches.
+        """
+        config, estimate, device = self._spec.config, self._spec.job.memory_estimate, self._cluster.device
+        has_hooks = self._cluster.size > 1 or engine_config.why_no_exchange(config.file, config.precision)
+        if device.type != "cuda" or has_hooks or type(self._objective) is not NextToken or self.memory.checkpointing:
+            return False
+        activations = estimate.activation_bytes(self.memory.size.micro_batch_size, False, device.type)
+        return 2 * (activations + sum(estimate.state_bytes().values())) < self.memory.limit
 
     def _timed_compression(self, preflight: Preflight, model: Transformer, resumed: Checkpoint | None) -> Choice:
         cluster = self._cluster

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -21,16 +21,21 @@ Item = TypeVar("Item")
 
 
 class Prefetcher(Generic[Item]):
-    """Keeps `depth` items of an endless iterator ready."""
+    """Keeps the next item of an endless iterator ready, and makes the one after it when it is told to."""
 
-    def __init__(self, endless: Iterator[Item], depth: int = 2) -> None:
+    def __init__(self, endless: Iterator[Item]) -> None:
         self._items = endless
         self._worker = ThreadPoolExecutor(1, thread_name_prefix="prefetch")
-        self._ahead = deque(self._worker.submit(next, endless) for _ in range(depth))
+        self._ahead: deque[Future[Item]] = deque()
+
+    def work_ahead(self) -> None:
+        """The thread slows down whatever else runs Python. So call this just before a wait."""
+        while len(self._ahead) < 2:
+            self._ahead.append(self._worker.submit(next, self._items))
 
     def take(self) -> Item:
-        """The next item, or the iterator's error."""
-        self._ahead.append(self._worker.submit(next, self._items))
+        """Returns the next item, or raises the iterator's error."""
+        self.work_ahead()
         return self._ahead.popleft().result()
 
     def next_is_sound(self) -> bool:
@@ -71,6 +76,11 @@ class StepLoader:
         taken = self._prefetcher.take()
         self._expected_request = (taken.step.end, size, passed_over)
         return taken
+
+    def work_ahead(self) -> None:
+        """Reads one more step while the caller waits for the device."""
+        if self._prefetcher:
+            self._prefetcher.work_ahead()
 
     def expects(self, position: Position, size: BatchSize, passed_over: list[Range]) -> bool:
         """Whether that step is the one that comes next."""

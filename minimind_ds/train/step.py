@@ -136,7 +136,8 @@ class Stepper:
             own_sums = self._accumulate_within_memory(share, denominator)
 
         # The step's one wait for the device.
-        squared_norm, *values = devices.read_sums([self._engine.squared_norm(), *own_sums.values()])
+        terms = [self._engine.squared_norm(), *own_sums.values()]
+        squared_norm, *values = devices.read_sums(terms, meanwhile=self._loader.work_ahead)
         report = self._report(squared_norm, wants_save, share.longest_segment)
         with self._engine.traffic.waiting(on_host=True):
             reports, sums = self._cluster.exchange(report, dict(zip(own_sums, values, strict=True)))
@@ -176,6 +177,7 @@ class Stepper:
                 if not can_redo or not self._memory.shrink("out of memory"):
                     raise
             self._engine.discard_gradient()
+            self._engine.drop_cuda_graph()
             gc.collect()
             devices.release_memory(self._cluster.device)
             size = self._memory.size.in_narrower_rows(share.step.narrowing)
@@ -192,6 +194,7 @@ class Stepper:
                 continue
             # A step may take longer than a launcher waits. Tiny filler keeps the ranks' collectives matched.
             self._abandoned = True
+            self._engine.drop_cuda_graph()
             with torch.compiler.set_stance("force_eager"):
                 each_batch.append(self._engine.accumulate(batch_of([], 1, FILLER_WIDTH), denominator, is_last))
             if self._engine.ranks_run_freely:
@@ -206,7 +209,7 @@ class Stepper:
             wants_save=wants_save,
             micro_batch_size=self._memory.size.micro_batch_size,
             checkpointing=self._memory.checkpointing,
-            peak_memory=devices.take_peak_memory(self._cluster.device),
+            peak_memory=self._engine.take_peak_memory(),
             longest_segment=longest_segment,
             has_next_step=self._cluster.size == 1 or self._loader.next_is_sound(),
         )
@@ -218,5 +221,6 @@ class Stepper:
         self._memory.adopt(rows, checkpointing, "another rank ran out of memory")
         peak = max(report.peak_memory for report in reports)
         if self._memory.shrink_if_over_limit(peak):
+            self._engine.drop_cuda_graph()
             devices.release_memory(self._cluster.device)
         return peak

@@ -68,6 +68,23 @@ def test_a_resume_follows_the_unbroken_run(corpus, tmp_path):
     assert metrics(tmp_path / "parts", "loss") == pytest.approx(metrics(tmp_path / "whole", "loss"), abs=1e-4)
 
 
+@pytest.mark.parametrize("case", ["text", "dropout", "experts", "lora"])
+def test_cuda_graphs_change_no_loss(corpus, stage_files, tmp_path, capsys, case):
+    """Each batch has other numbers of documents and targets, and a step has several."""
+    text = {"data": corpus, "steps": 12, "precision": "bf16", "micro_batch_size": 2, "accumulation_steps": 3}
+    flags = {
+        "text": text | {"model": "demo", "max_seq_len": 512},
+        "dropout": text | {"dropout": 0.1, "fragment_length": 16, "max_seq_len": 64},
+        "experts": text | {"model": "tiny-moe", "precision": "fp32"},
+        "lora": stage_flags("lora", stage_files) | {"steps": 12, "replay_weight": 0},
+    }[case]
+    train(out=tmp_path / "plain", cuda_graphs=False, **flags)
+    train(out=tmp_path / "graphs", **flags)
+    screen = capsys.readouterr()
+    assert (screen.out.count("CUDA graphs"), "CUDA graph" in screen.err) == (1, False)
+    assert metrics(tmp_path / "graphs", "loss") == pytest.approx(metrics(tmp_path / "plain", "loss"), abs=5e-3)
+
+
 def test_running_out_of_gpu_memory_shrinks_the_micro_batch(corpus, tmp_path, capsys):
     options = {"model": "26m", "max_seq_len": 512, "tokens_per_step": 32 * 512, "steps": 2}
     train(corpus, tmp_path / "roomy", micro_batch_size=4, **options)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -30,7 +29,6 @@ class BpeDropout(Transform):
         self._ids = tokenizer.vocabulary
         self.spellings = {number: spelling for spelling, number in self._ids.items()}
         self.added = {token["id"] for token in tokenizer.spec["added_tokens"]}
-        self._parts = functools.cache(self._ways_to_split)
 
     def read(self, plain: Read, piece: Piece, occasion: Occasion) -> list[Segment]:
         """The plan has fixed the length, so what has grown past it is left out this time, at one end or the other."""
@@ -41,16 +39,22 @@ class BpeDropout(Transform):
         kept = np.array(tokens[:count] if chance.random() < 0.5 else tokens[-count:], np.int64)
         return [text._replace(inputs=kept[:-1], targets=kept[1:])]
 
-    def split(self, tokens: Iterable[int], chance: random.Random) -> list[int]:
+    def split(self, tokens: list[int], chance: random.Random) -> list[int]:
         """Returns at least as many tokens, for the same text."""
-        parts = []
-        for token in tokens:
-            ways = self._parts(token)
-            if ways and chance.random() < self._share:
-                parts += self.split(ways[int(chance.random() * len(ways))], chance)
+        # A fast card reads two million tokens a second, so this loop calls and looks up as little as it can.
+        parts, pending, ways_of, draw, share = [], tokens[::-1], self._ways, chance.random, self._share
+        while pending:
+            token = pending.pop()
+            ways = ways_of[token]
+            if ways and draw() < share:
+                pending += ways[int(draw() * len(ways))][::-1]
             else:
                 parts.append(token)
         return parts
+
+    @functools.cached_property
+    def _ways(self) -> dict[int, list[tuple[int, ...]]]:
+        return {token: self._ways_to_split(token) for token in self.spellings}
 
     def _ways_to_split(self, token: int) -> list[tuple[int, ...]]:
         spelling = self.spellings[token]

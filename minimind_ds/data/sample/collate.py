@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from minimind_ds.data.sample.packing import each_piece, mixed, numbers_within
 
 # Lists whose length depends on the data are padded to a multiple of this, so that compiled code meets few lengths.
 LIST_BLOCK = 64
+LISTS = ("offsets", "target_table", "segment_weights")
 
 
 class MicroBatch(NamedTuple):
@@ -56,6 +57,15 @@ class MicroBatch(NamedTuple):
     def is_padding(self) -> Tensor:
         """[rows, length]"""
         return torch.arange(self.inputs.shape[1], device=self.inputs.device) >= self.row_lengths[:, None]
+
+    def stretched(self, lengths: Mapping[str, int]) -> MicroBatch:
+        """Returns the same batch with more filler, so that each of its LISTS has the given length."""
+        longer: dict[str, Any] = {}
+        for name, length in lengths.items():
+            values = getattr(self, name)
+            filler = values[..., -1:].expand(*values.shape[:-1], length - values.shape[-1])
+            longer[name] = torch.cat([values, filler], dim=-1)
+        return self._replace(**longer)
 
     def to(self, device: torch.device) -> MicroBatch:
         """Copied to `device`, without waiting."""

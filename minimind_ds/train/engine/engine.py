@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -18,11 +18,12 @@ from minimind_ds.model.layers import Weights, saved_tensors
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.recipe.recipe import Recipe
+from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
-from minimind_ds.runtime.device import DTYPES
 from minimind_ds.runtime.routes import transfer
 from minimind_ds.train.engine import zero_internals
 from minimind_ds.train.engine.exchange import Exchange
+from minimind_ds.train.engine.graphed_pass import GraphedPass
 from minimind_ds.train.engine.optimizer import AVERAGE, ShardOptimizer
 from minimind_ds.train.engine.ownership import dealt_out, parameter_groups
 from minimind_ds.train.engine.traffic import Traffic
@@ -57,6 +58,7 @@ class Engine:
         cluster: Cluster,
         muon_dtype: torch.dtype = torch.float32,
         compression: Compression | None = None,
+        warn: Callable[[str], None] = lambda message: None,
     ) -> None:
         """With no `compression`, ranks use DeepSpeed's own collectives in place of our `Exchange`."""
         import deepspeed
@@ -84,7 +86,7 @@ class Engine:
         self._rounds_weights = compression not in (None, "none")  # then they differ a little from the masters
         if compression:
             shards = zero_internals.Shards(self._deepspeed)
-            self._exchange = Exchange(model, shards, cluster, compression, DTYPES[precision], self.traffic)
+            self._exchange = Exchange(model, shards, cluster, compression, devices.DTYPES[precision], self.traffic)
             self._optimizer.after_group = self._exchange.after_update_of
         elif cluster.size > 1:
             zero_internals.watch_collectives(self.traffic.waiting, self.traffic.add)
@@ -96,6 +98,12 @@ class Engine:
         self._counts = {part.name: dict(enumerate(own)) for part, own in zip(self._slices, counts, strict=True)}
         divided = {part.name for part in self._slices if max(self._counts[part.name].values()) < part.shape.numel()}
         self._optimizer.attach(self._slices, divided)
+        self._graphed: GraphedPass | None = None
+        if model.path.cuda_graphs:
+            self._graphed = GraphedPass(
+                self._pass, [one for group in parameter_groups(model).values() for one in group], warn
+            )
+            self._optimizer.use_cuda_graphs(warn)
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
@@ -116,12 +124,26 @@ class Engine:
     def accumulate(self, batch: MicroBatch, denominator: int, is_last: bool) -> dict[str, Tensor]:
         """Add the gradient of this batch's summed loss over the step's `denominator`. Returns the objective's sums."""
         self._deepspeed.set_gradient_accumulation_boundary(is_last)
-        sums = self._deepspeed(batch.to(self._cluster.device))
         # DeepSpeed's own reduction averages over the ranks, where we want their sum.
-        loss = self._objective.total_loss(sums) * ((1 if self._exchange else self._cluster.size) / denominator)
+        factor = (1 if self._exchange else self._cluster.size) / denominator
+        if self._graphed:
+            return self._graphed(batch, factor, is_last)
+        return self._pass(batch.to(self._cluster.device), factor, is_last)
+
+    def _pass(self, batch: MicroBatch, factor: Tensor | float, is_last: bool = False) -> dict[str, Tensor]:
+        sums = self._deepspeed(batch)
+        loss = self._objective.total_loss(sums) * factor
         with self._exchange.backward_pass(is_last) if self._exchange else nullcontext():
             self._deepspeed.backward(loss, scale_wrt_gas=False)
         return {name: value.detach() for name, value in sums.items()}
+
+    def drop_cuda_graph(self) -> None:
+        """Frees the memory that the graph of a pass holds. Passes are launched kernel by kernel from now on."""
+        self._graphed = None
+
+    def take_peak_memory(self) -> int:
+        """Returns the most bytes that were in use since the last call."""
+        return max(devices.take_peak_memory(self._cluster.device), self._graphed.peak_memory if self._graphed else 0)
 
     def set_gradient_checkpointing(self, enabled: bool) -> None:
         """Whether activations are computed again in the backward pass, instead of kept."""
@@ -251,6 +273,7 @@ class Engine:
 
     def close(self) -> None:
         """Leave the process as it was, for a later run."""
+        self.drop_cuda_graph()
         if self._exchange:
             self._exchange.close()
         zero_internals.destroy(self._deepspeed)

@@ -20,6 +20,7 @@ from minimind_ds.model.layers import Role
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.recipe.optimizers import ADAM_MOMENTS, OPTIMIZERS
 from minimind_ds.recipe.recipe import Recipe
+from minimind_ds.runtime.cuda_graph import are_close, replayed
 from minimind_ds.train.engine.muon import orthogonalise
 from minimind_ds.train.engine.ownership import Groups
 from minimind_ds.train.engine.zero_internals import ShardSlice
@@ -58,6 +59,12 @@ class ShardOptimizer(torch.optim.Optimizer):
         self.rate = recipe.lr
         self.updates_done = 0
         self.after_group: Callable[[Role], None] = lambda role: None
+        self._warn_of_graphs: Callable[[str], None] | None = None
+        self._graphs: dict[Tensor, tuple[Tensor, Callable[[], list[Tensor]]]] = {}
+
+    def use_cuda_graphs(self, warn: Callable[[str], None]) -> None:
+        """Replay Muon's hundred or so small kernels in one launch."""
+        self._warn_of_graphs = warn
 
     def moment_names(self, role: Role) -> tuple[str, ...]:
         """The state that is kept for each weight of a role."""
@@ -117,26 +124,43 @@ class ShardOptimizer(torch.optim.Optimizer):
         beta = self.recipe.momentum
         momentum = self.state[shard]["momentum"].lerp_(gradient, 1 - beta)
         # Nesterov's look-ahead. The gradient's buffer holds it, and then, matrix by matrix, the update.
-        update = gradient.lerp_(momentum, beta).to(self.device, non_blocking=True)
+        if self._warn_of_graphs:
+            update = self._by_graph(shard, gradient, momentum)
+        else:
+            update = gradient.lerp_(momentum, beta).to(self.device, non_blocking=True)
+            update = gradient.copy_(self._orthogonalised(shard, update))  # with offload, back to the host
+        shard.mul_(1 - self.rate * decay).sub_(update, alpha=self.rate * self.muon_factor)
+
+    def _by_graph(self, shard: Tensor, gradient: Tensor, momentum: Tensor) -> Tensor:
+        assert self._warn_of_graphs
+        if shard not in self._graphs:
+            look_ahead = gradient.lerp(momentum, self.recipe.momentum)
+
+            def work() -> list[Tensor]:
+                return [self._orthogonalised(shard, look_ahead.clone())]
+
+            self._graphs[shard] = look_ahead, replayed("Muon", work, are_close, self._warn_of_graphs) or work
+        look_ahead, replay = self._graphs[shard]
+        torch.lerp(gradient, momentum, self.recipe.momentum, out=look_ahead)
+        return replay()[0]
+
+    def _orthogonalised(self, shard: Tensor, update: Tensor) -> Tensor:
+        """Changes `update` in place, and returns it."""
         assembled = self._assemble(self._divided[shard], update)
         for stack in self._stacks.get(shard, []):
-            self._orthogonalise_in_place(stack, update, assembled)
-        gradient.copy_(update)  # with offload, back to the host; else it is the same tensor
-        shard.mul_(1 - self.rate * decay).sub_(gradient, alpha=self.rate * self.muon_factor)
-
-    def _orthogonalise_in_place(self, stack: list[ShardSlice], update: Tensor, assembled: dict[str, Tensor]) -> None:
-        rows, columns = stack[0].shape
-        places = [part.in_shard(update) for part in stack]
-        flat = torch.stack([assembled.get(part.name, place) for part, place in zip(stack, places, strict=True)])
-        matrices = flat.view(len(stack), rows, columns)
-        matrices.copy_(orthogonalise(matrices, self.muon_dtype))
-        tallness = math.sqrt(max(1, rows / columns))  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
-        factors = [tallness * self._rate_factor(part) for part in stack]
-        if set(factors) != {1.0}:
-            torch._foreach_mul_(list(flat), factors)
-        # Of a divided matrix, this rank takes only its own part.
-        results = [part.in_whole(row) if part.name in assembled else row for part, row in zip(stack, flat, strict=True)]
-        torch._foreach_copy_(places, results)
+            rows, columns = stack[0].shape
+            places = [part.in_shard(update) for part in stack]
+            flat = torch.stack([assembled.get(part.name, place) for part, place in zip(stack, places, strict=True)])
+            matrices = flat.view(len(stack), rows, columns)
+            matrices.copy_(orthogonalise(matrices, self.muon_dtype))
+            tallness = math.sqrt(max(1, rows / columns))  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
+            factors = [tallness * self._rate_factor(part) for part in stack]
+            if set(factors) != {1.0}:
+                torch._foreach_mul_(list(flat), factors)
+            # Of a divided matrix, this rank takes only its own part.
+            own = [part.in_whole(row) if part.name in assembled else row for part, row in zip(stack, flat, strict=True)]
+            torch._foreach_copy_(places, own)
+        return update
 
     def _rate_factor(self, part: ShardSlice) -> float:
         if part.name.endswith(adapters.B):  # it has only the rank's columns, which would make its update far larger

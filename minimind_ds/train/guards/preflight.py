@@ -170,17 +170,15 @@ def decoding_disagreement(model: Transformer, precision: Precision) -> str | Non
     return None
 
 
-def paths_to_try(
-    device: torch.device, precision: Precision, compiled: bool, fixed_shape: bool, head_dim: int, overlaps: bool
-) -> list[ComputePath]:
-    """From the fastest to the plain one."""
-    kernel = attention.fastest(device, devices.DTYPES[precision], compiled, head_dim)
-    fastest = ComputePath(kernel, compiled, chunked_head=True, fixed_shape=fixed_shape, overlaps=overlaps)
+def paths_to_try(wanted: ComputePath, device: torch.device, precision: Precision, head_dim: int) -> list[ComputePath]:
+    """Returns variants of the `wanted` path, from the one with the fastest kernels to the plain one."""
+    kernel = attention.fastest(device, devices.DTYPES[precision], wanted.compiled, head_dim)
+    fastest = replace(wanted, kernel=kernel, chunked_head=True)
     paths = [
         fastest,
         fastest.uncompiled(),
-        replace(fastest, kernel=attention.plain, compiled=False),
-        ComputePath(fixed_shape=fixed_shape, overlaps=overlaps),
+        replace(fastest.uncompiled(), kernel=attention.plain),
+        ComputePath(fixed_shape=wanted.fixed_shape, overlaps=wanted.overlaps),
     ]
     return list(dict.fromkeys(paths))
 

@@ -32,8 +32,12 @@ class TensorBoard:
         self.writer = SummaryWriter(folder / "tensorboard", purge_step=next_step, flush_secs=10)
 
     def log(self, step: int, figures: dict[str, float], sample: str | None) -> None:
-        for name, value in figures.items():
-            self.writer.add_scalar(name, value, step)
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        # All in one event: one for each figure would take a millisecond, which a GPU's short step feels.
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
+        assert self.writer.file_writer
+        self.writer.file_writer.add_summary(Summary(value=values), step)
         if sample:
             self.writer.add_text("sample", f"<pre>{html.escape(sample)}</pre>", step)
 

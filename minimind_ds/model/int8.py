@@ -1,0 +1,57 @@
+"""A linear layer whose three matmuls take 8-bit integers, which much hardware multiplies faster than bf16.
+
+The input and the weight are rounded once, and kept in 8 bits for the backward pass. The output's gradient is rounded
+for each of its two uses. The master weights, the sums and all other kernels keep their precision.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+LARGEST = 127
+SIZE_MULTIPLE, MIN_TOKENS = 8, 32  # what torch's operator needs on a GPU
+
+
+def _rounded(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
+    """Returns the nearest integers, and the fp32 scales that they stand for. Those along `dim` share one."""
+    values = values.float()
+    scales = values.abs().amax(dim, keepdim=True).clamp_min(1e-30) / LARGEST
+    return (values * scales.reciprocal()).round().to(torch.int8), scales
+
+
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """On a GPU the operator is fast only if both sides lie along the dimension that is summed."""
+    if left.is_cuda:
+        left, right = left.contiguous(), right.T.contiguous().T
+    return torch._int_mm(left, right)
+
+
+class _Int8Linear(torch.autograd.Function):
+    """A scale cannot vary along a sum. So in the backward pass, such a scale is moved to the matmul's other side."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
+        inputs, input_scales = _rounded(x, 1)  # [tokens, inputs], [tokens, 1]
+        weights, weight_scales = _rounded(weight, 1)  # [outputs, inputs], [outputs, 1]
+        context.save_for_backward(inputs, input_scales, weights, weight_scales)
+        return (_product(inputs, weights.T) * input_scales * weight_scales.T).to(x.dtype)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None]:  # type: ignore[override]
+        inputs, input_scales, weights, weight_scales = context.saved_tensors
+        gradients, gradient_scales = _rounded(gradient * weight_scales.T, 1)  # [tokens, outputs], [tokens, 1]
+        for_x = (_product(gradients, weights) * gradient_scales).to(gradient.dtype)
+        if not context.needs_input_grad[1]:
+            return for_x, None
+        # Each output has its own scale here: the gradient of the queries is far smaller than that of the values.
+        gradients, output_scales = _rounded(gradient * input_scales, 0)  # [tokens, outputs], [1, outputs]
+        return for_x, _product(gradients.T, inputs) * output_scales.T
+
+
+def int8_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """Returns about what `F.linear` does. It is fast only if the compiler fuses its rounding into other kernels."""
+    output: Tensor = _Int8Linear.apply(x.flatten(0, -2), weight)
+    return output.unflatten(0, x.shape[:-1])
