@@ -49,7 +49,7 @@ class Paused(MinimindError):
 
 
 def missing_extra(package: str, purpose: str) -> InputError:
-    """For an optional package that `purpose` needs."""
+    """Returns the error for an optional package that `purpose` needs."""
     return InputError(f"{purpose} needs the {package} package. Install it with: pip install {shlex.quote(package)}")
 
 

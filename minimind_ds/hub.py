@@ -27,7 +27,7 @@ def is_hub_name(name: str | Path) -> bool:
 
 @contextmanager
 def downloading(repository: str, kind: str) -> Iterator[None]:
-    """Around a download from Hugging Face, which a signal ends at once.
+    """In this block, a signal ends a download from Hugging Face at once.
 
     The client starts a stopped file over, under a new name, so what earlier tries left is removed first.
     """

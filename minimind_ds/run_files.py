@@ -59,7 +59,7 @@ def each_record(path: Path) -> Iterator[Record]:
 
 
 def read_lines(path: Path) -> list[Record]:
-    """All of `each_record`."""
+    """Returns the records of `each_record` as a list."""
     return list(each_record(path))
 
 

@@ -21,7 +21,7 @@ MIN_SECRET_CHARACTERS = 6  # shorter values are stand-ins, such as "none", and w
 
 
 def printable(text: str) -> str:
-    """With control characters spelt out, so that escape codes in the data cannot act on the terminal."""
+    """Spells control characters out, so that escape codes in the data cannot act on the terminal."""
     return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 

@@ -180,7 +180,7 @@ _loaded_files: set[str] = set()
 
 @functools.cache
 def user_module(path: Path) -> ModuleType:
-    """In the worker: a user's file as a real module, so that a process pool can pickle its functions."""
+    """Imports a user's file as a real module, so that a process pool in the worker can pickle its functions."""
     _loaded_files.add(str(path))
     name = path.stem.replace(".", "_")
     while name in sys.modules or name in sys.stdlib_module_names:
@@ -199,7 +199,7 @@ def _load(path: Path) -> None:
 
 
 def user_function(path: Path, name: str) -> Callable[..., Any]:
-    """In the worker: the function of that name in a user's file."""
+    """Returns the function of that name in a user's file. It runs in the worker."""
     function = getattr(user_module(path), name, None)
     if not callable(function):
         raise CallFailed(f"has no function {name}")
@@ -218,7 +218,7 @@ def _event_loop() -> asyncio.AbstractEventLoop:
 
 
 def file_and_function(flag: str, name: str) -> tuple[Path, str | None] | None:
-    """For FILE.py or FILE.py:FUNCTION. None for any other name."""
+    """Splits FILE.py or FILE.py:FUNCTION, and returns None for any other name."""
     file, _, function = (name, "", None) if name.endswith(".py") else name.rpartition(":")
     if not file.endswith(".py"):
         return None

@@ -21,7 +21,7 @@ from minimind_ds.bench.workload import Workload
 from minimind_ds.config.precision import Precision, has_fp32_weights
 from minimind_ds.config.settings import PrecisionFlag
 from minimind_ds.errors import RunError
-from minimind_ds.run_files import EVENTS, METRICS, read_lines, read_run
+from minimind_ds.run_files import METRICS, read_lines, read_run
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.launch_env import NO_STRAY_MODULES, child_environment, deepspeed_command, run_job
 from minimind_ds.zero import precision
@@ -91,9 +91,8 @@ class Runner:
         command = [*launcher, "minimind_ds", "train", *self.workload.train_flags, *flags, *contender.flags]
         self.execute(command, contender)
         run = read_run(out)
-        warnings = [event["message"] for event in read_lines(out / EVENTS) if event["kind"] == "warning"]
-        if changed := [text for text in warnings if "The update stays the same" in text or "failed" in text]:
-            raise RunError(f"{contender.name} did not run as asked: {changed[0]}")
+        if fallbacks := run.get("fallbacks"):
+            raise RunError(f"{contender.name} did not run as asked: {fallbacks[0]}")
         warm_up = run["warm_up_seconds"]
         trial = Trial(read_lines(out / METRICS), run["ready_at"] - started - warm_up, warm_up, _reduced_bytes(run))
         shutil.rmtree(out)
@@ -125,13 +124,13 @@ class Runner:
 
 
 def _reduced_bytes(run: dict[str, Any]) -> int:
-    """By arithmetic: the gradient once a step with fp32 weights, else once a micro-batch in 16 bits."""
+    """The gradient is reduced once a step with fp32 weights, and else once a micro-batch in 16 bits."""
     parameters, settings = run["trainable_parameters"], run["settings"]
     return parameters * (4 if has_fp32_weights(settings["precision"]) else 2 * settings["accumulation_steps"])
 
 
 def step_seconds(step: dict[str, Any]) -> float:
-    """From a line of metrics.jsonl."""
+    """`step` is a line of metrics.jsonl."""
     return float(step["tokens"] / step["tokens_per_second"])
 
 

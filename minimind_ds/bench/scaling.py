@@ -29,8 +29,6 @@ PEER_STEPS, PEER_WARM_UP_STEPS = 12, 4
 
 
 class HostsRun(NamedTuple):
-    """Of one run."""
-
     loss: float
     seconds: float  # of its steps
     steps: int

@@ -53,8 +53,6 @@ TRACKS = {
 
 
 class TrackRun(NamedTuple):
-    """Of one run."""
-
     loss: float
     tokens: float
     seconds: float  # of its steps
@@ -141,7 +139,10 @@ class Race:
         return result
 
     def _recipe_flags(self) -> list[str]:
-        """Its optimizer and schedule, on our packed rows and kernels. So its padding is not counted against it."""
+        """Returns MiniMind's optimizer and schedule, for our packed rows and kernels.
+
+        So its padding is not counted against it.
+        """
         adamw = {"lr": self.track.recipe_lr, "betas": [0.9, 0.999], "weight_decay": 0.01}
         config = {
             "train_batch_size": self.track.recipe_rows,

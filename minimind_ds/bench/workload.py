@@ -54,7 +54,7 @@ class Workload:
         return self.sampler.examples.max_seq_len
 
     def first_steps(self, count: int, rows: int) -> list[Step]:
-        """As our own runs take them."""
+        """Returns the steps that our own runs begin with."""
         return list(itertools.islice(self.sampler.steps(Position(), rows), count))
 
     def hand_to_peers(self, count: int, rows: int) -> int:

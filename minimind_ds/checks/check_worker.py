@@ -63,7 +63,7 @@ def first_step_errors(run: Path, own_objective: Objective | None = None) -> Erro
     loss = torch.zeros(())
     for piece in each_piece(step.pieces):
         alone = batch_of([step.readable.read(piece)], height=1, width=piece.length, style=step.style._replace(span=0))
-        sums = objective.sums(model, alone)
+        sums = objective.sums_with_balance(model, alone)
         (objective.total_loss(sums) / objective.denominator(step)).backward()
         loss += sums[LOSS].detach() / objective.denominator(step)
     norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), state.config.recipe.gradient_clipping or torch.inf))

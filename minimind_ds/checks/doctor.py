@@ -86,8 +86,7 @@ def check_machine(folders: dict[str, Path], local_rank: int = 0) -> list[Check]:
 
 def _devices(local_rank: int) -> Iterator[Check]:
     if problem := devices.unusable_gpu():
-        found, _, fix = problem.partition(": ")
-        yield Check("device", "error", found, fix)
+        yield Check("device", "error", *problem)
         return
     device = devices.pick(local_rank)
     has_gpu = device.type == "cuda"
@@ -157,7 +156,7 @@ def check_cluster(cluster: Cluster, own: list[Check], shape: ModelShape, tokens_
 
 
 def _step_seconds(shape: ModelShape, tokens: int, device: torch.device) -> float:
-    """On one device: by `plan`'s estimate for a card that it knows, or else by a timing of a few rows."""
+    """Returns one device's time, by `plan`'s estimate for a card that it knows, or else by a timing of a few rows."""
     formats, length = devices.native_formats(device), KINDS["text"].max_seq_len
     if device.type == "cuda" and formats and (card := find_card(devices.name(device))):
         options: dict[str, Any] = {"micro_batches": 1, "compiled": True, "checkpointing": False}

@@ -44,7 +44,7 @@ class StepTime:
 
 
 def _flops_on_a_card(shape: ModelShape, context: float) -> float:
-    """For a token, with the padding that its experts compute."""
+    """Returns a token's FLOPs, with the padding that its experts compute."""
     flops = shape.flops_per_token(context)
     if shape.experts:
         routed_weights = shape.layers * shape.experts.active * 3 * shape.hidden_size * shape.intermediate_size
@@ -64,7 +64,7 @@ def step_time(
     frozen: ModelShape | None = None,
     adapters_only: bool = False,
 ) -> StepTime:
-    """For a rank that computes `positions` in 16 bits, each attending to `context` others.
+    """Estimates the step for a rank that computes `positions` in 16 bits, each attending to `context` others.
 
     `frozen` is a teacher or a reference.
     """
@@ -158,7 +158,7 @@ def _longest_run(model: str | None, planner: Planner, seconds: float, corpus: Co
 
 
 def train_command(settings: JobSettings, model: str | None, tokens: int, ranks: int, nodes: int) -> str:
-    """With the flags that the plan was given."""
+    """Returns the command, with the flags that the plan was given."""
     given = settings.model_dump(
         mode="json", exclude_defaults=True, include=set(JobSettings.model_fields) - {"settings"}
     )

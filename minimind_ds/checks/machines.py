@@ -19,7 +19,7 @@ LATENCY = 5e-5  # within a data centre
 
 @dataclass(frozen=True)
 class Machines:
-    """As the flags of `plan` give them."""
+    """These are the machines that the flags of `plan` describe."""
 
     ranks: int | None = None  # on all nodes
     nodes: int = 1
@@ -37,7 +37,10 @@ class Machines:
         return card
 
     def communication(self, job: Job, seconds: float | None, device_type: str) -> dict[str, Any]:
-        """For a rank that computes for that many seconds a step. Without them, `auto` cannot choose."""
+        """Estimates the traffic for a rank that computes for that many seconds a step.
+
+        Without them, `auto` cannot choose.
+        """
         ranks, peers = job.size.ranks, Link((self.card or CARDS["3090"]).peer_bytes_per_second)
         nodes = self.nodes if self.nodes > 1 else ranks
         rate = self.link or (ASSUMED_NETWORK if self.nodes > 1 else peers.bytes_per_second)

@@ -31,9 +31,10 @@ from minimind_ds.recipe.stages import Base
 from minimind_ds.runs.inputs import find_starting_model
 from minimind_ds.runs.merge import Merged, Stated, merge
 from minimind_ds.runs.method import Method
-from minimind_ds.runs.prompt_data import teaches_on_prompts
-from minimind_ds.runs.resolve import Hardware, Job, RunStatistics, resolve
+from minimind_ds.runs.prompt_data import trains_on_prompts
+from minimind_ds.runs.resolve import Hardware, Job, resolve, rules_for
 from minimind_ds.runs.spec import read_and_resolve
+from minimind_ds.runs.statistics import RunStatistics
 from minimind_ds.runtime.cards import Card
 from minimind_ds.runtime.torch_build import cpu_requested
 from minimind_ds.zero import batch
@@ -55,7 +56,7 @@ def splits(rows_per_step: int, ranks: int) -> list[BatchSize]:
 def _job(merged: Merged, hardware: Hardware, cache: Cache) -> tuple[Job, RowOrder | None]:
     """Without data there is no sampler, and the job is for text."""
     settings = merged.settings
-    method = Method.choose(settings, on_prompts=teaches_on_prompts(settings, cache))
+    method = Method.choose(settings, on_prompts=trains_on_prompts(settings, cache))
     if settings.data:
         spec = read_and_resolve(merged, hardware, cache, find_starting_model(merged, cache, None, method), method)
         return spec.job, spec.sampler
@@ -71,17 +72,17 @@ def _job(merged: Merged, hardware: Hardware, cache: Cache) -> tuple[Job, RowOrde
         base=Base.from_notes(base.trained) if base else None,
         teacher=teacher.shape if teacher else None,
     )
-    return resolve(merged, stats, hardware), None
+    return resolve(rules_for(merged, stats), hardware), None
 
 
 def _assumed_epoch(settings: JobSettings) -> Epoch:
-    """Without data: full rows of text."""
+    """Without data, a plan assumes full rows of text."""
     length = settings.max_seq_len or KINDS["text"].max_seq_len
     return Epoch(ASSUMED_EPOCH_TOKENS // length, ASSUMED_EPOCH_TOKENS // length * length, length)
 
 
 def _context_and_fills(job: Job, sampler: RowOrder | None) -> tuple[float, dict[str, float]]:
-    """From the first steps. Without data, every row is taken to be one document."""
+    """Measures both from the first steps. Without data, every row is taken to be one document."""
     if sampler is None or job.method.objective.reply_budget:
         return job.config.max_seq_len / 2, {}
     steps = list(itertools.islice(sampler.epoch_steps(job.size.rows_per_step), SAMPLED_STEPS))
@@ -200,8 +201,8 @@ def plan_for_hours(
 ) -> dict[str, Any]:
     """The plan of the run that suits that time, with a `recommendation`. Here --tokens is how many the data has."""
     settings = merge(given).settings
-    method = Method.choose(settings)
-    if method.lora or method.is_settled or not (data_bytes or estimates.are_text(settings)):
+    is_later_stage = settings.lora_rank or settings.teacher or settings.reward or settings.replay_weight
+    if is_later_stage or not (data_bytes or estimates.are_text(settings)):
         raise InputError("--hours plans pretraining on text. For the time of any other run, leave it out.")
     corpus: estimates.CorpusSize | None = None
     if settings.tokens:

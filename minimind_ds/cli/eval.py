@@ -70,52 +70,52 @@ def _judge_replies(flags: Flags) -> int:
             cards.append(Scorecard(answers, bool(flags.tools)))
     if not ranks.is_leader:
         return 0
-    figures = cards[0].figures() | (cards[0].against(cards[1]) if flags.against else {})
+    metrics = cards[0].metrics() | (cards[0].against(cards[1]) if flags.against else {})
     if flags.as_json:
-        print_json(figures)
+        print_json(metrics)
     else:
-        _print_judgement(flags, figures)
+        _print_judgement(flags, metrics)
     if failed := sum(card.failed for card in cards):
         note(f"error: {failed:,} prompts got no reply, and count as a reward of 0")
     return int(bool(failed))
 
 
-def _print_judgement(flags: Flags, figures: dict[str, Any]) -> None:
+def _print_judgement(flags: Flags, metrics: dict[str, Any]) -> None:
     def with_interval(key: str, style: str) -> str:
-        low, high = figures[f"{key}_interval"]
-        return f"{figures[key]:{style}}  (95% interval {low:{style}} to {high:{style}})"
+        low, high = metrics[f"{key}_interval"]
+        return f"{metrics[key]:{style}}  (95% interval {low:{style}} to {high:{style}})"
 
-    for wrong in figures["wrong_replies"]:
+    for wrong in metrics["wrong_replies"]:
         expected = f", expected {', '.join(wrong['expected'])}" if wrong["expected"] else ""
         print(printable(f"prompt {wrong['prompt_index']}: {wrong['prompt']}"))
         print(textwrap.indent(transcript(wrong["messages"]), "  | ", lambda line: True))
         print(printable(f"  reward {wrong['reward']:.3g}{expected[:200]}\n"))
-    rows = [("prompts", f"{figures['prompts']:,}"), ("reward", with_interval("reward", ".3f"))]
+    rows = [("prompts", f"{metrics['prompts']:,}"), ("reward", with_interval("reward", ".3f"))]
     if len(flags.reward) > 1:
-        rows += [(f"  {name}", f"{value:.3f}") for name, value in figures["rewards"].items()]
+        rows += [(f"  {name}", f"{value:.3f}") for name, value in metrics["rewards"].items()]
     if flags.samples > 1:
         rows.append((f"pass@{flags.samples}", with_interval("pass_at_k", ".1%")))
-    if "majority_label" in figures:
+    if "majority_label" in metrics:
         rows.append(
-            ("majority class", f"{figures['majority_share']:.3f}  by always saying {figures['majority_label']}")
+            ("majority class", f"{metrics['majority_share']:.3f}  by always saying {metrics['majority_label']}")
         )
-        recalls = figures["recalls"]
-        rows.append(("balanced", f"{figures['balanced_accuracy']:.3f}  the mean recall of {len(recalls):,} labels"))
+        recalls = metrics["recalls"]
+        rows.append(("balanced", f"{metrics['balanced_accuracy']:.3f}  the mean recall of {len(recalls):,} labels"))
         for label in sorted(recalls, key=recalls.get)[:SHOWN_RECALLS]:
             rows.append(("recall", f"{recalls[label]:.3f}  {label}"))
-        for one in figures["confusions"]:
+        for one in metrics["confusions"]:
             rows.append(("confused", f"{one['prompts']:,} of {one['expected']}, taken for {one['reply']}"))
     else:
-        rows.append(("tokens a reply", f"{figures['reply_tokens']:.1f}"))
-        rows += [("cut off", f"{figures['cut_share']:.1%}"), ("looping", f"{figures['loop_share']:.1%}")]
+        rows.append(("tokens a reply", f"{metrics['reply_tokens']:.1f}"))
+        rows += [("cut off", f"{metrics['cut_share']:.1%}"), ("looping", f"{metrics['loop_share']:.1%}")]
     if flags.tools:
         rows.append(
-            ("tool calls", f"{figures['tool_calls']:.2f} a reply, of which {figures['tool_error_share']:.1%} failed")
+            ("tool calls", f"{metrics['tool_calls']:.2f} a reply, of which {metrics['tool_error_share']:.1%} failed")
         )
     if flags.against:
-        low, high = figures["difference_interval"]
+        low, high = metrics["difference_interval"]
         verdict = "better" if low > 0 else "worse" if high < 0 else "within the noise"
-        rows.append(("against", f"{figures['against_reward']:.3f}  {flags.against}"))
+        rows.append(("against", f"{metrics['against_reward']:.3f}  {flags.against}"))
         rows.append(("difference", f"{with_interval('difference', '+.3f')}: {verdict}"))
     print_table(rows)
 
@@ -133,8 +133,8 @@ def _print_scores(flags: Flags) -> None:
     for row in scores:
         if row["group"] in scored:  # C-Eval has 52 subjects; --json has their rows
             continue
-        figures = ["-" if row[key] is None else f"{row[key]:.3f}" for key in ("score", "standard_error", "chance")]
-        rows.append([row["task"], row["metric"], *figures, f"{row['items']:,}"])
+        metrics = ["-" if row[key] is None else f"{row[key]:.3f}" for key in ("score", "standard_error", "chance")]
+        rows.append([row["task"], row["metric"], *metrics, f"{row['items']:,}"])
     print_table(rows)
 
 
@@ -155,8 +155,8 @@ def run(flags: Flags) -> int:
     from minimind_ds.evaluation.validation import evaluate_saved
     from minimind_ds.generation.loaded_model import LoadedModel
 
-    figures = evaluate_saved(
-        # In fp32, so that the figures are the model's and not the device's.
+    metrics = evaluate_saved(
+        # In fp32, so that the metrics are the model's and not the device's.
         LoadedModel(flags.model, flags.tokenizer, warn, precision=flags.precision or "fp32"),
         flags.data,
         Cache(flags, note),
@@ -164,9 +164,9 @@ def run(flags: Flags) -> int:
         flags.reference,
     )
     if flags.as_json:
-        print_json(figures)
+        print_json(metrics)
     else:
         print_table(
-            [(name, f"{value:,}" if isinstance(value, int) else f"{value:,.4f}") for name, value in figures.items()]
+            [(name, f"{value:,}" if isinstance(value, int) else f"{value:,.4f}") for name, value in metrics.items()]
         )
     return 0

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import model_validator
 
@@ -92,49 +92,40 @@ def _questions() -> Iterator[str]:
             return
 
 
-def _chat(flags: Flags, reply: Callable[[list[Message]], list[Message]]) -> None:
+def _chat(flags: Flags, reply: Callable[[list[Message]], list[Message]], remembers: bool = True) -> None:
     """`reply` prints the model's turns, and returns them."""
     opening = [{"role": "system", "content": _valid_unicode(flags.system)}] if flags.system else []
     messages = list(opening)
     for question in [_valid_unicode(flags.prompt)] if flags.prompt else _questions():
-        if question == "/clear":
+        if question == "/clear" or not remembers:
             messages = list(opening)
+        if question == "/clear":
             continue
         messages.append({"role": "user", "content": question})
         messages += reply(messages)
 
 
-def _chat_in_episodes(flags: Flags) -> None:
-    """With tools or a server, each reply is printed once it is whole."""
-    from minimind_ds.evaluation.answerer import Answerer, Ranks
-
-    with ExitStack() as cleanup:
-        answerer = Answerer(flags, Sampling(), Ranks(), note, cleanup)
-        backend, _ = answerer.open_model(flags.model)
-        tools = answerer.toolbox.schemas if answerer.toolbox else None
-
-        def reply(messages: list[Message]) -> list[Message]:
-            [(_, episode)] = backend.episodes([Request(Conversation(messages, tools), flags.seed)])
-            if episode.failure:
-                raise RunError(f"no reply: {episode.failure}")
-            print(transcript(episode.messages), flush=True)
-            if episode.is_cut:
-                note("note: --max-new-tokens or --max-turns cut this reply off")
-            return episode.messages
-
-        _chat(flags, reply)
-
-
-def _print_choice(decoder: Backend, messages: list[Message]) -> list[Message]:
-    """Each question stands alone, as a table's rows do."""
-    asked = [*(message for message in messages if message["role"] == "system"), messages[-1]]
-    [(_, episode)] = decoder.episodes([Request(Conversation(asked))])
+def _print_episode(backend: Backend, flags: Flags, tools: list[Any] | None, messages: list[Message]) -> list[Message]:
+    """This is for replies that come whole: those with tools, a server's, and labels."""
+    [(_, episode)] = backend.episodes([Request(Conversation(messages, tools), flags.seed)])
     if episode.failure:
         raise RunError(f"no reply: {episode.failure}")
-    print(printable(episode.messages[0]["content"]), flush=True)
+    print(transcript(episode.messages), flush=True)
     for name, value in episode.certainty.items():
         note(f"{name.replace('_', ' ')} {value:.2f}")
+    if episode.is_cut:
+        note("note: --max-new-tokens or --max-turns cut this reply off")
     return episode.messages
+
+
+def _chat_in_episodes(flags: Flags) -> None:
+    from minimind_ds.evaluation.answerer import Answerer
+    from minimind_ds.runtime.cluster import Cluster
+
+    with ExitStack() as cleanup:
+        answerer = Answerer(flags, Sampling(), Cluster(), note, cleanup)
+        backend, _ = answerer.open_model(flags.model)
+        _chat(flags, partial(_print_episode, backend, flags, answerer.toolbox.schemas if answerer.toolbox else None))
 
 
 def _stream(flags: Flags) -> None:
@@ -148,7 +139,7 @@ def _stream(flags: Flags) -> None:
     if chats is None:  # a .pth does not tell how it was trained
         chats = bool(flags.system) or flags.thinking is not None or (is_chat_model and model.saved.path.is_dir())
     if (chats or flags.choices) and (decoder := constrained_decoder_for(model, flags)):
-        _chat(flags, partial(_print_choice, decoder))
+        _chat(flags, partial(_print_episode, decoder, flags, None), remembers=False)  # as rows stand alone
         return
     if chats:
         if not is_chat_model:

@@ -21,7 +21,7 @@ def note(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    """As `note`, marked as a warning."""
+    """Prints a line to stderr, marked as a warning."""
     note(f"warning: {message}")
 
 

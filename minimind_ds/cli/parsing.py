@@ -45,7 +45,10 @@ def _unchecked_field(name: str, info: FieldInfo, may_be_saved: bool) -> tuple[st
 
 
 def _unchecked_copy(model: type[BaseModel], groups: Groups) -> type:
-    """With a nested dataclass for each group. Other fields are in this order: required, the model's own, its bases'."""
+    """Returns a copy with a nested dataclass for each group.
+
+    Other fields are in this order: required, the model's own, its bases'.
+    """
 
     def fields(names: Iterable[str]) -> list[tuple[str, Any, Any]]:
         return [_unchecked_field(name, model.model_fields[name], "settings" in model.model_fields) for name in names]

@@ -36,7 +36,7 @@ def run(flags: Flags) -> int:
     runs = write_report(flags.runs, out)
     if flags.as_json:
         troubles = {str(run.folder): dict(run.troubles) for run in runs}
-        figures = {str(run.folder): run.figures() for run in runs}
+        figures = {str(run.folder): run.summary() for run in runs}
         print_json({"report": out, "runs": figures, "troubles": troubles, "warnings": comparison_warnings(runs)})
         return 0
     for warning in comparison_warnings(runs):

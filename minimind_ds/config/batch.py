@@ -25,7 +25,7 @@ class BatchSize:
 
     @property
     def rows_per_rank(self) -> int:
-        """On the fullest rank."""
+        """This counts the rows of the fullest rank."""
         return ceil_div(self.rows_per_step * self.rows_each, self.ranks)
 
     @property
@@ -43,7 +43,7 @@ class BatchSize:
         return counted(self.rows_per_step, "rows")
 
     def capped(self, rows: int) -> BatchSize:
-        """The same step, in micro-batches of at most `rows`."""
+        """Returns the same step, in micro-batches of at most `rows`."""
         return replace(self, micro_batch_cap=min(rows, self.micro_batch_cap))
 
     def in_narrower_rows(self, factor: int) -> BatchSize:

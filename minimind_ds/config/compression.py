@@ -18,7 +18,7 @@ class Level(NamedTuple):
     more_tokens: float  # the share by which a run must be longer to reach the same loss
 
     def describe(self) -> str:
-        """For the first screen."""
+        """Returns the first screen's line."""
         return f"gradients in {self.gradient_bits} bits and updates in {self.update_bits}"
 
 
@@ -41,5 +41,8 @@ def bits_within_a_node(level: Compression) -> int:
 
 
 def buckets_for(layers: int, parameters: int) -> int:
-    """In how many parts the layers' matrices travel. More overlap better with computing, but each costs a message."""
+    """Returns in how many parts the layers' matrices travel.
+
+    More overlap better with computing, but each costs a message.
+    """
     return max(1, min(layers, MAX_BUCKETS, parameters // MIN_BUCKET_PARAMETERS))

@@ -12,7 +12,7 @@ ATTENTION_PROJECTIONS = PROJECTIONS[:4]
 
 @dataclass(frozen=True)
 class Lora:
-    """As in PEFT's adapter_config.json."""
+    """The fields are those of PEFT's adapter_config.json."""
 
     rank: int
     alpha: float

@@ -88,7 +88,7 @@ class ReplySettings(EpisodeSettings, ReadSettings):
 
     @property
     def models(self) -> list[str]:
-        """All that the command names."""
+        """Returns all models that the command names."""
         return [self.model]
 
     @property

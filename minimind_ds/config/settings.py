@@ -169,7 +169,7 @@ class ReadSettings(Settings):
         return [self.text_field] if self.text_field else [name for one in templates for name in field_names(one)]
 
     def reading(self) -> ReadSettings:
-        """Only these settings, without a subclass's."""
+        """Returns only these settings, without a subclass's."""
         return ReadSettings.model_construct(**{name: getattr(self, name) for name in ReadSettings.model_fields})
 
 
@@ -367,7 +367,7 @@ class JobSettings(MethodSettings, CacheSettings):
             yield from self.conflicts_with_prompts()
 
     def conflicts_with_prompts(self) -> Iterator[str]:
-        """For a run whose model writes the replies."""
+        """Yields the flags that do not suit a run whose model writes the replies."""
         if self.tokens:
             yield "the lengths of sampled replies are not known beforehand; give --steps or --epochs, not --tokens"
         if self.data_weights:
@@ -375,7 +375,7 @@ class JobSettings(MethodSettings, CacheSettings):
 
 
 class RunSettings(JobSettings):
-    """All flags that a run remembers."""
+    """These are all flags that a run remembers."""
 
     compile: bool = True
     """Compile the model's blocks with torch.compile."""
@@ -425,7 +425,7 @@ class TrainSettings(RunSettings):
 
 
 def templates_among(flags: Mapping[str, Any]) -> dict[str, str]:
-    """Those of the flags that say which fields of a record to read."""
+    """Returns those of the flags that say which fields of a record to read."""
     return {name: flags[name] for name in (*WAYS_TO_READ, "reply_template") if flags.get(name)}
 
 

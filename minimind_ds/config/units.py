@@ -40,7 +40,7 @@ def _quantity(value: Any, units: Mapping[str, float], examples: str) -> Any:
 
 
 def parse_count(value: Any) -> Any:
-    """Such as 500k or 1B."""
+    """Reads a number such as 500k or 1B."""
     count = _quantity(value, COUNT_UNITS, "16384, 500k, 20M or 1B")
     return round(count) if isinstance(value, str) else count
 
@@ -66,7 +66,7 @@ def parse_interval(value: Any) -> int | str:
 
 
 def parse_seconds(value: Any) -> Any:
-    """Such as 45m or 01:30:00."""
+    """Reads a time such as 45m or 01:30:00."""
     if isinstance(value, str) and (clock := re.fullmatch(r"(?:(\d+)-)?(\d+):(\d\d):(\d\d)", value)):
         return sum(int(part or 0) * unit for part, unit in zip(clock.groups(), (86400, 3600, 60, 1), strict=True))
     return _quantity(value, SECOND_UNITS, "90s, 45m, 2h or 01:30:00")
@@ -83,12 +83,12 @@ def parse_memory(value: Any) -> Any:
 
 
 def parse_size(value: Any) -> Any:
-    """Such as 1.5GB."""
+    """Reads a size such as 1.5GB."""
     return _quantity(value, SIZE_UNITS, "600MB or 1.5GB")
 
 
 def parse_rate(value: Any) -> Any:
-    """Such as 1Gbit or 125MB/s, as bytes a second."""
+    """Reads a rate such as 1Gbit or 125MB/s, as bytes a second."""
     if isinstance(value, str) and not re.search("[a-z]", value, re.IGNORECASE):
         raise ValueError("give it a unit, as in 1Gbit")
     return _quantity(
@@ -97,7 +97,7 @@ def parse_rate(value: Any) -> Any:
 
 
 def parse_weights(value: Any) -> Any:
-    """Such as 0.7 0.3, 0.7,0.3, 7:3 or 70% 30%."""
+    """Reads weights such as 0.7 0.3, 0.7,0.3, 7:3 or 70% 30%."""
     words = []
     for item in value if isinstance(value, list | tuple) else [value]:
         words += re.findall(r"[^\s,，:]+", item) if isinstance(item, str) else [item]
@@ -166,13 +166,13 @@ Weights = Annotated[
 
 
 def show_count(count: float) -> str:
-    """To three digits, in a form that `parse_count` reads."""
+    """Writes a number to three digits, in a form that `parse_count` reads."""
     unit = max((unit for unit, size in COUNT_UNITS.items() if size <= max(1, count)), key=COUNT_UNITS.__getitem__)
     return f"{float(f'{count / COUNT_UNITS[unit]:.3g}'):g}{unit if unit == 'k' else unit.upper()}"
 
 
 def counted(count: int, plural: str) -> str:
-    """Such as "1 pair" or "1,200 pairs"."""
+    """Returns words such as "1 pair" or "1,200 pairs"."""
     return f"{count:,} {plural.removesuffix('s') if count == 1 else plural}"
 
 
@@ -182,7 +182,7 @@ def agreeing(count: int, words: str) -> str:
 
 
 def show_bytes(count: float) -> str:
-    """In kB, MB or GB."""
+    """Writes a size in kB, MB or GB."""
     if 0 < count < 1e6:
         return f"{count / 1e3:.0f} kB"
     return f"{count / 1e9:.2f} GB" if count >= 1e9 else f"{count / 1e6:.0f} MB"
@@ -195,7 +195,7 @@ def show_rate(bytes_per_second: float) -> str:
 
 
 def show_seconds(seconds: float) -> str:
-    """In milliseconds, seconds, minutes or hours."""
+    """Writes a time in milliseconds, seconds, minutes or hours."""
     if 0 < seconds < 2:
         return f"{seconds * 1000:,.0f} ms"
     if seconds < 120:

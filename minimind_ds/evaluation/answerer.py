@@ -7,9 +7,9 @@ import hashlib
 import itertools
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from contextlib import AbstractContextManager, ExitStack, closing, nullcontext, suppress
+from dataclasses import replace
+from typing import Any, NamedTuple, TypeVar
 
 from tqdm import tqdm
 
@@ -25,11 +25,9 @@ from minimind_ds.objectives.groups import Group
 from minimind_ds.rewards.expected import usable_prompts
 from minimind_ds.rewards.scoring import Progress, Rewards
 from minimind_ds.runtime import launch_env
+from minimind_ds.runtime.cluster import Cluster, join
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.tools.toolbox import Toolbox
-
-if TYPE_CHECKING:
-    from minimind_ds.runtime.cluster import Cluster
 
 EPISODES_AT_ONCE = 2048  # on a rank. They are several batches' worth, so that free rows can be filled again
 EPISODES_BETWEEN_EXCHANGES = 512  # with several ranks, whose results reach the first one only then
@@ -50,33 +48,9 @@ class Answer(NamedTuple):
     failure: Episode | None = None  # the episode that says why there is no group
 
 
-@dataclass
-class Ranks:
-    """This process, and under a launcher the others. A server needs no torch, so alone there is no cluster."""
-
-    cluster: Cluster | None = None
-
-    @property
-    def is_leader(self) -> bool:
-        return self.cluster is None or self.cluster.is_leader
-
-    def run_on_all(self, work: Callable[[], Any]) -> Any:
-        return self.cluster.run_on_all(work) if self.cluster else work()
-
-    def run_on_leader(self, work: Callable[[], Any]) -> Any:
-        return self.cluster.run_on_leader(work) if self.cluster else work()
-
-
-@contextmanager
-def joined_ranks() -> Iterator[Ranks]:
-    """Meet the other ranks, if a launcher has started any."""
-    if not launch_env.under_launcher():
-        yield Ranks()
-        return
-    from minimind_ds.runtime.cluster import join
-
-    with join(StopRequest()) as cluster:
-        yield Ranks(cluster)
+def joined_ranks() -> AbstractContextManager[Cluster]:
+    """Meets the other ranks, if a launcher has started any."""
+    return join(StopRequest()) if launch_env.under_launcher() else nullcontext(Cluster())
 
 
 class PromptFiles:
@@ -100,9 +74,9 @@ class PromptFiles:
         self.digest = digest.hexdigest()[:16]
         self._corpus.on_record = lambda value: None
         files = self._corpus.file_account()
-        for message in self._corpus.tally.notes() + files.warnings:
+        for message in self._corpus.tally.warnings() + files.other_warnings:
             say(f"warning: {message}")
-        for message in self._corpus.tally.counted(warns=False) + files.remarks():
+        for message in self._corpus.tally.counted(warns=False) + files.notes():
             say(f"note: {message}")
 
     def _measure(self, value: Any) -> None:
@@ -136,9 +110,9 @@ class Answerer:
     """Holds the prompts, the rewards and the tools, which any number of models may then be tried with."""
 
     def __init__(
-        self, settings: ReplySettings, defaults: Sampling, ranks: Ranks, say: Warn, cleanup: ExitStack
+        self, settings: ReplySettings, defaults: Sampling, cluster: Cluster, say: Warn, cleanup: ExitStack
     ) -> None:
-        self._settings, self._defaults, self._ranks, self._say = settings, defaults, ranks, say
+        self._settings, self._defaults, self._cluster, self._say = settings, defaults, cluster, say
         self._rewards = cleanup.enter_context(closing(Rewards(settings.reward, settings.reward_weights)))
         self.toolbox = None
         if settings.tools:
@@ -168,15 +142,14 @@ class Answerer:
         from minimind_ds.runtime import device as devices
         from minimind_ds.tools.calls import require_tool_template
 
-        cluster = self._ranks.cluster
-        own_device = cluster.device if cluster else None
+        own_device = self._cluster.device if launch_env.under_launcher() else None
         loaded = LoadedModel(name, settings.tokenizer, self._warn, settings.thinking, own_device, settings.precision)
         if self.toolbox:
             require_tool_template(loaded.chat)
         if not may_chat(loaded.saved, loaded.tokenizer):
             self._warn(f"{name} was not fine-tuned to chat, and the prompts are given to it in a chat template")
         device = loaded.model.device
-        room = int(CACHE_SHARE[device.type] * devices.total_memory(device, cluster.local_size if cluster else 1))
+        room = int(CACHE_SHARE[device.type] * devices.total_memory(device, self._cluster.local_size))
         self._length_warning = loaded.saved.length_warning
         if constrained := constrained_decoder_for(loaded, settings):
             return constrained, loaded.saved.digest
@@ -186,10 +159,10 @@ class Answerer:
     def answers(
         self, backend: Backend, files: PromptFiles, is_wanted: Callable[[int], bool] = lambda number: True
     ) -> Iterator[Answer]:
-        """In the input's order, on every rank."""
+        """Yields them in the input's order, on every rank."""
         prompts = (numbered for numbered in files.numbered() if is_wanted(numbered[0]))
-        cluster = self._ranks.cluster
-        if cluster is None or cluster.size == 1:
+        cluster = self._cluster
+        if cluster.size == 1:
             for some in _in_lots(prompts, max(1, self._at_once // self._settings.samples)):
                 yield from self._answers_to(some, backend, files)
             return
@@ -229,7 +202,7 @@ class Answerer:
 
 
 def with_own_templates(settings: Replying) -> Replying:
-    """With the templates that the model was trained by, unless flags give others or the data lacks their fields."""
+    """Adds the templates that the model was trained by, unless flags give others or the data lacks their fields."""
     if not settings.data or templates_among(dict(settings)) or is_server(settings.model):
         return settings
     from minimind_ds.model.folder import TEMPLATES, open_model

@@ -17,7 +17,7 @@ from minimind_ds.evaluation.reply_file import Note, ReplyFile
 from minimind_ds.evaluation.reply_table import ReplyTable, journal_line
 from minimind_ds.files import file_digest
 from minimind_ds.generation.episode import DEFAULT_MAX_TURNS
-from minimind_ds.objectives.groups import Group, GroupFigures
+from minimind_ds.objectives.groups import Group, GroupMetrics
 
 Keep = Literal["all", "best", "pairs"]
 SAID = ("content", "tool_calls")
@@ -66,7 +66,7 @@ def kept_lines(
 
 
 def _deciding(settings: ReplySettings, defaults: Sampling, model: str, files: PromptFiles) -> dict[str, Any]:
-    """All that the replies depend on, by its flag. A file of rewards or tools may be mended in between."""
+    """Returns all that the replies depend on, by its flag. A file of rewards or tools may be mended in between."""
     return {
         "model": model,
         "data": files.digest,
@@ -111,12 +111,12 @@ def write_replies(
         before: Note = ranks.run_on_leader(open_file)
         if done := before.done - len(before.failed):
             say(f"{done:,} of {files.count:,} prompts are done already")
-        figures = GroupFigures(bool(settings.tools))
+        metrics = GroupMetrics(bool(settings.tools))
         answers = answerer.answers(backend, files, before.is_open)
         for answer in watched(answers, files.count, done, say, ranks.is_leader, first_new=before.done):
             lines: list[dict[str, Any]] | None = None
             if answer.group:
-                figures.add(answer.group)
+                metrics.add(answer.group)
                 lines = kept_lines(answer.number, answer.record, answer.group, keep, min_reward)
             if is_table and lines:
                 lines = list(map(journal_line, lines))
@@ -126,7 +126,7 @@ def write_replies(
             table.write(opened[0])
     if not opened:
         return None
-    means = figures.means()
+    means = metrics.means()
     if means.get("cut_share"):
         sequel = "as the column `cut` says" if is_table else "so `train` will not get them"
         say(f"note: {means['cut_share']:.1%} of the new replies were cut off, {sequel}")

@@ -87,7 +87,7 @@ class ReplyFile:
             self._save()
 
     def lines(self) -> Iterator[tuple[int, Line]]:
-        """All so far, each with its prompt's number."""
+        """Yields all lines so far, each with its prompt's number."""
         self._save()
         return ((prompt, json.loads(line)) for prompt, line in self._lines())
 
@@ -146,7 +146,7 @@ class ReplyFile:
                 yield prompt, line
 
     def _prompt_of(self, line: bytes) -> int | None:
-        """None for a line that cannot be ours."""
+        """Returns None for a line that cannot be ours."""
         try:
             prompt = int(json.loads(line)["prompt_index"])
         except (KeyError, TypeError):

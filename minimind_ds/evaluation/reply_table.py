@@ -89,7 +89,7 @@ class ReplyTable:
         return there
 
     def write(self, replies: ReplyFile) -> None:
-        """Whole or not at all."""
+        """The file is written whole or not at all."""
         there = self._require_unedited()
         with files.atomic_file(self._path) as partial:
             (write_workbook if self._is_workbook else _write_csv)(partial, self._rows(replies))

@@ -12,7 +12,7 @@ from minimind_ds.config.labels import folded_label
 from minimind_ds.errors import RunError
 from minimind_ds.evaluation.answerer import Answer
 from minimind_ds.evaluation.intervals import difference_interval, mean_interval
-from minimind_ds.objectives.groups import Group, GroupFigures
+from minimind_ds.objectives.groups import Group, GroupMetrics
 from minimind_ds.rewards.expected import CHECKERS, reference_of
 
 SHOWN_REPLIES, SHOWN_CONFUSIONS = 3, 5
@@ -27,10 +27,10 @@ def _passes(group: Group) -> list[bool]:
 
 
 class Scorecard:
-    """One model's."""
+    """This holds one model's scores."""
 
     def __init__(self, answers: Iterable[Answer], has_tools: bool) -> None:
-        self._figures = GroupFigures(has_tools)
+        self._figures = GroupMetrics(has_tools)
         self._rewards: dict[int, float] = {}  # each prompt's mean
         self._passed: list[bool] = []
         self._worst: list[tuple[float, int, dict[str, Any]]] = []
@@ -71,7 +71,7 @@ class Scorecard:
             }
             self._worst = heapq.nsmallest(SHOWN_REPLIES, [*self._worst, (reward, answer.number, shown)])
 
-    def figures(self) -> dict[str, Any]:
+    def metrics(self) -> dict[str, Any]:
         """The keys of `eval --json`. The intervals are over prompts, since one prompt's replies are alike."""
         means, rewards = self._figures.means(), list(self._rewards.values())
         return {

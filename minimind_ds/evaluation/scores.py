@@ -112,7 +112,7 @@ def _local_task(name: str, items: list[Item]) -> Any:
 
 
 def _longest_request(results: Any, tokenizer: Any) -> int:
-    """In tokens. A request is a context, and then either a choice or the options for generating."""
+    """Returns a length in tokens. A request is a context, and then either a choice or the options for generating."""
     requests = (request for task in results["samples"].values() for sample in task for request in sample["arguments"])
     texts = ["".join(part for part in request if isinstance(part, str)) for request in requests]
     return max(map(len, tokenizer(texts, verbose=False).input_ids))
@@ -120,13 +120,13 @@ def _longest_request(results: Any, tokenizer: Any) -> int:
 
 def _rows(results: Any) -> Iterator[Score]:
     groups = {member: group for group, members in results.get("group_subtasks", {}).items() for member in members}
-    for task, figures in results["results"].items():
+    for task, metrics in results["results"].items():
         choices = list(_choice_counts(results, task))
-        for key, value in figures.items():
+        for key, value in metrics.items():
             metric, comma, kind = key.partition(",")
             if not comma or metric.endswith("_stderr") or not isinstance(value, int | float):
                 continue
-            error = figures.get(f"{metric}_stderr,{kind}")
+            error = metrics.get(f"{metric}_stderr,{kind}")
             is_choice = metric in ("acc", "acc_norm") and min(choices, default=0) > 1
             yield {
                 "task": task,
@@ -140,7 +140,10 @@ def _rows(results: Any) -> Iterator[Score]:
 
 
 def _choice_counts(results: Any, task: str) -> Iterator[int]:
-    """For each item of a task, or of a group's tasks. The harness asks the model once for each choice."""
+    """Returns a count for each item of a task, or of a group's tasks.
+
+    The harness asks the model once for each choice.
+    """
     yield from {sample["doc_id"]: len(sample["arguments"]) for sample in results["samples"].get(task, [])}.values()
     for member in results.get("group_subtasks", {}).get(task, []):
         yield from _choice_counts(results, member)

@@ -1,4 +1,4 @@
-"""An objective's figures on validation examples, for a run and for `eval`.
+"""An objective's metrics on validation examples, for a run and for `eval`.
 
 They are taken as a whole, and part by part, which tells a difference from noise.
 """
@@ -17,7 +17,6 @@ from torch import Tensor
 from minimind_ds.config.batch import IGNORE, BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.precision import Precision
-from minimind_ds.config.settings import MethodSettings
 from minimind_ds.data.sample.collate import MicroBatch, collate
 from minimind_ds.data.sample.examples import Examples, require_targets
 from minimind_ds.data.sample.layout import lay_out
@@ -30,15 +29,16 @@ from minimind_ds.generation.loaded_model import LoadedModel, tokenizer_of
 from minimind_ds.model.folder import kept_base, open_model
 from minimind_ds.model.transformer import Transformer
 from minimind_ds.objectives.balance import without_loads
+from minimind_ds.objectives.built_in import objective_for, with_options
 from minimind_ds.objectives.frozen import SeparateModel
 from minimind_ds.objectives.log_probabilities import states_at_targets
-from minimind_ds.objectives.objective import LOSS, Objective, RunContext
-from minimind_ds.runs.method import Method, with_options
+from minimind_ds.objectives.objective import Objective, RunContext
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 
 MIN_PROMPTS_AT_ONCE = 16  # generating is slow in small batches
 MAX_PARTS = 48
+ACCURACY = "accuracy"
 
 
 class _RankReport(NamedTuple):
@@ -60,19 +60,19 @@ def mean_sums(
     What `prepare` measures is averaged over the planned rows.
     """
     own_sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), dtype=torch.float64, device=cluster.device))
-    figures: dict[str, float] = defaultdict(float)
+    metrics: dict[str, float] = defaultdict(float)
     rows: dict[str, int] = defaultdict(int)
     denominator = 0
     for planned in steps:
         step = objective.prepare(planned, lambda: model)
         denominator += objective.denominator(step)
-        for name, figure in step.figures.items():
-            figures[name] += figure * len(planned.rows)
+        for name, figure in step.metrics.items():
+            metrics[name] += figure * len(planned.rows)
             rows[name] += len(planned.rows)
         size = BatchSize(len(step.rows), micro_batch_size * step.narrowing, cluster.size)
         for layout in lay_out(step.rows, size, "packed", step.examples.max_seq_len)[cluster.rank]:
             with devices.autocast(cluster.device, precision):
-                sums = objective.sums(model, collate(layout, step.readable, step.style).to(cluster.device))
+                sums = objective.sums_with_balance(model, collate(layout, step.readable, step.style).to(cluster.device))
             for name, value in sums.items():
                 own_sums[name] += value
         # The ranks leave together, since `prepare` may need them all.
@@ -82,7 +82,7 @@ def mean_sums(
     values = dict(zip(own_sums, devices.read_sums(list(own_sums.values())), strict=True))
     _, totals = cluster.exchange(_RankReport(False), values)
     means = {name: total / denominator for name, total in totals.items()}
-    return means | {name: total / rows[name] for name, total in figures.items()}
+    return means | {name: total / rows[name] for name, total in metrics.items()}
 
 
 def evaluate(
@@ -94,16 +94,16 @@ def evaluate(
     precision: Precision,
     should_stop: Callable[[], object] = lambda: None,
 ) -> dict[str, float]:
-    """The objective's figures on all of `examples`. Raises `Paused` if any rank was told to stop."""
+    """The objective's metrics on all of `examples`. Raises `Paused` if any rank was told to stop."""
     steps = Sampler(examples, seed=0).epoch_steps(
         max(MIN_PROMPTS_AT_ONCE if objective.reply_budget else 1, micro_batch_size * cluster.size)
     )
     means = mean_sums(model, objective, steps, cluster, micro_batch_size, precision, should_stop)
-    return objective.held_out_figures(without_loads(means), examples)
+    return objective.validation_metrics(without_loads(means), examples)
 
 
 def steps_over(examples: Examples) -> list[Step]:
-    """All of the examples, in some dozens of steps. Where they are few, each is a step of its own."""
+    """Divides the examples into some dozens of steps. Where they are few, each is a step of its own."""
     pieces = np.concatenate([step.pieces for step in Sampler(examples, seed=0).epoch_steps(rows_per_step=1024)])
     pieces = pieces[np.argsort(pieces[:, EXAMPLE], kind="stable")]
     parts = []
@@ -115,7 +115,7 @@ def steps_over(examples: Examples) -> list[Step]:
 
 
 class RightAnswers(Objective):
-    """Its "loss" is the share of conversations in which greedy decoding would write the replies exactly.
+    """It measures the share of conversations in which greedy decoding would write the replies exactly.
 
     That needs no decoding: it is so if each of their tokens is the likeliest one after those before it.
     """
@@ -129,8 +129,8 @@ class RightAnswers(Objective):
         def is_wrong(logits: Tensor, targets: Tensor) -> Tensor:
             return ((logits.argmax(-1) != targets) & (targets != IGNORE)).float()
 
-        mistakes = batch.sum_by_segment(model.lm_head(states_at_targets(model, batch)[0], batch.targets, is_wrong))
-        return {LOSS: ((mistakes == 0) * batch.segment_weights).sum()}
+        mistakes = batch.sum_by_segment(model.lm_head(states_at_targets(model, batch), batch.targets, is_wrong))
+        return {ACCURACY: ((mistakes == 0) * batch.segment_weights).sum()}
 
 
 MICRO_BATCH_POSITIONS = 2048
@@ -141,8 +141,8 @@ def evaluate_saved(
 ) -> dict[str, float]:
     """Pairs are judged against `reference`."""
     store = cache.for_purpose("test").store_for(data, loaded.tokenizer)
-    for remark in store.remarks:
-        cache.say(f"note: {remark}")
+    for note in store.notes:
+        cache.say(f"note: {note}")
     usual = loaded.saved.row_length or KINDS[store.kind].max_seq_len
     lost_share, most = partial(lost_share_of, store), loaded.saved.shape.max_positions
     length = max_seq_len or fitting_length(lost_share, usual, most)
@@ -150,18 +150,17 @@ def evaluate_saved(
         require_room(lost_share, length, most, "replies")
     examples = stored_examples(store, length)
     require_targets(examples, "--data")
-    for message in filter(None, [*examples.notes(), loaded.saved.length_warning(examples.longest_segment())]):
+    for message in filter(None, [*examples.warnings(), loaded.saved.length_warning(examples.longest_segment())]):
         cache.say(f"warning: {message}")
-    method = Method.choose(MethodSettings()).for_data([store.kind], MethodSettings(), from_model=True)
-    objective = with_options(type(method.objective), loaded.saved.trained)
+    objective = with_options(objective_for(store.kind), loaded.saved.trained)
     if reference and not objective.has_reference:
         raise InputError("--reference is for preference pairs, and --data holds none")
     cluster = Cluster(device=loaded.model.device)
     frozen = _reference(loaded, reference, cache) if objective.has_reference else None
     objective.begin(RunContext(loaded.tokenizer, cluster, frozen))
     rows = max(1, MICRO_BATCH_POSITIONS // length)
-    figures = evaluate(loaded.model, objective, examples, cluster, rows, loaded.precision)
-    return figures | {"tokens": examples.targets, "examples": examples.count - examples.dropped}
+    metrics = evaluate(loaded.model, objective, examples, cluster, rows, loaded.precision)
+    return metrics | {"tokens": examples.targets, "examples": examples.count - examples.dropped}
 
 
 def _reference(loaded: LoadedModel, reference: str | None, cache: Cache) -> SeparateModel | None:

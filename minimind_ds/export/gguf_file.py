@@ -109,7 +109,7 @@ def _add_experts(writer: Any, shape: ModelShape) -> None:
 
 
 def _tensors(weights: Weights, shape: ModelShape) -> Iterator[tuple[str, Tensor]]:
-    """Under llama.cpp's names, with each layer's experts stacked."""
+    """Yields the weights under llama.cpp's names, with each layer's experts stacked."""
     architecture = ARCHITECTURES[shape.architecture]
     family = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture.gguf_name)
     names = gguf.get_tensor_name_map(family, shape.layers)

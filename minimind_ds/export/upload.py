@@ -26,7 +26,7 @@ def repository_of(address: str) -> str:
 
 
 def upload(folder: Path, repository: str, is_public: bool) -> str:
-    """As one commit. Returns what to tell the user."""
+    """Uploads the folder as one commit. Returns what to tell the user."""
     from huggingface_hub import HfApi
 
     api = HfApi()

@@ -24,7 +24,7 @@ class Stretch(NamedTuple):
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
-    """Copied without a wait."""
+    """Copies the values without waiting for the device."""
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 

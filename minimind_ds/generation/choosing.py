@@ -66,7 +66,10 @@ class LabelSearch:
                 yield place, best[place][1], -best[place][0]
 
     def _logits(self, sequences: list[list[int]]) -> list[torch.Tensor]:
-        """After each sequence, those of the labels' tokens. Sequences of about the same length go together."""
+        """Returns the logits of the labels' tokens after each sequence.
+
+        Sequences of about the same length go together.
+        """
         model = self._model
         found: dict[int, torch.Tensor] = {}
         columns = torch.tensor(list(self._columns), device=model.device)
@@ -123,7 +126,7 @@ class ConstrainedDecoder:
 
 
 def constrained_decoder_for(loaded: LoadedModel, settings: ReplySettings) -> ConstrainedDecoder | None:
-    """For the labels of --choices, or else the model's own. None if it is to write freely."""
+    """Returns a decoder for the labels of --choices, or else for the model's own, or None if it is to write freely."""
     notes = loaded.saved.trained
     labels = [] if settings.no_choices or settings.tools else notes.get(LABELS, [])
     if settings.choices:

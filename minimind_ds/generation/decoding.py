@@ -21,7 +21,7 @@ from minimind_ds.runtime.cuda_graph import replayed
 
 
 def random_numbers(seed: int | None, count: int) -> Tensor:
-    """One for each token of a reply, drawn beforehand, so that no reply depends on the others in its batch.
+    """Draws one for each token of a reply beforehand, so that no reply depends on the others in its batch.
 
     None is a fresh seed. Stopped runs go on with these very numbers, so the generator may never change.
     """
@@ -49,7 +49,7 @@ def choose(logits: Tensor, sampling: Sampling, uniform: Tensor) -> tuple[Tensor,
 
 
 def _draw(chances: Tensor, uniform: Tensor) -> tuple[Tensor, Tensor]:
-    """Where each uniform number falls among its row's summed chances."""
+    """Returns where each uniform number falls among its row's summed chances."""
     summed = chances.cumsum(-1)
     total = summed[:, -1:]
     places = torch.searchsorted(summed, (1 - uniform[:, None]) * total).clamp(max=chances.shape[1] - 1)
@@ -66,7 +66,7 @@ MIN_TOKENS_FOR_A_GRAPH = 64  # shorter replies would not repay making it
 
 
 @dataclass(eq=False)
-class Draft:
+class SequenceState:
     """A prompt, and what has been added to it so far."""
 
     tokens: list[int]
@@ -78,7 +78,7 @@ class Draft:
     cached: int = 0  # how many of `tokens` the cache has
 
     @classmethod
-    def of(cls, prompt: Sequence[int], seed: int | None, new_tokens: int) -> Draft:
+    def of(cls, prompt: Sequence[int], seed: int | None, new_tokens: int) -> SequenceState:
         return cls(list(prompt), len(prompt) + new_tokens, random_numbers(seed, new_tokens).numpy())
 
 
@@ -95,23 +95,23 @@ class Decoder:
 
     def continuation(self, prompt: Sequence[int], seed: int | None = None) -> Iterator[int]:
         """The new tokens for one prompt as they come, without the stop token."""
-        draft = Draft.of(prompt, seed, self.sampling.max_new_tokens)
-        batch = Batch(self, rows=1, longest=draft.end)
-        batch.add([draft])
-        while draft.is_running:
-            shown = len(draft.tokens)
+        sequence = SequenceState.of(prompt, seed, self.sampling.max_new_tokens)
+        batch = Batch(self, rows=1, longest=sequence.end)
+        batch.add([sequence])
+        while sequence.is_running:
+            shown = len(sequence.tokens)
             batch.advance()
-            yield from (token for token in draft.tokens[shown:] if token not in self.stop_ids)
+            yield from (token for token in sequence.tokens[shown:] if token not in self.stop_ids)
 
 
 class Batch:
-    """Up to `rows` drafts of up to `longest` tokens. `drafts[i]` has row i of the cache.
+    """It decodes up to `rows` sequences of up to `longest` tokens. `sequences[i]` has row i of the cache.
 
-    The cache holds all of a draft's tokens but the last, which is the next step's input.
+    The cache holds all of a sequence's tokens but the last, which is the next step's input.
     """
 
     def __init__(self, decoder: Decoder, rows: int, longest: int) -> None:
-        self.drafts: list[Draft] = []
+        self.sequences: list[SequenceState] = []
         self._decoder = decoder
         self._device = device = decoder.model.device
         self._model = decoder.model.for_decoding(devices.DTYPES[decoder.precision])
@@ -131,48 +131,48 @@ class Batch:
         with torch.no_grad(), devices.autocast(self._device, self._decoder.precision):
             yield
 
-    def add(self, drafts: Sequence[Draft]) -> None:
+    def add(self, sequences: Sequence[SequenceState]) -> None:
         """What several prompts share is computed once: a system prompt with its tools, or all of a group's prompt."""
-        rows = range(len(self.drafts), len(self.drafts) + len(drafts))
-        self.drafts += drafts
+        rows = range(len(self.sequences), len(self.sequences) + len(sequences))
+        self.sequences += sequences
         alike: dict[tuple[int, ...], list[int]] = {}
         for row in rows:
-            alike.setdefault(tuple(self.drafts[row].tokens[:-1]), []).append(row)
+            alike.setdefault(tuple(self.sequences[row].tokens[:-1]), []).append(row)
         first, *others = leaders = [same[0] for same in alike.values()]
         shared = len(os.path.commonprefix(list(alike)))  # type: ignore[arg-type]
         if others and shared >= MIN_SHARED_TOKENS:
             self._fill({first: shared})
             self._copy(first, others)
-        self._fill({row: len(self.drafts[row].tokens) - 1 for row in leaders})
+        self._fill({row: len(self.sequences[row].tokens) - 1 for row in leaders})
         for leader, *followers in alike.values():
             self._copy(leader, followers)
         self._note_seen(rows)
 
-    def resume(self, drafts: Collection[Draft]) -> None:
-        """Go on with paused drafts, to which tokens have been added."""
-        rows = [row for row, draft in enumerate(self.drafts) if draft in drafts]
-        self._fill({row: len(self.drafts[row].tokens) - 1 for row in rows})
+    def resume(self, sequences: Collection[SequenceState]) -> None:
+        """Go on with paused sequences, to which tokens have been added."""
+        rows = [row for row, sequence in enumerate(self.sequences) if sequence in sequences]
+        self._fill({row: len(self.sequences[row].tokens) - 1 for row in rows})
         self._note_seen(rows)
-        for draft in drafts:
-            draft.is_running = True
+        for sequence in sequences:
+            sequence.is_running = True
 
-    def remove(self, draft: Draft) -> None:
+    def remove(self, sequence: SequenceState) -> None:
         """The last row takes its place, so that the rows in use stay together."""
-        row, last = self.drafts.index(draft), len(self.drafts) - 1
+        row, last = self.sequences.index(sequence), len(self.sequences) - 1
         if row != last:
-            self.drafts[row] = self.drafts[last]
+            self.sequences[row] = self.sequences[last]
             self._copy(last, [row])
             self._seen[row] = self._seen[last]
-        self.drafts.pop()
+        self.sequences.pop()
 
-    def advance(self) -> list[Draft]:
-        """Let every running draft write on. Returns those that have stopped."""
+    def advance(self) -> list[SequenceState]:
+        """Let every running sequence write on. Returns those that have stopped."""
         inputs = np.zeros(self._inputs.shape, np.int64)
         uniform = np.zeros((self._tokens_a_wait, len(self._uniform)), np.float32)
-        for row, draft in enumerate(self.drafts):
-            # A paused draft idles on its last cached token, and whatever it writes is overwritten later.
-            inputs[:, row] = draft.tokens[draft.cached], draft.cached
-            numbers = draft.randomness[len(draft.written) :][: self._tokens_a_wait]
+        for row, sequence in enumerate(self.sequences):
+            # A paused sequence idles on its last cached token, and whatever it writes is overwritten later.
+            inputs[:, row] = sequence.tokens[sequence.cached], sequence.cached
+            numbers = sequence.randomness[len(sequence.written) :][: self._tokens_a_wait]
             uniform[: len(numbers), row] = numbers
         self._inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
         results = []
@@ -182,25 +182,27 @@ class Batch:
                 self._uniform.copy_(numbers_now)
                 results.append(step().clone())  # a graph writes each result to the same place
         by_row = torch.stack(results).permute(2, 0, 1).cpu().tolist()  # the one wait for the device
-        running = [(draft, new) for draft, new in zip(self.drafts, by_row, strict=False) if draft.is_running]
-        for draft, new in running:
-            self._append(draft, new)
-        return [draft for draft, _ in running if not draft.is_running]
+        running = [
+            (sequence, new) for sequence, new in zip(self.sequences, by_row, strict=False) if sequence.is_running
+        ]
+        for sequence, new in running:
+            self._append(sequence, new)
+        return [sequence for sequence, _ in running if not sequence.is_running]
 
-    def _append(self, draft: Draft, new: list[list[float]]) -> None:
+    def _append(self, sequence: SequenceState, new: list[list[float]]) -> None:
         for token, log_probability in new:
-            draft.cached = len(draft.tokens)
-            draft.written.append(len(draft.tokens))
-            draft.tokens.append(int(token))
-            draft.log_probability += log_probability
-            if token in self._decoder.stop_ids or len(draft.tokens) >= draft.end:
-                draft.is_running = False
+            sequence.cached = len(sequence.tokens)
+            sequence.written.append(len(sequence.tokens))
+            sequence.tokens.append(int(token))
+            sequence.log_probability += log_probability
+            if token in self._decoder.stop_ids or len(sequence.tokens) >= sequence.end:
+                sequence.is_running = False
                 return
 
     def _step_for(self, longest: int) -> Callable[[], Tensor]:
         """A CPU computes only what is in use. A GPU computes the whole cache, so that its shapes never change."""
         if self._device.type == "cpu":
-            return lambda: self._step(len(self.drafts), longest + self._tokens_a_wait - 1)
+            return lambda: self._step(len(self.sequences), longest + self._tokens_a_wait - 1)
         # Not kept on `self`: that cycle would hold the cache in memory until the garbage collector runs.
         step = functools.partial(self._step, len(self._uniform), self._capacity)
         if self._wants_graph:
@@ -225,28 +227,30 @@ class Batch:
 
     def _fill(self, lengths: dict[int, int]) -> None:
         """Bring these rows of the cache up to those lengths."""
-        while rows := [row for row, length in lengths.items() if length > self.drafts[row].cached]:
-            behind = {row: lengths[row] - self.drafts[row].cached for row in rows}
+        while rows := [row for row, length in lengths.items() if length > self.sequences[row].cached]:
+            behind = {row: lengths[row] - self.sequences[row].cached for row in rows}
             # The longest first, so that the stretches that go together are about equally long.
             rows.sort(key=behind.__getitem__, reverse=True)
             stretches: list[Stretch] = []
             width = min(behind[rows[0]], MAX_STRETCH_TOKENS)
             for row in rows[: max(1, PREFILL_TOKENS[self._device.type] // width)]:
-                draft = self.drafts[row]
-                stretches.append(Stretch(row, draft.cached, draft.tokens[draft.cached :][: min(width, behind[row])]))
-                draft.cached += len(stretches[-1].tokens)
+                sequence = self.sequences[row]
+                stretches.append(
+                    Stretch(row, sequence.cached, sequence.tokens[sequence.cached :][: min(width, behind[row])])
+                )
+                sequence.cached += len(stretches[-1].tokens)
             with self._computing():
                 self._cache.extend(stretches)
 
     def _copy(self, source: int, targets: list[int]) -> None:
         if targets:
-            self._cache.copy(source, targets, self.drafts[source].cached)
+            self._cache.copy(source, targets, self.sequences[source].cached)
         for row in targets:
-            self.drafts[row].cached = self.drafts[source].cached
+            self.sequences[row].cached = self.sequences[source].cached
 
     def _note_seen(self, rows: Sequence[int]) -> None:
         if self._seen.shape[1]:
             seen = np.zeros((len(rows), self._seen.shape[1]), np.bool_)
             for place, row in enumerate(rows):
-                seen[place, self.drafts[row].tokens] = True
+                seen[place, self.sequences[row].tokens] = True
             self._seen[on_device(np.array(rows, np.int64), self._device)] = on_device(seen, self._device)

@@ -42,7 +42,7 @@ class Episode:
     is_refused: bool = False  # whether a server failed or refused, which it may be doing to every prompt
 
     def add_results(self, calls: Sequence[Call], results: Sequence[Result]) -> None:
-        """As messages, and to its counts."""
+        """Adds the tools' results to the episode's messages and to its counts."""
         self.messages += result_messages(calls, results)
         self.tool_calls += len(calls)
         self.tool_errors += sum(result.is_error for result in results)
@@ -55,7 +55,7 @@ class Episode:
 
     @property
     def turns(self) -> int:
-        """The model's."""
+        """Counts the model's turns."""
         return sum(message["role"] == "assistant" for message in self.messages)
 
 

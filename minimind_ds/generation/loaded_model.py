@@ -39,7 +39,7 @@ def tokenizer_of(model: SavedModel, given: str | None) -> Tokenizer:
 
 
 def open_with_tokenizer(name: str, tokenizer: str | None, warn: Callable[[str], None]) -> tuple[SavedModel, Tokenizer]:
-    """For a command that puts a model to use."""
+    """This is for a command that puts a model to use."""
     model = open_model(name)
     if model.caveat:
         warn(model.caveat)

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from minimind_ds.data.read.formats import BadRecord
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.errors import Paused, RunError
-from minimind_ds.generation.decoding import Batch, Decoder, Draft
+from minimind_ds.generation.decoding import Batch, Decoder, SequenceState
 from minimind_ds.generation.episode import DEFAULT_MAX_TURNS, Episode, Request
 from minimind_ds.runtime import device as devices
 from minimind_ds.tools.calls import Call, parse_turn
@@ -30,7 +30,7 @@ class _Running:
 
     place: int  # among the requests
     episode: Episode
-    turn_start: int  # in its draft's tokens
+    turn_start: int  # in its sequence's tokens
     calls: Sequence[Call] = ()
     results: Future[list[Result]] | None = None  # while it waits for tools
 
@@ -87,7 +87,7 @@ class LocalBackend:
     def _run(self, waiting: deque[tuple[int, Request]], rows: int, longest: int) -> Iterator[tuple[int, Episode]]:
         """All episodes share one batch. While some wait for a tool the others write on, and new ones fill free rows."""
         batch = Batch(self.decoder, rows, longest)
-        running: dict[Draft, _Running] = {}
+        running: dict[SequenceState, _Running] = {}
         while waiting or running:
             if self.should_stop():
                 raise Paused("stopped while sampling. The same command goes on.")
@@ -97,27 +97,27 @@ class LocalBackend:
                 running |= joining
                 batch.add(list(joining))
 
-            if any(draft.is_running for draft in running):
-                ended = [draft for draft in batch.advance() if not self._after_turn(draft, running[draft])]
+            if any(sequence.is_running for sequence in running):
+                ended = [sequence for sequence in batch.advance() if not self._after_turn(sequence, running[sequence])]
             else:
                 ended = []
                 wait([one.results for one in running.values() if one.results], TOOL_POLL_SECONDS, FIRST_COMPLETED)
 
-            answered = [draft for draft, one in running.items() if one.results and one.results.done()]
-            going_on = {draft for draft in answered if self._after_tools(draft, running[draft])}
+            answered = [sequence for sequence, one in running.items() if one.results and one.results.done()]
+            going_on = {sequence for sequence in answered if self._after_tools(sequence, running[sequence])}
             if going_on:
                 batch.resume(going_on)
-            for draft in [*ended, *(draft for draft in answered if draft not in going_on)]:
-                batch.remove(draft)
-                yield _finished(draft, running.pop(draft))
+            for sequence in [*ended, *(sequence for sequence in answered if sequence not in going_on)]:
+                batch.remove(sequence)
+                yield _finished(sequence, running.pop(sequence))
 
-    def _started(self, place: int, request: Request) -> tuple[Draft, _Running]:
-        draft = Draft.of(request.tokens, request.seed, self.decoder.sampling.max_new_tokens)
-        return draft, _Running(place, Episode(prompt=list(request.tokens)), turn_start=len(request.tokens))
+    def _started(self, place: int, request: Request) -> tuple[SequenceState, _Running]:
+        sequence = SequenceState.of(request.tokens, request.seed, self.decoder.sampling.max_new_tokens)
+        return sequence, _Running(place, Episode(prompt=list(request.tokens)), turn_start=len(request.tokens))
 
-    def _after_turn(self, draft: Draft, running: _Running) -> bool:
+    def _after_turn(self, sequence: SequenceState, running: _Running) -> bool:
         """Record the turn that has ended, and start its calls. Returns whether the episode goes on."""
-        episode, tokens = running.episode, draft.tokens[running.turn_start :]
+        episode, tokens = running.episode, sequence.tokens[running.turn_start :]
         episode.is_cut = tokens[-1] not in self.decoder.stop_ids
         text = self.chat.opened_thought + self.chat.tokenizer.decode(tokens if episode.is_cut else tokens[:-1])
         if self.toolbox is None or episode.is_cut:
@@ -130,24 +130,24 @@ class LocalBackend:
         episode.is_cut = bool(running.calls) and running.results is None
         return running.results is not None
 
-    def _after_tools(self, draft: Draft, running: _Running) -> bool:
-        """Add the results to the draft. Returns whether they leave room for another turn."""
+    def _after_tools(self, sequence: SequenceState, running: _Running) -> bool:
+        """Add the results to the sequence. Returns whether they leave room for another turn."""
         assert running.results is not None
         found, running.results = running.results.result(), None
         for results in (found, [NO_ROOM] * len(found)):
             tokens = self.chat.result_ids(result_messages(running.calls, results))
-            if len(draft.tokens) + len(tokens) < draft.end:
+            if len(sequence.tokens) + len(tokens) < sequence.end:
                 running.episode.add_results(running.calls, results)
-                draft.tokens += tokens
-                running.turn_start = len(draft.tokens)
+                sequence.tokens += tokens
+                running.turn_start = len(sequence.tokens)
                 return True
         running.episode.is_cut = True
         return False
 
 
-def _finished(draft: Draft, running: _Running) -> tuple[int, Episode]:
-    episode, written = running.episode, set(draft.written)
-    episode.tokens = draft.tokens[len(episode.prompt) :]
-    episode.is_written = [place in written for place in range(len(episode.prompt), len(draft.tokens))]
-    episode.reply_tokens, episode.log_probability = len(written), draft.log_probability
+def _finished(sequence: SequenceState, running: _Running) -> tuple[int, Episode]:
+    episode, written = running.episode, set(sequence.written)
+    episode.tokens = sequence.tokens[len(episode.prompt) :]
+    episode.is_written = [place in written for place in range(len(episode.prompt), len(sequence.tokens))]
+    episode.reply_tokens, episode.log_probability = len(written), sequence.log_probability
     return running.place, episode

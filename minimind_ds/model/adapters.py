@@ -157,7 +157,7 @@ def read_scale(folder: Path) -> float:
 
 
 def read_adapters(folder: Path) -> Weights:
-    """Under the names that our model gives them."""
+    """Returns the tensors under the names that our model gives them."""
     if not (folder / ADAPTER_WEIGHTS).is_file():
         raise InputError(f"{folder} holds no {ADAPTER_WEIGHTS}. Save the adapter again with safetensors.")
     try:

@@ -20,7 +20,7 @@ MAX_FLASH_HEAD_DIM = 256
 
 
 class SharedPrompts(NamedTuple):
-    """For replies that follow one copy of their prompt. Each attends to that, and to itself."""
+    """This is for replies that follow one copy of their prompt. Each attends to that, and to itself."""
 
     places: Tensor  # [2, rows, length]: the column at which a token's prompt begins, and its length; 0 for none
     # For FlashAttention: each document's prompt and own tokens in the flattened rows, and where those lists begin.
@@ -29,7 +29,7 @@ class SharedPrompts(NamedTuple):
 
 
 class DocumentBounds(NamedTuple):
-    """Where the documents of packed rows begin, in the two forms that the kernels take."""
+    """This says where the documents of packed rows begin, in the two forms that the kernels take."""
 
     positions: Tensor  # [rows, length]: each token's position in its own document
     offsets: Tensor | None = None  # FlashAttention's cu_seqlens: the starts in the flattened rows, then the total

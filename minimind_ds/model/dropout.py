@@ -17,7 +17,7 @@ PLACES_IN_A_BLOCK = 2  # after attention, and after the feed-forward layer
 
 
 class Dropout(NamedTuple):
-    """For one block and one micro-batch."""
+    """This holds the masks' keys for one block and one micro-batch."""
 
     chance: float
     keys: Tensor  # [rows, length]

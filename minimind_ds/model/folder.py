@@ -67,7 +67,7 @@ class SavedModel:
         return self.base.tokenizer_folder if self.base else None
 
     def digest(self) -> str:
-        """Of the files that hold its weights."""
+        """Returns a hash of the files that hold its weights."""
         if self.base:
             return json_digest([self.base.digest(), file_digest(self.path / ADAPTER_WEIGHTS), read_scale(self.path)])[
                 :16
@@ -77,7 +77,7 @@ class SavedModel:
 
     @property
     def trained_on(self) -> DataKind | None:
-        """None for other people's models."""
+        """Returns None for other people's models."""
         return KINDS.get(self.trained.get("kind", ""))
 
     def may_chat(self, has_template: bool) -> bool:
@@ -105,7 +105,7 @@ class SavedModel:
         return f"{positions:,} positions are past the {self.context_length:,} that the model was trained on"
 
     def weights(self) -> Weights:
-        """In fp32, checked against the shape. Adapters are merged in."""
+        """Returns them in fp32, checked against the shape. Adapters are merged in."""
         if self.base:
             return with_adapters_of(self.path, self.base.weights())
         weights = read_pth(self.path) if self.path.is_file() else from_disk(_read_safetensors(self.path), self.shape)
@@ -126,7 +126,7 @@ class SavedModel:
 
 
 def numbered_checkpoints(run: Path) -> list[Path]:
-    """Newest first."""
+    """The newest comes first."""
     found = [path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(found, key=lambda path: -int(path.name.removeprefix("step-")))
 
@@ -246,7 +246,7 @@ def write_checksums(folder: Path) -> None:
 
 
 def save_tensors(tensors: Weights, path: Path) -> None:
-    """As safetensors. A failure is an OSError."""
+    """Saves them as safetensors. A failure is an OSError."""
     try:
         save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, path, metadata={"format": "pt"})
     except SafetensorError as error:

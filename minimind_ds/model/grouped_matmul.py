@@ -37,7 +37,7 @@ class Grouping(NamedTuple):
 
 
 def way_for(x: Tensor) -> Way:
-    """For the tokens `x` [tokens, hidden size]."""
+    """`x` holds the tokens, as [tokens, hidden size]."""
     if x.device.type == "cpu":
         return "stretches"
     if torch.compiler.is_compiling():

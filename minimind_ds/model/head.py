@@ -45,7 +45,7 @@ def chunk_losses_and_gradients(
 
 
 def _chunks(hidden: Tensor, vocabulary: int) -> list[slice]:
-    """Nearly equal ranges of tokens, within the device's budget."""
+    """Returns nearly equal ranges of tokens, within the device's budget."""
     tokens, hidden_size = hidden.shape
     count = ceil_div(tokens, chunk_tokens(vocabulary, hidden_size, hidden.device.type))
     return [slice(tokens * chunk // count, tokens * (chunk + 1) // count) for chunk in range(count)]

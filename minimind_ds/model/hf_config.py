@@ -214,7 +214,7 @@ def _entries(shape: ModelShape) -> Iterator[Entry]:
 
 
 def to_disk(weights: Weights, shape: ModelShape) -> Weights:
-    """As transformers' class for `shape` reads them."""
+    """Returns the tensors as transformers' class for `shape` reads them."""
     weights = dict(weights)
     for name, experts, is_stacked in _entries(shape):
         joined = [torch.cat([weights.pop(part) for part in parts]) for parts in experts]

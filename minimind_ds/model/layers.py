@@ -139,7 +139,7 @@ class SavedTensor:
 
 
 def saved_tensors(model: nn.Module) -> Iterator[SavedTensor]:
-    """In the model's order. A weight that two layers share is saved once, under the first one's name."""
+    """Yields them in the model's order. A weight that two layers share is saved once, under the first one's name."""
     seen: set[int] = set()
     for path, layer in model.named_modules():
         for name, _ in layer.named_parameters(recurse=False):

@@ -20,7 +20,7 @@ def _has_kernels(dtype: torch.dtype) -> bool:
 
 
 def prepacked(weight: Tensor) -> Tensor:
-    """For `linear`, without gradients. It is `weight` itself where oneDNN has no kernels."""
+    """Returns the weight for `linear`, without gradients. It is `weight` itself where oneDNN has no kernels."""
     if weight.device.type != "cpu" or not _has_kernels(weight.dtype):
         return weight
     packed: Tensor = torch.ops.mkldnn._reorder_linear_weight(weight, USUAL_ROWS)

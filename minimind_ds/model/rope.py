@@ -40,7 +40,7 @@ def _slowed_share(plain: Tensor, theta: float, scaling: RopeScaling) -> Tensor:
 
 
 def rotation_for(positions: Tensor, shape: ModelShape) -> Rotation:
-    """For `positions` [rows, length]."""
+    """`positions` is [rows, length]."""
     scaling = shape.rope_scaling
     angles = positions[:, :, None, None] * frequencies(shape.head_dim, shape.rope_theta, scaling, positions.device)
     if scaling is None:

@@ -86,7 +86,7 @@ class ModelShape:
 
     @property
     def active_width(self) -> int:
-        """Of the feed-forward layers that one token goes through, side by side."""
+        """This is the width of the feed-forward layers that one token goes through, side by side."""
         if self.experts is None:
             return self.intermediate_size
         return self.experts.active * self.intermediate_size + self.experts.shared_size
@@ -99,7 +99,7 @@ class ModelShape:
 
     @property
     def block_matrix_parameters(self) -> int:
-        """In one block's matrices, but for its router."""
+        """Counts those in one block's matrices, but for its router."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         return self.hidden_size * (attention + 3 * self.active_width) + self._idle_block_parameters
 
@@ -110,7 +110,7 @@ class ModelShape:
 
     @property
     def parameters(self) -> int:
-        """In all, with tied embeddings counted once."""
+        """Counts all of them, with tied embeddings counted once."""
         block = self.block_matrix_parameters + 2 * self.hidden_size
         if self.qk_norm:
             block += 2 * self.head_dim
@@ -123,11 +123,11 @@ class ModelShape:
 
     @property
     def active_parameters(self) -> int:
-        """Those that one token goes through."""
+        """Counts those that one token goes through."""
         return self.parameters - self.layers * self._idle_block_parameters
 
     def adapter_parameters(self, lora: Lora) -> int:
-        """In all of the model's adapters."""
+        """Counts those in all of the model's adapters."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         # Each projection has the hidden size on one side, and this on the other.
         widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
@@ -136,7 +136,7 @@ class ModelShape:
 
     @property
     def cache_bytes_per_token(self) -> int:
-        """Of keys and values while generating, in fp32."""
+        """Returns the size of a token's keys and values while generating, in fp32."""
         return 2 * self.layers * self.kv_heads * self.head_dim * 4
 
     def flops_per_token(self, context: float) -> float:

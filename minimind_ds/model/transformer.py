@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -64,7 +65,7 @@ class ComputePath:
         return replace(self, kernel=kernel, compiled=False, int8=False)
 
     def describe(self) -> str:
-        """For the first screen."""
+        """Returns words for the first screen."""
         words = [f"{self.kernel.__name__} attention", "compiled" if self.compiled else "not compiled"]
         options = {"int8 matmuls": self.int8, "CUDA graphs": self.cuda_graphs}
         return ", ".join([*words, *(name for name, is_on in options.items() if is_on)])
@@ -139,6 +140,7 @@ class Transformer(nn.Module):
         self.shape = shape
         self.lora = lora
         self.gradient_checkpointing = False
+        self._recorded_routings: Routings | None = None
         # Called with a layer's number before it is used, while the last update may still be on its way.
         self.await_weights: Callable[[int], None] = lambda layer: None
         with torch.device(device):
@@ -187,14 +189,13 @@ class Transformer(nn.Module):
             x = x.to(torch.get_autocast_dtype(x.device.type))  # a 16-bit residual stream halves its traffic
         return x, rotation_for(positions, self.shape)
 
-    def forward(self, inputs: Tensor, bounds: DocumentBounds) -> Tensor:
-        """Token ids [rows, length] to the last, normalised hidden states [rows, length, hidden size]."""
-        return self.with_routings(inputs, bounds)[0]
-
-    def with_routings(
+    def forward(
         self, inputs: Tensor, bounds: DocumentBounds, dropout: float = 0.0, dropout_keys: Tensor | None = None
-    ) -> tuple[Tensor, Routings]:
-        """As `forward`, with where the tokens went. Dropout needs a key for each token."""
+    ) -> Tensor:
+        """Turns token ids [rows, length] into the last, normalised hidden states [rows, length, hidden size].
+
+        Dropout needs a key for each token.
+        """
         self.await_weights(BEFORE_LAYERS)
         x, rotation = self._embed(inputs, bounds.positions)
         bounds, kernel = self._for_the_kernel(bounds), self.path.kernel
@@ -215,7 +216,19 @@ class Transformer(nn.Module):
             self.await_weights(first + blocks_at_once - 1)
             x, routed = run(blocks[some], self._marked(x), rotation, bounds, kernel, dropouts[some])
             routings += routed
-        return self._run_norm(self.model.norm, self._marked(x)), routings
+        if self._recorded_routings is not None:
+            self._recorded_routings[:] = routings
+        return self._run_norm(self.model.norm, self._marked(x))
+
+    @contextmanager
+    def recording_routings(self) -> Iterator[Routings]:
+        """Yields a list that gets the experts' routings of the last forward pass in the block."""
+        routings: Routings = []
+        outer, self._recorded_routings = self._recorded_routings, routings
+        try:
+            yield routings
+        finally:
+            self._recorded_routings = outer
 
     def _for_the_kernel(self, bounds: DocumentBounds) -> DocumentBounds:
         """Without what it does not read, which would only make the compiler meet more variants."""
@@ -232,7 +245,7 @@ class Transformer(nn.Module):
     def with_kernels(
         self, inputs: Tensor, positions: Tensor, kernels: Sequence[Kernel], only_attention: bool = False
     ) -> Tensor:
-        """As `forward`, uncompiled and with an attention kernel for each layer, such as one that keeps a cache.
+        """Computes what `forward` does, uncompiled and with a kernel for each layer, such as one that keeps a cache.
 
         With `only_attention`, which is all that filling a cache needs, it ends after the last layer's attention.
         """

@@ -32,14 +32,14 @@ def routing_weights(experts: Experts | None, from_model: bool) -> dict[str, floa
 
 
 def balance_sums(routings: Routings, batch: MicroBatch, each_segment: float | None = None) -> dict[str, Tensor]:
-    """Nothing for a dense model. The first two are means over the layers:
+    """Returns nothing for a dense model. The first two are means over the layers:
 
     - BALANCE_LOSS: experts x sum(share of the tokens x mean probability), which is 1 in balance.
     - ROUTER_ENTROPY: the mean entropy of a token's probabilities, which is 0 for a router that is certain.
     - EXPERT_LOAD/layer/expert: the shares.
 
     A segment counts as often as it does in the objective's denominator: by its targets, or else `each_segment` times.
-    Padding has no targets, and so counts for nothing.
+    Padding and replayed conversations count for nothing.
     """
     if not routings:
         return {}
@@ -49,7 +49,8 @@ def balance_sums(routings: Routings, batch: MicroBatch, each_segment: float | No
     def by_segment(values: Tensor, owners: Tensor = segments) -> Tensor:
         return values.new_zeros(len(batch.offsets), *values.shape[1:]).index_add(0, owners, values)
 
-    weights = by_segment((batch.targets != IGNORE).float(), segments[batch.target_indices])  # [segments]
+    counted = (batch.targets != IGNORE) & (batch.replay_weights[batch.target_segments] == 0)
+    weights = by_segment(counted.float(), segments[batch.target_indices])  # [segments]
     if each_segment is not None:
         weights = (weights > 0) * each_segment
     lengths = by_segment(routing.new_ones(len(routing))).clamp(min=1)  # [segments]
@@ -66,15 +67,14 @@ def balance_sums(routings: Routings, batch: MicroBatch, each_segment: float | No
     return sums
 
 
-def without_loads(figures: dict[str, float]) -> dict[str, float]:
-    """All other figures."""
-    return {name: value for name, value in figures.items() if not name.startswith(EXPERT_LOAD)}
+def without_loads(metrics: dict[str, float]) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if not name.startswith(EXPERT_LOAD)}
 
 
-def load_table(figures: dict[str, float]) -> list[list[float]]:
-    """The loads among `figures`, as [layers][experts]."""
+def load_table(metrics: dict[str, float]) -> list[list[float]]:
+    """The loads among `metrics`, as [layers][experts]."""
     layers: dict[str, list[float]] = {}
-    for name, load in figures.items():
+    for name, load in metrics.items():
         if name.startswith(EXPERT_LOAD):
             layers.setdefault(name.split("/")[1], []).append(round(load, 4) if math.isfinite(load) else 0.0)
     return list(layers.values())

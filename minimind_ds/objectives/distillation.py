@@ -12,7 +12,6 @@ from minimind_ds.config.batch import IGNORE
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.frozen import SeparateModel
 from minimind_ds.objectives.log_probabilities import kl_divergence, states_at_targets
 from minimind_ds.objectives.next_token import NextToken
@@ -48,11 +47,11 @@ class Distillation(NextToken):
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         _, teacher_states = self._teacher.at_targets(model, batch)
-        states, routings = states_at_targets(model, batch)
+        states = states_at_targets(model, batch)
         cross_entropy, kl = model.lm_head(states, batch.targets, self._both_terms, teacher_states).sum(0)
         # T^2 keeps the gradient's size as the temperature changes.
         loss = (1 - self.distill_weight) * cross_entropy + self.distill_weight * self.distill_temperature**2 * kl
-        return {LOSS: loss, "cross_entropy": cross_entropy, "kl": kl} | balance_sums(routings, batch)
+        return {LOSS: loss, "cross_entropy": cross_entropy, "kl": kl}
 
     def _both_terms(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> Tensor:
         """[tokens, 2], for one chunk. All of it is in fp32: in 16 bits the divergence can come out negative."""
@@ -67,6 +66,6 @@ class Distillation(NextToken):
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         return super().trial_loss(model, batch._replace(inputs=batch.inputs % self._teacher_rows))
 
-    def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+    def validation_metrics(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """The validation loss is the cross-entropy, so that it compares with that of a run without a teacher."""
-        return super().held_out_figures({LOSS: means["cross_entropy"], "kl": means["kl"]}, examples)
+        return super().validation_metrics({LOSS: means["cross_entropy"], "kl": means["kl"]}, examples)

@@ -21,8 +21,8 @@ from minimind_ds.generation.decoding import Decoder
 from minimind_ds.generation.episode import DEFAULT_MAX_TURNS, Request, seed_of
 from minimind_ds.generation.local import LocalBackend
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.groups import Group, GroupFigures
-from minimind_ds.objectives.objective import Figures, Objective, Policy, ReplyBudget, RunContext, Watch
+from minimind_ds.objectives.groups import Group, GroupMetrics
+from minimind_ds.objectives.objective import Metrics, Objective, Policy, ReplyBudget, RunContext, Watch
 from minimind_ds.objectives.replies import step_of_replies
 from minimind_ds.rewards.scoring import Progress, Rewards
 from minimind_ds.tools.toolbox import Toolbox
@@ -46,7 +46,7 @@ class Rollouts:
         self._warn = functools.cache(self.run.warn)  # each warning once
 
     def for_step(self, step: Step, model: Transformer) -> list[Group]:
-        """In the order of the prompts' ids. After a stop request it raises `Paused`."""
+        """Returns the groups in the order of the prompts' ids. After a stop request it raises `Paused`."""
         prompts, cluster, size = step.examples, self.run.cluster, self.group_size
         assert isinstance(prompts, Prompts)
         own_ids = step.example_ids[cluster.rank :: cluster.size]
@@ -186,15 +186,15 @@ class OnRollouts(Objective):
         self._latest = groups = self._rollouts.for_step(step, model)
         episodes = [episode for group in groups for episode in group.episodes]
         targets = sum(episode.reply_tokens for episode in episodes)
-        figures = GroupFigures(bool(self.tools), groups).means()
-        figures["entropy"] = -sum(episode.log_probability for episode in episodes) / targets
+        metrics = GroupMetrics(bool(self.tools), groups).means()
+        metrics["entropy"] = -sum(episode.log_probability for episode in episodes) / targets
         replies = [_segments(group) for group in groups]
         if not self.frozen and not model.shape.experts:
             # A reply with no advantage adds nothing to the gradient, so it only counts in the denominator.
             useful = ([segment for segment in group if segment.weight] for group in replies)
             replies = list(filter(None, useful)) or [replies[0][:1]]
         return replace(
-            step_of_replies(step, replies, self._rollouts.run.shares_prompts), targets=targets, figures=figures
+            step_of_replies(step, replies, self._rollouts.run.shares_prompts), targets=targets, metrics=metrics
         )
 
     def latest_sample(self) -> str:
@@ -218,11 +218,11 @@ class OnRollouts(Objective):
             line += f"\nwith the tools {' '.join(self.tools)}, in up to {self.max_turns or DEFAULT_MAX_TURNS} turns"
         return f" for {rewards}: {line}" if rewards else f": {line}"
 
-    def headline(self, figures: Figures) -> list[str]:
-        parts = [f"reward {figures['reward']:.3f}"] if self.reward else []
-        parts.append(f"{figures['reply_tokens']:.0f} tokens a reply")
+    def headline(self, metrics: Metrics) -> list[str]:
+        parts = [f"reward {metrics['reward']:.3f}"] if self.reward else []
+        parts.append(f"{metrics['reply_tokens']:.0f} tokens a reply")
         if self.tools:
-            parts.append(f"{figures['tool_calls']:.2f} tool calls, of which {figures['tool_error_share']:.0%} failed")
+            parts.append(f"{metrics['tool_calls']:.2f} tool calls, of which {metrics['tool_error_share']:.0%} failed")
         return parts
 
 

@@ -26,7 +26,7 @@ class FrozenModel(ABC):
 
     @torch.no_grad()
     def log_probabilities(self, policy: Transformer, batch: MicroBatch, temperature: float = 1.0) -> Tensor:
-        """As `target_log_probabilities`, by this model."""
+        """Returns what `target_log_probabilities` does, by this model."""
         model, states = self.at_targets(policy, batch)
         return model.lm_head.log_probabilities(states, batch.targets, temperature)
 
@@ -52,9 +52,9 @@ class SeparateModel(FrozenModel):
         # Its weights stay in fp32. Beside a policy with 16-bit weights, autocast gives it the same arithmetic.
         dtype = policy.model.norm.weight.dtype
         if dtype == torch.float32:
-            return self.model, states_at_targets(self.model, batch)[0]
+            return self.model, states_at_targets(self.model, batch)
         with torch.autocast(policy.device.type, dtype):
-            return self.model, states_at_targets(self.model, batch)[0]
+            return self.model, states_at_targets(self.model, batch)
 
 
 class WithoutAdapters(FrozenModel):
@@ -62,5 +62,5 @@ class WithoutAdapters(FrozenModel):
 
     @torch.no_grad()
     def at_targets(self, policy: Transformer, batch: MicroBatch) -> tuple[Transformer, Tensor]:
-        with adapters_off(policy):
-            return policy, states_at_targets(policy, batch)[0]
+        with adapters_off(policy), policy.recording_routings():  # these are not the policy's routings
+            return policy, states_at_targets(policy, batch)

@@ -1,4 +1,4 @@
-"""One prompt's episodes with their rewards, and the figures that GRPO and `eval` report of many such groups."""
+"""One prompt's episodes with their rewards, and the metrics that GRPO and `eval` report of many such groups."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class Group(NamedTuple):
         return [total for total in self.scores.totals if total is not None]
 
 
-class GroupFigures:
+class GroupMetrics:
     """Means over the episodes of the groups that it is given."""
 
     def __init__(self, has_tools: bool, groups: Iterable[Group] = ()) -> None:
@@ -66,7 +66,7 @@ class GroupFigures:
             self._counts[name] += len(some)
 
     def means(self) -> dict[str, float]:
-        """By their keys in metrics.jsonl. A mean of nothing is 0."""
+        """Returns the means by their keys in metrics.jsonl. A mean of nothing is 0."""
         means = {name: total / max(1, self._counts[name]) for name, total in self._sums.items()}
         variance = means.pop("squared reward", 0.0) - means.get("reward", 0.0) ** 2
         return means | {"reward_deviation": math.sqrt(max(0.0, variance))}

@@ -13,9 +13,8 @@ from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Sampler
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.log_probabilities import states_at_targets
-from minimind_ds.objectives.objective import LOSS, Figures, Objective, RunContext
+from minimind_ds.objectives.objective import LOSS, Metrics, Objective, RunContext
 
 MAX_LOG_PERPLEXITY = 700  # exp overflows above it
 
@@ -34,22 +33,21 @@ class NextToken(Objective):
         self._counted_bytes: dict[Examples, int] = {}
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
-        states, routings = states_at_targets(model, batch)
-        return {LOSS: model.lm_head(states, batch.targets)} | balance_sums(routings, batch)
+        return {LOSS: model.lm_head(states_at_targets(model, batch), batch.targets)}
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
-        return self.total_loss(self.sums(model, batch))
+        return self.total_loss(self.sums_with_balance(model, batch))
 
     def describe(self) -> str:
         return ""
 
-    def headline(self, figures: Figures) -> list[str]:
-        if "perplexity" not in figures:
-            return super().headline(figures)
-        measures = [f"perplexity {figures['perplexity']:,.1f}", f"{figures['bits_per_byte']:.3f} bits a byte"]
-        return super().headline(figures) + measures
+    def headline(self, metrics: Metrics) -> list[str]:
+        if "perplexity" not in metrics:
+            return super().headline(metrics)
+        measures = [f"perplexity {metrics['perplexity']:,.1f}", f"{metrics['bits_per_byte']:.3f} bits a byte"]
+        return super().headline(metrics) + measures
 
-    def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+    def validation_metrics(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         if examples not in self._counted_bytes:
             self._counted_bytes[examples] = self._target_bytes(examples)
         bits = means[LOSS] * examples.targets / math.log(2)

@@ -17,7 +17,7 @@ from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.balance import GENTLE_WEIGHTS
+from minimind_ds.objectives.balance import GENTLE_WEIGHTS, balance_sums
 from minimind_ds.objectives.frozen import FrozenModel
 from minimind_ds.objectives.log_probabilities import target_log_probabilities
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
@@ -28,7 +28,7 @@ from minimind_ds.runtime.cluster import Cluster
 class Watch:
     """Checkpoints hold it. The defaults suit a cross-entropy, in nats a token."""
 
-    figure: str = "loss"  # its key among the objective's figures
+    figure: str = "loss"  # its key among the objective's metrics
     words: str = "loss"
     higher_is_better: bool = False
     # A validation figure that is worse than the start's by more than this is clearly worse.
@@ -39,33 +39,33 @@ class Watch:
     # A sampled figure, such as a reward, has no natural scale. This is the key of its standard deviation.
     deviation: str | None = None
 
-    def harm(self, figures: Mapping[str, float]) -> float:
+    def signed_metric(self, metrics: Mapping[str, float]) -> float:
         """The figure, with the sign by which higher is worse."""
-        if self.figure not in figures:
-            return math.inf  # only finite figures are saved
-        return -figures[self.figure] if self.higher_is_better else figures[self.figure]
+        if self.figure not in metrics:
+            return math.inf  # only finite metrics are saved
+        return -metrics[self.figure] if self.higher_is_better else metrics[self.figure]
 
-    def spread(self, figures: Mapping[str, float]) -> float:
+    def spread(self, metrics: Mapping[str, float]) -> float:
         """The standard deviation among single samples; 0 for a figure that is not sampled."""
-        return figures.get(self.deviation or "", 0.0)
+        return metrics.get(self.deviation or "", 0.0)
 
-    def margin(self, harm: float, spread: float) -> float:
-        """How far above `harm` another must be to count as far worse."""
-        return max(self.least_margin, self.margin_share * abs(harm), spread / 2)
+    def margin(self, signed_metric: float, spread: float) -> float:
+        """How far above `signed_metric` another must be to count as far worse."""
+        return max(self.least_margin, self.margin_share * abs(signed_metric), spread / 2)
 
     def noise(self, spread: float, examples: int) -> float:
         """The difference that two measurements on that many examples may have for no reason."""
         return max(self.tolerance, 2 * spread / math.sqrt(examples))
 
-    def far_from(self, harm: float) -> str:
-        """Such as "far above 3.20"."""
-        return f"far below {-harm:.2f}" if self.higher_is_better else f"far above {harm:.2f}"
+    def far_from(self, signed_metric: float) -> str:
+        """Returns words such as "far above 3.20"."""
+        return f"far below {-signed_metric:.2f}" if self.higher_is_better else f"far above {signed_metric:.2f}"
 
 
 LOSS = "loss"
 # Gives the whole model as it is now, for a rank to run by itself. All ranks call it, or none: it may be a collective.
 Policy = Callable[[], Transformer]
-Figures = Mapping[str, float]
+Metrics = Mapping[str, float]
 Trouble = tuple[str, str]  # its name, and its evidence and remedy
 
 
@@ -132,7 +132,7 @@ class Objective(ABC):
         return None
 
     def options(self) -> dict[str, Any]:
-        """By name."""
+        """Returns them by name."""
         return {name: value for name, value in vars(self).items() if not name.startswith("_")}
 
     def identity(self) -> dict[str, Any]:
@@ -150,11 +150,11 @@ class Objective(ABC):
         return {}
 
     def begin(self, run: RunContext) -> None:
-        """Called on every rank before the first step."""
+        """This is called on every rank before the first step."""
         self.frozen = run.frozen
 
     def close(self) -> None:  # noqa: B027
-        """Called when the run ends."""
+        """This is called when the run ends."""
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         """The step to train on. An objective with rollouts generates them here, and may raise `Paused`."""
@@ -171,20 +171,26 @@ class Objective(ABC):
         Return statistics, and keep none: a micro-batch may be computed twice.
         """
 
+    def sums_with_balance(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
+        """Returns `sums` and, for a model with experts, the routers' losses. This is what a run calls."""
+        with model.recording_routings() as routings:
+            sums = self.sums(model, batch)
+        return sums | balance_sums(routings, batch, each_segment=0.5 if self.data_kinds == ("pairs",) else None)
+
     def total_loss(self, sums: dict[str, Tensor]) -> Tensor:
         """What the gradient is taken of. LOSS leaves out the routers' losses, so it compares with a dense model's."""
         for_routers = [weight * sums[name] for name, weight in self.routing_weights.items() if name in sums]
         return sum(for_routers, start=sums[LOSS])
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
-        """For the checks before step 1: a sum over random texts, through the kernels that `sums` uses.
+        """Returns a sum over random texts, through the kernels that `sums` uses, for the checks before step 1.
 
         Unlike a loss over pairs or groups, it must be the same in any order of the segments.
         """
         by_frozen = self.frozen.log_probabilities(model, batch).sum() if self.frozen else 0.0
         return -by_frozen - target_log_probabilities(model, batch).sum()
 
-    def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+    def validation_metrics(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """What an evaluation reports, from the sums over all `examples` divided by their denominators."""
         return means
 
@@ -193,19 +199,19 @@ class Objective(ABC):
         return None
 
     def describe(self) -> str:
-        """For the first screen, after the stage's name."""
+        """Returns what follows the stage's name on the first screen."""
         options = ", ".join(f"{name} {value}" for name, value in self.options().items())
         return f", by {self.name}: {options}" if options else f", by {self.name}"
 
-    def headline(self, figures: Figures) -> list[str]:
-        """The figures of a step or an evaluation that go on the screen."""
-        return [f"loss {figures[LOSS]:.4f}"]
+    def headline(self, metrics: Metrics) -> list[str]:
+        """The metrics of a step or an evaluation that go on the screen."""
+        return [f"loss {metrics[LOSS]:.4f}"]
 
     def describe_best(self, loss: float) -> str:
         """The lowest validation loss, after "the best validation"."""
         return f"loss, {loss:.4f}"
 
-    def step_warning(self, figures: Figures) -> str | None:
+    def step_warning(self, metrics: Metrics) -> str | None:
         """Why a step taught nothing, after "in step N". A run fails if that is so of all its steps."""
         return None
 

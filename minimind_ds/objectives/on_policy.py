@@ -16,11 +16,10 @@ from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.episodes import BY_REWARD, OnRollouts, policy_gradient_loss
 from minimind_ds.objectives.frozen import SeparateModel
 from minimind_ds.objectives.log_probabilities import kl_divergence, states_at_targets
-from minimind_ds.objectives.objective import LOSS, Figures, Policy, RunContext, Trouble, Watch
+from minimind_ds.objectives.objective import LOSS, Metrics, Policy, RunContext, Trouble, Watch
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 
 BY_DIVERGENCE = Watch("kl", "KL divergence from the teacher")
@@ -57,15 +56,14 @@ class OnPolicyDistillation(OnRollouts):
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         step = super().prepare(step, policy)
-        figures = {name: value for name, value in step.figures.items() if self.reward or name not in OF_REWARDS}
-        return replace(step, figures=figures)
+        metrics = {name: value for name, value in step.metrics.items() if self.reward or name not in OF_REWARDS}
+        return replace(step, metrics=metrics)
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         _, teacher_states = self._teacher.at_targets(model, batch)
-        states, routings = states_at_targets(model, batch)
+        states = states_at_targets(model, batch)
         kl, by_policy = model.lm_head(states, batch.targets, self._both_terms, teacher_states).unbind(1)
-        sums = {LOSS: kl.sum() + policy_gradient_loss(by_policy, batch)[0], "kl": kl.sum()}
-        return sums | balance_sums(routings, batch)
+        return {LOSS: kl.sum() + policy_gradient_loss(by_policy, batch)[0], "kl": kl.sum()}
 
     def _both_terms(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> Tensor:
         """[tokens, 2], for one chunk: the divergence, and the log-probability with which the token was sampled."""
@@ -86,15 +84,15 @@ class OnPolicyDistillation(OnRollouts):
         table[1] = torch.where(batch.targets == IGNORE, IGNORE, batch.targets % known)
         return super().trial_loss(model, batch._replace(inputs=batch.inputs % known, target_table=table))
 
-    def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+    def validation_metrics(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """The validation loss is the divergence or, with a reward, minus that."""
-        return means | {LOSS: self.watch.harm(means)}
+        return means | {LOSS: self.watch.signed_metric(means)}
 
     def describe(self) -> str:
         return f" from {self.teacher}{self._settings_in_words()}"
 
-    def headline(self, figures: Figures) -> list[str]:
-        return [f"KL {figures['kl']:.4f}", *super().headline(figures)]
+    def headline(self, metrics: Metrics) -> list[str]:
+        return [f"KL {metrics['kl']:.4f}", *super().headline(metrics)]
 
     def describe_best(self, loss: float) -> str:
         return f"reward, {-loss:.3f}" if self.reward else f"KL divergence, {loss:.4f}"

@@ -14,9 +14,8 @@ from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.log_probabilities import states_at_targets
-from minimind_ds.objectives.objective import LOSS, Figures, Objective, Policy, RunContext, Trouble, Watch, overfitting
+from minimind_ds.objectives.objective import LOSS, Metrics, Objective, Policy, RunContext, Trouble, Watch, overfitting
 from minimind_ds.objectives.replies import step_of_replies
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 
@@ -55,7 +54,7 @@ class DPO(Objective):
         self._shares = run.shares_prompts
 
     def model_notes(self) -> dict[str, Any]:
-        return {"dpo_beta": self.dpo_beta, "dpo_loss": self.dpo_loss}  # so that `eval` gives the run's own figures
+        return {"dpo_beta": self.dpo_beta, "dpo_loss": self.dpo_loss}  # so that `eval` gives the run's own metrics
 
     def prepare(self, step: Step, policy: Policy) -> Step:
         """Both sides go after one copy of their prompt."""
@@ -68,7 +67,7 @@ class DPO(Objective):
 
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         by_reference = self.frozen.log_probabilities(model, batch) if self.frozen else 0.0  # `eval` may have none
-        states, routings = states_at_targets(model, batch)
+        states = states_at_targets(model, batch)
         by_policy = model.lm_head.log_probabilities(states, batch.targets)
         # Subtracted token by token: the difference of two long sums would lose its digits.
         rewards = self.dpo_beta * batch.sum_by_segment(by_policy - by_reference)  # [segments]
@@ -86,15 +85,14 @@ class DPO(Objective):
             "chosen_reward": (rewards * is_chosen).sum(),
             "rejected_reward": (rewards * is_rejected).sum(),
             "chosen_loss": -(batch.sum_by_segment(by_policy) / lengths * is_chosen).sum(),  # cross-entropy a token
-            **balance_sums(routings, batch, each_segment=0.5),
         }
 
     def describe(self) -> str:
         return f", by DPO: beta {self.dpo_beta:g}, on the {self.dpo_loss} of a reply's log-probabilities"
 
-    def headline(self, figures: Figures) -> list[str]:
-        accuracy, chosen = figures["reward_accuracy"], figures["chosen_loss"]
-        return [*super().headline(figures), f"accuracy {accuracy:.1%}", f"chosen replies' loss {chosen:.3f}"]
+    def headline(self, metrics: Metrics) -> list[str]:
+        accuracy, chosen = metrics["reward_accuracy"], metrics["chosen_loss"]
+        return [*super().headline(metrics), f"accuracy {accuracy:.1%}", f"chosen replies' loss {chosen:.3f}"]
 
     @classmethod
     def troubles(cls, metrics: Columns) -> Iterator[Trouble]:

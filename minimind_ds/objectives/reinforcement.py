@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import Tensor
 
 from minimind_ds.data.sample.collate import MicroBatch
 from minimind_ds.data.sample.examples import Examples
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.episodes import BY_REWARD, OnRollouts, policy_gradient_loss
 from minimind_ds.objectives.log_probabilities import states_at_targets
-from minimind_ds.objectives.objective import LOSS, Figures, Trouble
+from minimind_ds.objectives.objective import LOSS, Metrics, Trouble
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE, Columns, early_and_late, series
 
 COLLAPSED_ENTROPY = 0.01  # nats a token
@@ -24,7 +23,6 @@ MIN_VARIED_GROUPS = 0.1
 class GRPO(OnRollouts):
     """The mean over a step's reply tokens of -advantage x probability ratio + kl_weight x KL(policy || reference)."""
 
-    reward: list[str] = field()  # without a default, so it chooses this objective
     kl_weight: float = 0.0
 
     name = "GRPO"
@@ -37,7 +35,7 @@ class GRPO(OnRollouts):
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         temperature = self.temperature  # the policy is the model as it was sampled
         by_reference = self.frozen.log_probabilities(model, batch, temperature) if self.frozen else None
-        states, routings = states_at_targets(model, batch)
+        states = states_at_targets(model, batch)
         by_policy = model.lm_head.log_probabilities(states, batch.targets, temperature)
         loss, ratios = policy_gradient_loss(by_policy, batch)
         sums = {LOSS: loss}
@@ -46,9 +44,9 @@ class GRPO(OnRollouts):
             # Schulman's estimate, which is never negative. The ratio makes its gradient unbiased too, as in TRL.
             sums["kl"] = (ratios * (difference.exp() - difference - 1)).sum()
             sums[LOSS] = sums[LOSS] + self.kl_weight * sums["kl"]
-        return sums | balance_sums(routings, batch)
+        return sums
 
-    def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+    def validation_metrics(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
         """The validation loss is minus the reward, so that the best step is the one with the highest."""
         return means | {LOSS: -means["reward"]}
 
@@ -59,18 +57,18 @@ class GRPO(OnRollouts):
     def describe_best(self, loss: float) -> str:
         return f"reward, {-loss:.3f}"
 
-    def step_warning(self, figures: Figures) -> str | None:
-        if figures["varied_groups"]:
+    def step_warning(self, metrics: Metrics) -> str | None:
+        if metrics["varied_groups"]:
             return None
         cause = "If that lasts, the prompts are too hard or too easy, or --max-new-tokens is too low."
-        if figures["cut_share"] == 1:
+        if metrics["cut_share"] == 1:
             cause = "Every reply was cut off, and the built-in rewards pay none that is. Raise --max-new-tokens."
-        elif figures["entropy"] < COLLAPSED_ENTROPY:
+        elif metrics["entropy"] < COLLAPSED_ENTROPY:
             cause = (
                 "The model writes the same reply every time. If it did so from the start, a higher --temperature lets "
                 "it explore. If its replies got worse, it has collapsed: lower --lr."
             )
-        return f"no group's rewards differ (their mean is {figures['reward']:.3g}), so it teaches nothing. {cause}"
+        return f"no group's rewards differ (their mean is {metrics['reward']:.3g}), so it teaches nothing. {cause}"
 
     @classmethod
     def troubles(cls, metrics: Columns) -> Iterator[Trouble]:

@@ -25,10 +25,9 @@ from minimind_ds.data.sample.packing import each_piece
 from minimind_ds.data.sample.sampler import Step
 from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.model.transformer import Transformer
-from minimind_ds.objectives.balance import balance_sums
 from minimind_ds.objectives.log_probabilities import kl_divergence, states_at_targets
 from minimind_ds.objectives.next_token import NextToken
-from minimind_ds.objectives.objective import LOSS, Objective, Policy, RunContext
+from minimind_ds.objectives.objective import LOSS, Policy, RunContext
 from minimind_ds.objectives.replies import step_of_replies
 
 REPLAYED_A_STEP = 4
@@ -72,12 +71,11 @@ class Replay(NextToken):
         self._shares_prompts, self._warn_once = run.shares_prompts, functools.cache(run.warn)
 
     def prepare(self, step: Step, policy: Policy) -> Step:
-        """A replayed segment is known by its negative weight."""
         records = [step.readable.read(piece) for piece in each_piece(step.pieces)]
         numbers = step.steps_done * REPLAYED_A_STEP + np.arange(REPLAYED_A_STEP)
         due = [self._everyday[number] for number in numbers % len(self._everyday)]
-        weight = -len(records) / REPLAYED_A_STEP
-        replayed = [one._replace(weight=weight) for one in due if len(one.inputs) <= step.examples.max_seq_len]
+        fitting = (one for one in due if len(one.inputs) <= step.examples.max_seq_len)
+        replayed = [one._replace(weight=0.0, replay_weight=len(records) / REPLAYED_A_STEP) for one in fitting]
         if len(replayed) < len(due):
             longest = max(len(one.inputs) for one in self._everyday)
             self._warn_once(f"replay leaves out what does not fit a row; --max-seq-len {longest} would fit all")
@@ -96,22 +94,13 @@ class Replay(NextToken):
             kl = kl_divergence(then, now, targets)
             return torch.stack([F.nll_loss(now, targets, ignore_index=IGNORE, reduction="none"), kl], dim=1)
 
-        states, routings = states_at_targets(model, batch)
+        states = states_at_targets(model, batch)
         terms = model.lm_head(states, batch.targets, both_terms, first_states)
         cross_entropy, kl = map(batch.sum_by_segment, terms.unbind(1))
-        weights = batch.segment_weights
-        sums = {LOSS: (cross_entropy * (weights > 0)).sum(), KL: (kl * (-weights).clamp(min=0)).sum()}
-        of_records = batch.target_table.clone()
-        of_records[1] = torch.where(weights[of_records[2]] > 0, batch.targets, IGNORE)
-        return sums | balance_sums(routings, batch._replace(target_table=of_records))
+        return {LOSS: (cross_entropy * batch.segment_weights).sum(), KL: (kl * batch.replay_weights).sum()}
 
     def total_loss(self, sums: dict[str, Tensor]) -> Tensor:
         return super().total_loss(sums) + self.replay_weight * sums[KL]
 
-    def held_out_figures(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
-        return super().held_out_figures({name: mean for name, mean in means.items() if name != KL}, examples)
-
-
-def with_replay(objective: Objective, weight: float) -> Objective:
-    """Only plain next-token prediction takes it. Any other objective is returned as it is."""
-    return Replay(weight) if type(objective) is NextToken else objective
+    def validation_metrics(self, means: dict[str, float], examples: Examples) -> dict[str, float]:
+        return super().validation_metrics({name: mean for name, mean in means.items() if name != KL}, examples)

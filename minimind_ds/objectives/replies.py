@@ -60,6 +60,6 @@ class Replies:
 
 
 def step_of_replies(planned: Step, groups: Sequence[Sequence[Segment]], shares: bool) -> Step:
-    """In place of the sampler's step. Each segment of a group has the whole prompt."""
+    """Returns a step to take in place of the sampler's step. Each segment of a group has the whole prompt."""
     replies = Replies(groups, planned.examples.max_seq_len, shares)
     return replace(planned, examples=replies, rows=replies.rows, style=Style(shares_prompts=shares), planned=planned)

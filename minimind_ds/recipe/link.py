@@ -58,7 +58,7 @@ class Load:
         return (self.nodes - 1) * max(self.parameters / self.nodes, largest)
 
     def sent_bytes(self, compression: Compression) -> float:
-        """By a node, in a step."""
+        """Returns what a node sends in a step."""
         level = LEVELS[compression]
         return self._values_sent * (bytes_a_value(level.gradient_bits) + bytes_a_value(level.update_bits))
 
@@ -92,6 +92,6 @@ class Load:
         return "none" if seconds[best] > (1 - MIN_GAIN) * seconds["none"] else best
 
     def on_nodes(self, nodes: int) -> Load:
-        """The same step, divided among that many such nodes."""
+        """Returns the same step, divided among that many such nodes."""
         micro_batches = max(1, round(self.micro_batches * self.nodes / nodes))
         return replace(self, nodes=nodes, seconds=self.seconds * self.nodes / nodes, micro_batches=micro_batches)

@@ -30,10 +30,10 @@ class Length(NamedTuple):
     amount: float
     unit: LengthUnit
 
-    def in_steps(self, tokens_per_epoch: int, steps_per_epoch: int) -> int:
-        """An estimate, unless the unit is steps."""
-        per_unit = {"steps": 1, "epochs": steps_per_epoch, "tokens": steps_per_epoch / tokens_per_epoch}
-        return math.ceil(self.amount * per_unit[self.unit])
+    def to(self, unit: LengthUnit, tokens_per_epoch: float, steps_per_epoch: float = math.nan) -> float:
+        """Returns the length in another unit. To or from steps, that is an estimate."""
+        in_an_epoch = {"epochs": 1, "tokens": tokens_per_epoch, "steps": steps_per_epoch}
+        return self.amount if unit == self.unit else self.amount * in_an_epoch[unit] / in_an_epoch[self.unit]
 
 
 class RunSize(NamedTuple):
@@ -131,7 +131,7 @@ class Recipe:
         return start + (1 - start) * risen
 
     def _decay_left(self, progress: float, total_steps: float) -> float:
-        """From 1 before the decay to 0 at its end."""
+        """It goes from 1 before the decay to 0 at its end."""
         span = 1 - self.warmup_steps / total_steps if self.decays_after_warmup else 1.0
         if self.schedule == "constant" or span <= 0:
             return 1.0
@@ -148,18 +148,12 @@ class Recipe:
         """
         return loss / self.full_rate_loss if 0 <= loss < self.full_rate_loss else 1.0
 
-    def progress(self, steps: int, tokens: int, tokens_per_epoch: int) -> float:
-        """The share of the run that lies behind it, after that many steps and tokens."""
-        if self.length_unit == "steps":
-            return steps / self.length
-        return tokens / (self.length * (tokens_per_epoch if self.length_unit == "epochs" else 1))
-
-    def estimated_steps(self, tokens_per_epoch: int, steps_per_epoch: int) -> int:
-        """The run's length in steps."""
-        return Length(self.length, self.length_unit).in_steps(tokens_per_epoch, steps_per_epoch)
+    @property
+    def duration(self) -> Length:
+        return Length(self.length, self.length_unit)
 
     def changes_from(self, earlier: Recipe) -> list[str]:
-        """In words, without what follows from a new length."""
+        """Describes the changes, without what follows from a new length."""
         now = asdict(replace(self, second_warmup=earlier.second_warmup, decay_gain=earlier.decay_gain))
         changed = {key: old for key, old in asdict(earlier).items() if now[key] != old}
         names = {} if "length_unit" in changed else {"length": f"length in {self.length_unit}"}

@@ -15,7 +15,7 @@ MAX_PASSES = 25
 # The most FLOPs that repeats may add, and the FLOPs a second of the device that the first screen names.
 BUDGETS = {"cpu": (2e14, 3e11, "2 recent CPU cores"), "cuda": (5e16, 2.8e13, "an RTX 3090")}
 
-# A run of up to FREE_PASSES needs no remedy. From there they grow, and reach their full strength at FULL_PASSES.
+# A run of up to FREE_PASSES needs no regularisation. From there it grows, and reaches its full strength at FULL_PASSES.
 FREE_PASSES, FULL_PASSES = 2, 12
 DROPOUT = 0.1
 # These two are for SMALL_DATA tokens a parameter or fewer. More data needs less of them.
@@ -28,7 +28,7 @@ USUAL_WEIGHT_DECAY, MAX_DECAY_A_STEP = 0.1, 0.04
 def length_for(
     epoch: Epoch, distinct_share: float, parameters: int, flops_a_token: float, device_type: str
 ) -> tuple[Length, list[str]]:
-    """With the reasons. Copies in the data count as passes over it."""
+    """Returns the length, with the reasons. Copies in the data count as passes over it."""
     wanted = max(1, round(min(MAX_PASSES * distinct_share, ENOUGH_TOKENS_A_PARAMETER * parameters / epoch.targets)))
     if wanted == 1:
         return Length(1, "epochs"), []
@@ -42,7 +42,7 @@ def length_for(
     return Length(epochs, "epochs"), reasons
 
 
-def remedies(passes: float, tokens_a_parameter: float, steps: int, lr: float) -> dict[str, float]:
+def regularisation(passes: float, tokens_a_parameter: float, steps: int, lr: float) -> dict[str, float]:
     """Fields of `Recipe`, for a run that makes that many passes over that many distinct tokens."""
     strength = min(1.0, max(0.0, passes - FREE_PASSES) / (FULL_PASSES - FREE_PASSES))
     dropout = round(DROPOUT * strength, 2)

@@ -40,18 +40,14 @@ class Epoch:
 
     def positions_in(self, length: Length) -> float:
         """Of a run whose length is in epochs or in target tokens."""
-        epochs = length.amount if length.unit == "epochs" else length.amount / self.targets
-        return epochs * self.rows * self.max_seq_len
+        return length.to("epochs", self.targets) * self.rows * self.max_seq_len
 
     def targets_in(self, run: RunSize) -> float:
-        """An estimate, if the run's length is in steps."""
-        amount, unit = run.length
-        per_step = run.tokens_per_step * self.targets / (self.rows * self.max_seq_len)
-        return amount * {"steps": per_step, "epochs": self.targets, "tokens": 1}[unit]
+        return run.length.to("tokens", self.targets, self.rows * self.max_seq_len / run.tokens_per_step)
 
     def run_of(self, length: Length, rows_per_step: int) -> RunSize:
-        """A run of that length on this data."""
-        steps = length.in_steps(self.targets, self.steps(rows_per_step))
+        """Returns a run of that length on this data."""
+        steps = math.ceil(length.to("steps", self.targets, self.steps(rows_per_step)))
         return RunSize(length, steps, rows_per_step * self.max_seq_len)
 
 
@@ -75,7 +71,10 @@ def early_tokens(total: float, distinct: float) -> int:
 
 
 def fragment_length(epoch: Epoch, run: RunSize) -> int:
-    """For pretraining on text. It is 0 where there is nothing to gain, as when the documents are that short already."""
+    """This is for pretraining on text.
+
+    It is 0 where there is nothing to gain, as when the documents are that short already.
+    """
     length = max(MIN_FRAGMENT, epoch.max_seq_len // FRAGMENTS_A_ROW)
     divides_rows = epoch.max_seq_len > length and epoch.max_seq_len % length == 0
     is_worth_it = run.steps >= MIN_STEPS_FOR_FRAGMENTS and epoch.targets > length * epoch.examples

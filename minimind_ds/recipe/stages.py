@@ -85,7 +85,7 @@ BY_KIND: dict[Kind, Stage] = {"chat": FINE_TUNING, "pairs": PREFERENCE_TUNING, "
 
 @dataclass(frozen=True)
 class Defaults:
-    """Those of a model of that hidden size, trained on that kind of data. `base` is None for random weights."""
+    """These suit a model of that hidden size, trained on that kind of data. `base` is None for random weights."""
 
     kind: Kind
     width: int

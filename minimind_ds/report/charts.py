@@ -17,7 +17,6 @@ Curve = tuple[NDArray[np.float64], NDArray[np.float64]]
 
 
 def colour(index: int) -> str:
-    """For the curve with that number."""
     return COLOURS[index % len(COLOURS)]
 
 

@@ -112,8 +112,8 @@ class RunView:
         """The validation figures before step 1, if the run began with a model."""
         return dict(self.info.get("start") or {})
 
-    def figures(self) -> dict[str, Any]:
-        """For `report --json`: the latest value of the main metrics, and None for those that the run lacks."""
+    def summary(self) -> dict[str, Any]:
+        """Returns the latest value of the main metrics for `report --json`, and None for those that the run lacks."""
         latest = {key: float(values[-1]) if len(values := series(self.metrics, key)) else None for key in MAIN_METRICS}
         rates = series(self.metrics, "tokens_per_second")
         return latest | {
@@ -129,7 +129,7 @@ class RunView:
 
     def headline(self) -> dict[str, str]:
         """The run's line in the first table, with a dash for what it lacks."""
-        figures, best = self.figures(), self.best_step()
+        figures, best = self.summary(), self.best_step()
 
         def shown(key: str, style: str) -> str:
             if figures[key] is None:

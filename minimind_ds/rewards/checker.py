@@ -146,7 +146,7 @@ def is_right(reply: str, expected: Expected) -> bool:
 
 
 def share_right(reply: str, expected: Sequence[Expected]) -> float:
-    """For a question of several parts. The reply has as many guesses as there are parts, and no more."""
+    """This is for a question of several parts. The reply has as many guesses as there are parts, and no more."""
     text = spoken_part(reply)
     if marked := [claim.text for claim in claims_of(text) if claim.is_exact]:
         text = ", ".join(marked)

@@ -30,7 +30,7 @@ class Date(NamedTuple):
 
 
 def dates_in(text: str) -> list[Date]:
-    """In order."""
+    """Returns them in order."""
     dates = []
     for found in (found for spelling in SPELLINGS for found in spelling.finditer(text)):
         month = int(found["month"]) if found["month"].isdecimal() else MONTHS.index(found["month"].casefold()) + 1

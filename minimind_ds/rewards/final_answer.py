@@ -123,7 +123,7 @@ def _alternative_after(text: str, end: int) -> Iterator[Claim]:
 
 
 def claims_of(text: str) -> list[Claim]:
-    """All that a normalised text offers as its answer. Each must be right, so to offer two is to earn nothing.
+    """Returns all that a normalised text offers as its answer. Each must be right, so to offer two is to earn nothing.
 
     A marked answer comes first, and else one after words such as "the answer is".
     """
@@ -148,7 +148,10 @@ def claims_of(text: str) -> list[Claim]:
 
 
 def sentences_of(text: str) -> list[str]:
-    """For a text that marks no answer. A sentence that only adds an alternative stays with the one before it."""
+    """This is for a text that marks no answer.
+
+    A sentence that only adds an alternative stays with the one before it.
+    """
     sentences: list[str] = []
     for sentence in filter(str.strip, SENTENCE_END.split(text)):
         if sentences and HEDGE_AFTER.match(sentence):

@@ -52,7 +52,7 @@ def judge_label(label: str, claim: Claim) -> bool | None:
 
 
 def judge_choice(letter: str, claim: Claim) -> bool | None:
-    """Of the letters A to J."""
+    """The options have the letters A to J."""
     text = claim.text.upper() if len(bare(claim.text).strip("()")) == 1 else claim.text
     if re.fullmatch(r"[\w:/.]{2,4}", text) and not re.fullmatch(r"(选项|是)?[A-J](\..*|项|正确)?", text):
         return False  # another label, such as A股

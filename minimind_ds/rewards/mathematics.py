@@ -22,7 +22,7 @@ _lock = threading.Lock()
 
 
 def _compare(expected: str, given: str) -> bool:
-    """In the worker."""
+    """This runs in the worker."""
     from math_verify import LatexExtractionConfig, parse, verify
 
     logging.disable(logging.WARNING)  # it would warn that its own time-outs are off
@@ -43,7 +43,7 @@ def _worker_of(process: int) -> Worker:
 
 @functools.lru_cache(maxsize=4096)
 def are_equal(expected: str, given: str) -> bool:
-    """False too if deciding that takes too long."""
+    """The answer is also false if deciding takes too long."""
     if not given or len(given) > MAX_CHARACTERS:
         return False
     with _lock:

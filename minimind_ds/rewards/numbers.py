@@ -90,7 +90,7 @@ class Number(NamedTuple):
     noun: str = ""  # what it counts, if the two are a whole answer
 
     def _counted(self, other: Number) -> str:
-        """Its noun in the singular. Of a unit that both have, only what follows, such as /kg."""
+        """Returns the number's noun in the singular. Of a unit that both have, only what follows, such as /kg."""
         noun = re.sub(rf"^({_CHINESE_UNITS}|[a-z]+|%)", "", self.noun) if self.unit and other.unit else self.noun
         return re.sub(r"e?s?$|[{}]", "", noun.strip().lstrip(MEASURE_WORDS))
 
@@ -135,7 +135,7 @@ def _number(found: re.Match[str]) -> Number | None:
 
 
 def numbers_in(text: str) -> list[Number]:
-    """Those in digits, in order."""
+    """Returns the numbers that are written in digits, in order."""
     return list(filter(None, map(_number, NUMBER.finditer(text))))
 
 

@@ -82,7 +82,7 @@ def last_results(text: str, count: int) -> list[Number | None]:
 
 
 def judge_number(expected: Number, claim: Claim) -> bool | None:
-    """None if the claim gives no number."""
+    """Returns None if the claim gives no number."""
     if re.search(r"\d!$", claim.text) and claim.is_exact:
         return False  # a factorial
     if number := only_number(claim.text):

@@ -38,12 +38,12 @@ class Returned(NamedTuple):
 
 
 def require_user_function(path: Path, name: str) -> None:
-    """In the worker: fail unless the file has that function."""
+    """This runs in the worker, and fails unless the file has that function."""
     user_function(path, name)
 
 
 def call_user_function(path: Path, name: str, arguments: dict[str, Any], progress: Progress) -> Returned:
-    """In the worker: `call`, for a function in a user's file."""
+    """This runs in the worker, and does what `call` does for a function in a user's file."""
     return call(user_function(path, name), arguments, progress)
 
 
@@ -100,7 +100,7 @@ class RewardError(RunError):
 
 
 class Scores(NamedTuple):
-    """For one prompt's replies. None stands where a reward does not apply."""
+    """These are the rewards of one prompt's replies. None stands where a reward does not apply."""
 
     totals: list[float | None]  # the weighted sums
     each: dict[str, list[float | None]]  # by the rewards' short names, unweighted

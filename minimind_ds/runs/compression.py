@@ -25,7 +25,7 @@ class Choice(BaseModel, frozen=True):
     timed_on: list[int] = []  # the ranks of each node, if the level came from a timing
 
     def describe(self) -> str:
-        """For the first screen. It is empty on one rank."""
+        """Returns the first screen's line. It is empty on one rank."""
         if self.level in (None, "none"):
             return self.reason and f"compression none: {self.reason}"
         return f"compression {self.level}, with {LEVELS[self.level].describe()}: {self.reason}"
@@ -55,7 +55,7 @@ def stated_choice(settings: JobSettings, file: DeepSpeedFile, precision: Precisi
 
 
 def timed_choice(saved: Choice | None, nodes: list[int], measure: Callable[[], tuple[Load, Link]]) -> Choice:
-    """For `auto`. `nodes` has the number of ranks in each."""
+    """Makes the choice for `auto`. `nodes` has the number of ranks in each."""
     if saved and saved.timed_on == nodes:
         return saved
     load, link = measure()

@@ -27,12 +27,12 @@ class Source:
 
 @dataclass(frozen=True)
 class Data:
-    """All that a run trains and evaluates on."""
+    """This is all that a run trains and evaluates on."""
 
     sources: list[Source]
     valid: Examples | None  # None for a mixture without --valid, whose sources' validation parts stand for it
-    notes: list[str]  # warnings
-    remarks: list[str]  # what else is not trained on
+    warnings: list[str]
+    notes: list[str]  # what else is not trained on
     not_trained: dict[str, Any]  # the whole account of --data; for a mixture, by source
     held_out_ids: dict[str, list[int]]  # by a source's fingerprint
     noticed: set[str] = field(default_factory=set)  # all that the reader counted of any files, and passed over
@@ -50,7 +50,7 @@ class Data:
 
     @property
     def held_out_sets(self) -> list[Examples]:
-        """Those that the main validation figures rest on."""
+        """Returns the sets that the main validation metrics rest on."""
         return [self.valid] if self.valid else [source.held_out for source in self.mixed_sources if source.held_out]
 
     @property
@@ -75,7 +75,7 @@ class Data:
         return sum(source.share * source.distinct_share for source in self.sources)
 
     def target_share(self, source: Source) -> float:
-        """Its share of the targets. The loss counts a pair once, however long it is."""
+        """Returns the source's share of the targets. The loss counts a pair once, however long it is."""
         if source.train.kind != "pairs":
             return source.share
 

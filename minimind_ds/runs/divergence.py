@@ -25,7 +25,7 @@ class StepRange(NamedTuple):
     step: int
     start: Position
     end: Position
-    harm: float | None = None  # the watched figure on those rows, before their update
+    signed_metric: float | None = None  # the watched figure on those rows, before their update
 
 
 class DivergenceGuard(BaseModel):
@@ -72,9 +72,9 @@ class DivergenceGuard(BaseModel):
             return f"the {self.watch.words} stayed {level} for {len(self.high_loss)} steps"
         return None
 
-    def margin(self, harm: float) -> float:
-        """How far above `harm` another must be to count as high."""
-        return self.watch.margin(harm, self.spread)
+    def margin(self, signed_metric: float) -> float:
+        """How far above `signed_metric` another must be to count as high."""
+        return self.watch.margin(signed_metric, self.spread)
 
     def steps_to_probe(self, now: int) -> list[StepRange]:
         """Good steps whose rows have not just been trained on: a recent one, and the one of the best stretch."""
@@ -86,27 +86,31 @@ class DivergenceGuard(BaseModel):
 
         It is never below the best average, which a step beats only by luck or by being easy.
         """
-        return max(harm for harm in (step.harm, self.lowest_average_loss) if harm is not None)
+        return max(
+            signed_metric
+            for signed_metric in (step.signed_metric, self.lowest_average_loss)
+            if signed_metric is not None
+        )
 
     def _with(self, **changes: Any) -> DivergenceGuard:
         return self.model_copy(update=changes)
 
-    def after_step(self, step: StepRange, figures: Mapping[str, float] | None) -> DivergenceGuard:
-        """`figures` is None for a step whose gradient was not finite."""
+    def after_step(self, step: StepRange, metrics: Mapping[str, float] | None) -> DivergenceGuard:
+        """`metrics` is None for a step whose gradient was not finite."""
         non_finite = [bad for bad in self.non_finite if bad.step > step.step - NON_FINITE_WINDOW]
-        if figures is None or not math.isfinite(harm := self.watch.harm(figures)):
+        if metrics is None or not math.isfinite(signed_metric := self.watch.signed_metric(metrics)):
             return self._with(non_finite=[*non_finite, step], non_finite_steps=self.non_finite_steps + 1)
-        step = step._replace(harm=harm)
+        step = step._replace(signed_metric=signed_metric)
         guard = self._with(
-            non_finite=non_finite, first=self.first or step, spread=max(self.spread, self.watch.spread(figures))
+            non_finite=non_finite, first=self.first or step, spread=max(self.spread, self.watch.spread(metrics))
         )
         if self.average_loss is None or self.lowest_average_loss is None:
-            return guard._after_good(step, harm, harm)
-        if harm > self.lowest_average_loss + guard.margin(self.lowest_average_loss):
+            return guard._after_good(step, signed_metric, signed_metric)
+        if signed_metric > self.lowest_average_loss + guard.margin(self.lowest_average_loss):
             return guard._with(high_loss=[*self.high_loss, step])
         # At first the loss falls fast. An average that lagged behind it would take a wrecked model's loss for normal.
         weight = max(AVERAGE_WEIGHT, 2 / (2 + step.step - (self.first or step).step))
-        average = self.average_loss + weight * (harm - self.average_loss)
+        average = self.average_loss + weight * (signed_metric - self.average_loss)
         return guard._after_good(step, average, min(self.lowest_average_loss, average))
 
     def _after_good(self, step: StepRange, average: float | None, lowest: float | None) -> DivergenceGuard:
@@ -122,10 +126,10 @@ class DivergenceGuard(BaseModel):
     def after_harder_data(self) -> DivergenceGuard:
         """The latest high loss is the new normal."""
         step = self.high_loss[-1]
-        return self._after_good(step, step.harm, step.harm)
+        return self._after_good(step, step.signed_metric, step.signed_metric)
 
     def watching_anew(self, watch: Watch) -> DivergenceGuard:
-        """For when the figures so far do not compare with those to come."""
+        """For when the metrics so far do not compare with those to come."""
         forgotten = dict.fromkeys(("average_loss", "lowest_average_loss", "first", "at_lowest"))
         return self._with(watch=watch, spread=0.0, recent_good=[], high_loss=[], **forgotten)
 

@@ -9,7 +9,8 @@ from minimind_ds.data.clean.words import folded, words_of
 from minimind_ds.data.sample.examples import Conversations
 from minimind_ds.data.sample.validation import evenly_spaced
 from minimind_ds.generation.loaded_model import may_chat
-from minimind_ds.objectives.replay import with_replay
+from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.objectives.replay import Replay
 from minimind_ds.recipe.stages import Base
 from minimind_ds.runs.data import Data
 from minimind_ds.runs.inputs import StartingModel
@@ -34,7 +35,7 @@ def with_replay_if_needed(method: Method, data: Data, start: StartingModel) -> M
     would work against.
     """
     base, records = start.base, data.sources[0].train
-    if data.mixed_sources:
+    if data.mixed_sources or type(method.objective) is not NextToken:
         return method
     if base is None or Base.from_notes(base.trained).pretraining or not may_chat(base, start.tokenizer):
         return method
@@ -42,4 +43,4 @@ def with_replay_if_needed(method: Method, data: Data, start: StartingModel) -> M
         return method
     store, sample = records.store, records.ids(evenly_spaced(min(records.count, COMPARED_RECORDS), records.count))
     texts = [store.tokenizer.decode(store.tokens[store.span_of(number)].tolist()) for number in sample]
-    return replace(method, objective=with_replay(method.objective, REPLAY_WEIGHT)) if is_narrow(texts) else method
+    return replace(method, objective=Replay(REPLAY_WEIGHT)) if is_narrow(texts) else method

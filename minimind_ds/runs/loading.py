@@ -36,17 +36,16 @@ from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
 from minimind_ds.objectives.objective import ReplyBudget
-from minimind_ds.recipe import labels as label_rules
 from minimind_ds.runs.data import Data, Source
 from minimind_ds.runs.inputs import StartingModel, source_files
 from minimind_ds.runs.migrate import FROM_FILES, FROM_FOLDERS
 from minimind_ds.runs.prompt_data import read_prompt_files
 from minimind_ds.runs.run_config import RunConfig
-from minimind_ds.runs.task import choose_labels, held_out_by_class
+from minimind_ds.runs.task import ROW_LENGTHS, choose_labels, held_out_by_class
 
 # Other people's models state the most positions that they take, which may be far more than they were trained on.
 MAX_ASSUMED_ROW_LENGTH = 2048
-NOTHING_HELD_OUT = "too little data to hold any out; pass --valid for validation figures"
+NOTHING_HELD_OUT = "too little data to hold any out; pass --valid for validation metrics"
 CHECKED_AT_ONCE = 50_000  # examples of --valid, for copies in the training data
 MANY_COPIES, FEW_COPIES = 0.02, 2  # over both that share and that number, copies get a warning and not a note
 
@@ -75,8 +74,8 @@ class _Loader:
     start: StartingModel
     saved: RunConfig | None
     held_out_ids: dict[str, list[int]] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    remarks: list[str] = field(default_factory=list)
     labels: LabelTable | None = None
 
     @functools.cached_property
@@ -100,31 +99,31 @@ class _Loader:
         )
         for store in given:
             _require_alike([store.kind, stores[0].kind], "--data and --valid")
-        self.labels, self.remarks = choose_labels(settings, stores)
+        self.labels, self.notes = choose_labels(settings, stores)
         length = self._length_for(stores, given)
         if len(stores) > 1:
             sources = self._mixture(stores, length)
             account = {"sources": {name: store.not_trained for name, store in zip(settings.data, stores, strict=True)}}
         else:
             sources = [self._source("--data", 1.0, stores[0], stores, length)]
-            self.notes[:0], self.remarks[:0], account = (
-                sources[0].train.notes(),
-                stores[0].remarks,
+            self.warnings[:0], self.notes[:0], account = (
+                sources[0].train.warnings(),
+                stores[0].notes,
                 stores[0].not_trained,
             )
         valid = sources[0].held_out if len(sources) == 1 else None
         if given:
             valid = self._given_valid(given[0], stores, length)
-            self.remarks += self._validation_split()
+            self.notes += self._validation_split()
         elif self.labels and valid is None:
-            self.remarks.append(
+            self.notes.append(
                 "the table is too small to spare any rows for validation. So test the model with `eval`, and pass "
                 "--valid if its predictions are to have a confidence"
             )
         elif len(sources) == 1 and valid is None:
-            self.notes.append(NOTHING_HELD_OUT)
+            self.warnings.append(NOTHING_HELD_OUT)
         noticed = set().union(*map(_noticed, stores, names))
-        return Data(sources, valid, self.notes, self.remarks, account, self.held_out_ids, noticed)
+        return Data(sources, valid, self.warnings, self.notes, account, self.held_out_ids, noticed)
 
     def prompts(self, budget: ReplyBudget) -> Data:
         settings, cache, tokenizer = self.settings, self.cache, self.start.tokenizer
@@ -147,7 +146,7 @@ class _Loader:
                 f"a prompt of --data has {longest:,} tokens, and the teacher was trained on {teacher.context_length:,} "
                 "positions, so it would teach noise there. Leave the long prompts out, or choose another teacher."
             )
-        self.notes[:0], self.remarks[:0] = read.notes, read.remarks
+        self.warnings[:0], self.notes[:0] = read.warnings, read.notes
         counts = Counter(tokens.tobytes() for _, tokens in read.prompts)
 
         def occurrences_of(prompts: list[TokenisedPrompt]) -> NDArray[np.int64]:
@@ -160,15 +159,15 @@ class _Loader:
         held_out = [prompt for place, prompt in enumerate(read.prompts) if place in places]
         if given:
             given = given.within(length, "--valid")
-            self.notes += given.notes
-            self.remarks += self._validation_split()
+            self.warnings += given.warnings
+            self.notes += self._validation_split()
             overlap = self._overlap(occurrences_of(given.prompts) > 0)
             held_out = [prompt for prompt, is_trained in zip(given.prompts, overlap, strict=True) if not is_trained]
         elif not held_out:
-            self.notes.append(NOTHING_HELD_OUT)
+            self.warnings.append(NOTHING_HELD_OUT)
         valid = Prompts(held_out, length, budget.replies, budget.tokens) if held_out else None
         source = Source("--data", 1.0, Prompts(train, length, budget.replies, budget.tokens), None, len(counts) / count)
-        return Data([source], valid, self.notes, self.remarks, read.not_trained, self.held_out_ids, read.noticed)
+        return Data([source], valid, self.warnings, self.notes, read.not_trained, self.held_out_ids, read.noticed)
 
     def _validation_split(self) -> list[str]:
         return (
@@ -203,7 +202,7 @@ class _Loader:
                 most = min(most, known)
         usual = self._usual_length([store.kind for store in stores])
         if self.labels:
-            usual = next((length for length in label_rules.ROW_LENGTHS if not lost_share(length)), usual)
+            usual = next((length for length in ROW_LENGTHS if not lost_share(length)), usual)
         return self._row_length(lost_share, usual, most, "replies")
 
     def _row_length(self, lost_share: Callable[[int], float], usual: int, most: int, what: str) -> int:
@@ -224,10 +223,10 @@ class _Loader:
                     f"{twin.name} and {name} hold the same data. Name it once, with the sum of their weights."
                 )
             sources.append(self._source(name, share, store, stores, length))
-            self.notes += [f"{name}: {note}" for note in sources[-1].train.notes()]
-            self.remarks += [f"{name}: {remark}" for remark in store.remarks]
+            self.warnings += [f"{name}: {warning}" for warning in sources[-1].train.warnings()]
+            self.notes += [f"{name}: {note}" for note in store.notes]
             if sources[-1].held_out is None:
-                self.notes.append(f"{name}: too little data to hold any out, so it has no validation loss")
+                self.warnings.append(f"{name}: too little data to hold any out, so it has no validation loss")
         return sources
 
     def _source(self, name: str, share: float, store: TokenStore, stores: list[TokenStore], length: int) -> Source:
@@ -244,7 +243,7 @@ class _Loader:
         self.held_out_ids[store.fingerprint] = documents.tolist()
         copies = 0.0 if self.saved else copies_share(store)
         if warning := copies_warning(store, copies):
-            self.notes.append(f"{name}: {warning}")
+            self.warnings.append(f"{name}: {warning}")
         examples: Callable[..., Examples] = stored_examples
         if self.labels:
             examples = functools.partial(LabelledRows, table=self.labels)
@@ -276,7 +275,7 @@ class _Loader:
             chosen = np.sort(ids_at(places))
             if copied:
                 are_many = copied > min(len(spaced) - 1, max(FEW_COPIES, MANY_COPIES * len(spaced)))
-                (self.notes if are_many else self.remarks).append(
+                (self.warnings if are_many else self.notes).append(
                     f"{copied:,} of {len(spaced):,} examples drawn from {name} to be held out "
                     f"({copied / len(spaced):.0%}) have an exact copy in the training data, and stay in it"
                 )
@@ -293,17 +292,17 @@ class _Loader:
         require_targets(valid, "--valid")
         if overlap.any():
             valid.fingerprint = json_digest([store.fingerprint, np.flatnonzero(overlap).tolist()])[:16]
-        self.notes += [f"--valid: {note}" for note in valid.notes()]
+        self.warnings += [f"--valid: {warning}" for warning in valid.warnings()]
         return valid
 
     def _overlap(self, is_trained: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Say how many examples of --valid are left out, because a model would know them by heart."""
         if is_trained.all():
-            self.notes.append("all of --valid is in the training data, so it is left out, and gives no figures")
+            self.warnings.append("all of --valid is in the training data, so it is left out, and gives no metrics")
         elif is_trained.any():
-            self.remarks.append(
+            self.notes.append(
                 f"{is_trained.sum():,} of {len(is_trained):,} examples of --valid also occur in the training data, "
-                "and are left out of its figures"
+                "and are left out of its metrics"
             )
         return is_trained
 

@@ -24,7 +24,10 @@ from minimind_ds.recipe.optimizers import ADAM_MOMENTS, OPTIMIZERS
 def activation_bytes(
     shape: ModelShape, rows: int, length: int, value_bytes: int, checkpointing: bool, keeps_scores: bool = False
 ) -> int:
-    """For compiled blocks. `keeps_scores` is for the CPU kernel; FlashAttention recomputes its scores."""
+    """The estimate is for compiled blocks.
+
+    `keeps_scores` is for the CPU kernel; FlashAttention recomputes its scores.
+    """
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     # The input and both normed streams, the stream after attention, attention's inputs and output, SwiGLU's three.
     block = (4 * shape.hidden_size + 2 * queries + 2 * keys + 3 * shape.active_width) * value_bytes
@@ -116,17 +119,15 @@ class MemoryEstimate:
 
     @property
     def weight_bytes(self) -> int:
-        """Of one whole copy of the weights."""
         return (self.shape.parameters + (self.trainable if self.lora else 0)) * self._bytes_a_weight
 
     @property
     def gradient_bytes(self) -> int:
-        """Of one whole gradient."""
         return self.trainable * self._bytes_a_weight
 
     @property
     def frozen_bytes(self) -> int:
-        """Of the teacher or the reference, which each rank holds whole in fp32."""
+        """Each rank holds the teacher or the reference whole, in fp32."""
         return 4 * self.frozen.parameters if self.frozen else 0
 
     @property
@@ -168,7 +169,6 @@ class MemoryEstimate:
             )
 
     def activation_bytes(self, rows: int, checkpointing: bool, device_type: str) -> int:
-        """For a micro-batch of `rows`."""
         value_bytes = 4 if self.precision == "fp32" else 2
         kept = activation_bytes(self.shape, rows, self.max_seq_len, value_bytes, checkpointing)
         if device_type != "cpu":

@@ -3,25 +3,16 @@
 from __future__ import annotations
 
 import json
-from dataclasses import MISSING, Field, dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from minimind_ds.config.kinds import KINDS, Kind
 from minimind_ds.config.lora import ATTENTION_PROJECTIONS, PROJECTIONS, Lora
 from minimind_ds.config.settings import MethodSettings, flag_name
 from minimind_ds.errors import InputError
-from minimind_ds.objectives.built_in import BUILT_IN, BY_NAME
+from minimind_ds.objectives.built_in import BUILT_IN, BY_NAME, flags_of, objective_for, with_options
 from minimind_ds.objectives.objective import Objective
-
-
-def _flags_of(objective: type[Objective]) -> tuple[Field[Any], ...]:
-    return fields(objective)  # type: ignore[arg-type]
-
-
-def _chooser(objective: type[Objective]) -> str | None:
-    """The flag that chooses it: the option that has no default."""
-    required = (flag for flag in _flags_of(objective) if flag.default is MISSING and flag.default_factory is MISSING)
-    return next((flag.name for flag in required), None)
+from minimind_ds.objectives.preference import DPO
 
 
 def _given(settings: MethodSettings) -> dict[str, Any]:
@@ -29,11 +20,6 @@ def _given(settings: MethodSettings) -> dict[str, Any]:
     return {
         name: value for name, value in settings if value not in (None, []) and (name, value) != ("replay_weight", 0)
     }
-
-
-def with_options(objective: type[Objective], values: dict[str, Any]) -> Objective:
-    """A built-in objective, with those of the `values` that are its flags."""
-    return objective(**{flag.name: values[flag.name] for flag in _flags_of(objective) if flag.name in values})
 
 
 def _require_usable(own: Objective) -> None:
@@ -57,47 +43,37 @@ class Method:
 
     objective: Objective
     lora: Lora | None
-    is_settled: bool  # false while only the data can tell the objective
+    is_the_users: bool = False  # whether the objective was handed to `run_training`
 
     @classmethod
     def choose(cls, settings: MethodSettings, own: Objective | None = None, on_prompts: bool = False) -> Method:
-        """Before the data is read, so `for_data` must follow. `own` is a user's objective.
-
-        `on_prompts` is whether a glance at the data has found no replies.
-        """
+        """Goes by the flags, since the data is not read yet. So `for_data` must follow."""
         values, lora = _given(settings), None
         if rank := values.get("lora_rank"):
             targets = tuple(name for name in PROJECTIONS if name in values.get("lora_targets", PROJECTIONS))
             lora = Lora(rank, float(values.get("lora_alpha", 2 * rank)), targets)
         if own is not None:
             _require_usable(own)
-            return cls(own, lora, is_settled=True)
-        if settings.teacher and (on_prompts or settings.samples_replies):
-            on_episodes = next(one for one in BUILT_IN if _chooser(one) == "teacher" and "prompts" in one.data_kinds)
-            return cls(with_options(on_episodes, values), lora, is_settled=True)
-        if flagged := next((one for one in BUILT_IN if _chooser(one) in values), None):
-            return cls(with_options(flagged, values), lora, is_settled=True)
-        # Options such as --dpo-beta tell already, and a resumed run has all of them.
-        likely = next((one for one in BUILT_IN if any(flag.name in values for flag in _flags_of(one))), BUILT_IN[-1])
-        return cls(with_options(likely, values), lora, is_settled=False)
+            return cls(own, lora, is_the_users=True)
+        # A resumed run of DPO has all its options, and must know by now that it needs its reference.
+        likely: Kind = "prompts" if on_prompts else "pairs" if values.keys() & flags_of(DPO) else "text"
+        return cls(with_options(objective_for(likely, values), values), lora)
 
     def for_data(self, kinds: list[Kind], settings: MethodSettings, from_model: bool) -> Method:
         """`from_model` is whether the run starts from trained weights."""
-        objective, given = self.objective, _given(settings)
-        if not self.is_settled and kinds[0] not in objective.data_kinds:
-            suited = next(one for one in BUILT_IN if not _chooser(one) and kinds[0] in one.data_kinds)
-            objective = with_options(suited, given)
+        given = _given(settings)
+        objective = self.objective if self.is_the_users else with_options(objective_for(kinds[0], given), given)
         for kind in kinds:
             if kind not in objective.data_kinds:
                 raise InputError(f"--data holds {KINDS[kind].description}, and {objective.name} {_takes(objective)}")
         unused = given.keys() - (objective.options() if objective.name in BY_NAME else {})
         for other in BUILT_IN:
-            if idle := [one.name for one in _flags_of(other) if one.name in unused]:
+            if idle := [name for name in flags_of(other) if name in unused]:
                 raise InputError(
                     f"{flag_name(idle[0])} is for {other.name}, which {_takes(other)}, and this run trains by "
                     f"{objective.name} on {KINDS[kinds[0]].description}"
                 )
-        settled = replace(self, objective=objective, is_settled=True)
+        settled = replace(self, objective=objective)
         settled.require_base(from_model)
         return settled
 
@@ -109,7 +85,7 @@ class Method:
             raise InputError(f"{self.objective.name} improves a fine-tuned model: name it as --init-from")
 
     def for_experts(self, settings: MethodSettings) -> Method:
-        """For a model with experts, whose stacked matrices take no adapters."""
+        """Returns the method for a model with experts, whose stacked matrices take no adapters."""
         if self.lora is None:
             return self
         if refused := [name for name in settings.lora_targets if name not in ATTENTION_PROJECTIONS]:

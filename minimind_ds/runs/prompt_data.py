@@ -18,12 +18,12 @@ from minimind_ds.tools.calls import require_tool_template
 from minimind_ds.tools.toolbox import Toolbox
 
 
-class PromptFiles(NamedTuple):
+class TokenisedPrompts(NamedTuple):
     """The usable prompts of some files, and the account of the others."""
 
     prompts: list[TokenisedPrompt]
+    warnings: list[str]
     notes: list[str]
-    remarks: list[str]
     not_trained: dict[str, Any]
     reply_tokens: int  # the most that a reply may have
     noticed: set[str]  # all that the reader counted, and passed over
@@ -32,10 +32,10 @@ class PromptFiles(NamedTuple):
         return len(prompt[1]) + self.reply_tokens - 1 <= max_seq_len  # a reply's last token is a target, and no input
 
     def lost_share(self, max_seq_len: int) -> float:
-        """Of the prompts, in rows of that length."""
+        """Returns the share of the prompts that do not fit rows of that length."""
         return sum(not self._fits(prompt, max_seq_len) for prompt in self.prompts) / len(self.prompts)
 
-    def within(self, max_seq_len: int, flag: str) -> PromptFiles:
+    def within(self, max_seq_len: int, flag: str) -> TokenisedPrompts:
         """Without the prompts that are too long, since a part of one would ask something else."""
         fitting = [prompt for prompt in self.prompts if self._fits(prompt, max_seq_len)]
         room = max(0, max_seq_len - self.reply_tokens + 1)
@@ -44,14 +44,16 @@ class PromptFiles(NamedTuple):
             raise InputError(f"every prompt of {flag} is {cause}")
         if not (too_long := len(self.prompts) - len(fitting)):
             return self
-        note = f"{too_long:,} of {len(self.prompts):,} prompts are dropped: they are {cause}"
+        warning = f"{too_long:,} of {len(self.prompts):,} prompts are dropped: they are {cause}"
         account = self.not_trained | {"records": self.not_trained["records"] | {"too_long": too_long}}
-        return self._replace(prompts=fitting, notes=[*self.notes, note], not_trained=account)
+        return self._replace(prompts=fitting, warnings=[*self.warnings, warning], not_trained=account)
 
 
-def teaches_on_prompts(settings: JobSettings, cache: Cache) -> bool:
-    """Whether a run with a teacher has prompts for its data, where no flag tells."""
-    if not settings.teacher or settings.samples_replies or not settings.data or prepared_store_path(settings.data[:1]):
+def trains_on_prompts(settings: JobSettings, cache: Cache) -> bool:
+    """Returns whether the model is to write the replies. With a teacher and no other flag, only the data can tell."""
+    if settings.samples_replies:
+        return True
+    if not settings.teacher or not settings.data or prepared_store_path(settings.data[:1]):
         return False
     are_prompts = cache.for_purpose("train", settings.valid).corpus(settings.data[:1]).awaits_replies()
     if are_prompts and (conflict := next(settings.conflicts_with_prompts(), None)):
@@ -61,8 +63,8 @@ def teaches_on_prompts(settings: JobSettings, cache: Cache) -> bool:
 
 def read_prompt_files(
     names: list[str], cache: Cache, tokenizer: Tokenizer, budget: ReplyBudget, rewards: list[str]
-) -> PromptFiles:
-    """Tokenised, with the tools' schemas."""
+) -> TokenisedPrompts:
+    """Returns the usable prompts, tokenised with the tools' schemas."""
     if store := prepared_store_path(names):
         raise InputError(f"{store} is a prepared store, and prompts need the records' fields. Pass the raw files.")
     corpus = cache.corpus(names, as_prompts=True)
@@ -76,5 +78,5 @@ def read_prompt_files(
         raise corpus.empty_error()
     files, tally = corpus.file_account(), corpus.tally
     account = tally.not_trained() | {"files": files.not_trained()["files"]}
-    notes, remarks = tally.notes() + files.warnings, tally.remarks() + files.remarks()
-    return PromptFiles(usable, notes, remarks, account, budget.tokens, {FROM_FILES, *tally.counts, *files.files})
+    warnings, notes = tally.warnings() + files.other_warnings, tally.notes() + files.notes()
+    return TokenisedPrompts(usable, warnings, notes, account, budget.tokens, {FROM_FILES, *tally.counts, *files.files})

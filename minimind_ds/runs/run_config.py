@@ -73,8 +73,8 @@ class RunConfig(BaseModel):
 
     @property
     def automatic_length(self) -> Length | None:
-        """None if the length was stated."""
-        return Length(self.recipe.length, self.recipe.length_unit) if self.has_automatic_length else None
+        """It is None if the length was stated."""
+        return self.recipe.duration if self.has_automatic_length else None
 
     def flat(self) -> dict[str, Any]:
         """The settings and the recipe in one mapping, by the names of the flags."""
@@ -95,7 +95,7 @@ class RunConfig(BaseModel):
         return fixed | shape | {name: getattr(self.recipe, name) for name in of_recipe} | options
 
     def forbidden_changes(self, earlier: RunConfig) -> list[str]:
-        """In words, for the message that refuses a resume. What follows from another change is left out."""
+        """Describes them for the message that refuses a resume. What follows from another change is left out."""
         if self.initial_weights != earlier.initial_weights:
             if earlier.initial_weights is None:
                 return ["it began from random weights, and --init-from is new"]
@@ -117,7 +117,7 @@ class RunConfig(BaseModel):
         return changes
 
     def recipe_changes(self, earlier: RunConfig) -> list[str]:
-        """In words, the step size among them."""
+        """Describes the changes, the step size among them."""
         changes = self.recipe.changes_from(earlier.recipe)
         if self.rows_per_step != earlier.rows_per_step:
             changes.append(f"rows a step {earlier.rows_per_step} -> {self.rows_per_step}")

@@ -31,13 +31,12 @@ class Schedule:
     @property
     def total_steps(self) -> int:
         """An estimate, unless the length is in steps."""
-        return self.recipe.estimated_steps(self.tokens_per_epoch, self.steps_per_epoch)
+        return math.ceil(self.recipe.duration.to("steps", self.tokens_per_epoch, self.steps_per_epoch))
 
     @property
     def total_targets(self) -> float:
         """An estimate, if the length is in steps."""
-        per_unit = {"steps": self.tokens_per_epoch / self.steps_per_epoch, "epochs": self.tokens_per_epoch, "tokens": 1}
-        return self.recipe.length * per_unit[self.recipe.length_unit]
+        return self.recipe.duration.to("tokens", self.tokens_per_epoch, self.steps_per_epoch)
 
     @property
     def peak_rate(self) -> float:
@@ -45,8 +44,11 @@ class Schedule:
         return self.recipe.peak_rate(self.tokens_per_step)
 
     def progress(self, state: RunState) -> float:
-        """From 0 to 1."""
-        return self.recipe.progress(state.step, state.tokens, self.tokens_per_epoch)
+        """It goes from 0 to 1."""
+        return self._progress_after(state.step, state.tokens)
+
+    def _progress_after(self, steps: int, tokens: int) -> float:
+        return steps / self.total_steps if self.recipe.length_unit == "steps" else tokens / self.total_targets
 
     def rate(self, state: RunState, loss: float = math.inf) -> float:
         """For the step after `state`, which has that loss. A run that began with much to learn keeps its full rate."""
@@ -110,8 +112,7 @@ class Schedule:
         if self._ends_with_an_epoch:
             is_past = state.position > Position(int(self.recipe.length))
         else:  # a run overshoots a length in tokens by less than a step
-            tokens = state.tokens - self.tokens_per_step
-            is_past = self.recipe.progress(state.step - 1, tokens, self.tokens_per_epoch) >= 1
+            is_past = self._progress_after(state.step - 1, state.tokens - self.tokens_per_step) >= 1
         before = state.config.recipe
         has_an_ending = before.schedule != "constant" or before.average_weights or state.tokens <= before.early_tokens
         return is_past or (has_an_ending and not replace(self, recipe=before).is_over(state))

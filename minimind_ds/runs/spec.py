@@ -11,11 +11,7 @@ import torch
 
 from minimind_ds.data.read.hub_data import revisions_of
 from minimind_ds.data.read.listing import Selection
-from minimind_ds.data.sample.bpe_dropout import BpeDropout
-from minimind_ds.data.sample.fragments import Fragments
-from minimind_ds.data.sample.prompt_noise import PromptNoise
 from minimind_ds.data.sample.sampler import RowOrder
-from minimind_ds.data.sample.transform import DropoutKeys, Transform
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
@@ -25,7 +21,6 @@ from minimind_ds.model.transformer import initial_adapters
 from minimind_ds.objectives.balance import routing_weights
 from minimind_ds.objectives.frozen import FrozenModel, SeparateModel, WithoutAdapters
 from minimind_ds.objectives.objective import Objective, RunContext
-from minimind_ds.recipe.labels import noise_for
 from minimind_ds.recipe.stages import Base
 from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.data import Data
@@ -37,10 +32,12 @@ from minimind_ds.runs.memory_estimate import require_host_memory
 from minimind_ds.runs.merge import Merged
 from minimind_ds.runs.method import Method
 from minimind_ds.runs.migrate import may_have_read_otherwise
-from minimind_ds.runs.prompt_data import teaches_on_prompts
-from minimind_ds.runs.resolve import Hardware, Job, RunStatistics, resolve
+from minimind_ds.runs.prompt_data import trains_on_prompts
+from minimind_ds.runs.resolve import Hardware, Job, resolve, rules_for
+from minimind_ds.runs.rules.labels import with_prompt_noise
 from minimind_ds.runs.run_config import RunConfig
 from minimind_ds.runs.state import RunState
+from minimind_ds.runs.statistics import RunStatistics
 from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 
@@ -134,16 +131,13 @@ def read_and_resolve(
     method: Method,
     saved: RunState | None = None,
 ) -> RunSpec:
-    """On one rank. `plan` calls this too."""
+    """This involves no other rank, so `plan` calls this too."""
     settings, from_model = merged.settings, start.base_digest is not None
     code_digest = method.objective.code_digest()
     data = load_data(settings, cache, start, saved.config if saved else None, method.objective.reply_budget)
     sampler = data.sampler(settings.seed or 0)
-    if rows := data.labelled_rows:  # its noise makes prompts longer, and so an epoch
-        merged = replace(merged, recipe=noise_for(rows.store.examples, from_model) | merged.recipe)
-        sampler = sampler.with_transforms(
-            [PromptNoise(rows, merged.recipe["word_dropout"], merged.recipe["bpe_dropout"])]
-        )
+    if rows := data.labelled_rows:
+        merged, sampler = with_prompt_noise(merged, sampler, rows, from_model)
     method = method.for_data(data.kinds, settings, from_model)
     if saved is None and settings.replay_weight is None:
         method = with_replay_if_needed(method, data, start)
@@ -154,8 +148,7 @@ def read_and_resolve(
         epoch=data.epoch(sampler),
         kind=data.main_kind,
         is_all_text=set(data.kinds) == {"text"},
-        distinct_share=data.distinct_share,
-        has_labels=rows is not None,
+        distinct_share=saved.config.distinct_share if saved else data.distinct_share,  # a resume counts no copies
         base=Base.from_notes(base_notes) if from_model else None,
         teacher=start.teacher.shape if start.teacher else None,
         initializer_range=start.initializer_range,
@@ -170,18 +163,11 @@ def read_and_resolve(
         revisions=dict(cache.selection.revisions),
         earlier_stages=saved.config.earlier_stages if saved else base_notes.get(STAGES, []),
     )
-    job = resolve(merged, stats, hardware, saved)
+    rules = rules_for(merged, stats, has_labels=rows is not None)
+    job = resolve(rules, hardware, saved)
     recipe = job.config.recipe
-    transforms: list[Transform] = []
-    if recipe.fragment_length:
-        transforms.append(Fragments(recipe.fragment_length))
-    if recipe.bpe_dropout and not rows:
-        transforms.append(BpeDropout(start.tokenizer, recipe.bpe_dropout))
-    if recipe.dropout:
-        transforms.append(DropoutKeys(recipe.dropout))
-    return RunSpec(
-        job, start, data, sampler.with_transforms(transforms, recipe.early_tokens), hardware.memory_limit or 0
-    )
+    sampler = sampler.with_transforms(rules.transforms(recipe, start.tokenizer), recipe.early_tokens)
+    return RunSpec(job, start, data, sampler, hardware.memory_limit or 0)
 
 
 def specify_run(
@@ -190,12 +176,11 @@ def specify_run(
     """Every rank calls this, and gets the same result or the same error."""
     host_memory = devices.total_memory(torch.device("cpu"), cluster.local_size)
     check_shape = partial(require_host_memory, available=host_memory)
-    method = Method.choose(merged.settings, own_objective)
-    cluster.run_on_all(method.objective.code_digest)  # a file that is missing is found before any slow work
     names, recorded = merged.settings.data + merged.settings.valid, resumed.state.config.revisions if resumed else {}
     cache = replace(cache, selection=Selection(revisions=cluster.run_on_leader(lambda: revisions_of(names, recorded))))
-    if cluster.run_on_leader(lambda: teaches_on_prompts(merged.settings, cache)):
-        method = Method.choose(merged.settings, own_objective, on_prompts=True)
+    on_prompts = cluster.run_on_leader(lambda: trains_on_prompts(merged.settings, cache))
+    method = Method.choose(merged.settings, own_objective, on_prompts)
+    cluster.run_on_all(method.objective.code_digest)  # a file that is missing is found before any slow work
     start = cluster.run_on_leader(lambda: find_starting_model(merged, cache, resumed, method, check_shape))
 
     limit = merged.settings.memory_limit  # up to 1, it is a share of the device

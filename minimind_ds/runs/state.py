@@ -51,11 +51,11 @@ class RunState(BaseModel):
             longest = self.config.max_seq_len
         updates = self.updates if skipped else self.updates + 1
         counts = {"updates": updates, "idle_steps": self.idle_steps + is_idle, "context": max(self.context, longest)}
-        first_loss = self.first_loss if self.updates or skipped else guard.watch.harm(means)
+        first_loss = self.first_loss if self.updates or skipped else guard.watch.signed_metric(means)
         return self._with(guard=guard, first_loss=first_loss, **counts).moved_past(step)
 
     def moved_past(self, step: Step) -> RunState:
-        """With only the counts and the position advanced."""
+        """Returns the state with only the counts and the position advanced."""
         return self._with(
             step=self.step + 1,
             tokens=self.tokens + (step.planned or step).targets,
@@ -66,12 +66,15 @@ class RunState(BaseModel):
         """This step's high loss has proved to be its data's."""
         return self._with(guard=self.guard.after_harder_data())
 
-    def after_evaluation(self, figures: Mapping[str, float], reached_target: bool, is_worse: bool) -> RunState:
-        """With this step's validation figures. A model that `is_worse` than the start is never the best."""
-        finite = {name: value for name, value in figures.items() if math.isfinite(value)}
+    def after_evaluation(self, metrics: Mapping[str, float], reached_target: bool, is_worse: bool) -> RunState:
+        """Returns the state with this step's validation metrics.
+
+        A model that `is_worse` than the start is never the best.
+        """
+        finite = {name: value for name, value in metrics.items() if math.isfinite(value)}
         if self.step == 0:
             return self._with(start_figures=finite).without_best()
-        state, loss = self._with(evaluated_step=self.step, latest_figures=finite), figures["loss"]
+        state, loss = self._with(evaluated_step=self.step, latest_figures=finite), metrics["loss"]
         if not is_worse and loss < (math.inf if self.best_valid_loss is None else self.best_valid_loss):
             state = state._with(best_step=self.step, best_valid_loss=loss)
         if reached_target and self.target_step is None:
@@ -87,7 +90,7 @@ class RunState(BaseModel):
         return state.without_best() if state.best_step is None else state
 
     def with_data_restored(self) -> RunState:
-        """For when the data was not to blame: all that was passed over is trained on, and first."""
+        """When the data was not to blame, all that was passed over is trained on, and first."""
         guard, position = self.guard.with_data_restored(self.position)
         return self._with(guard=guard, position=position)
 
@@ -97,7 +100,7 @@ class RunState(BaseModel):
         return self._with(best_step=None if loss is None else 0, best_valid_loss=loss)
 
     def for_checkpoint(self, plan_hash: str, loss_scaler: dict[str, float], compression: Choice) -> RunState:
-        """With what only a resume needs."""
+        """Returns the state with what only a resume needs."""
         return self._with(plan_hash=plan_hash, loss_scaler=loss_scaler, compression=compression)
 
     def describe_changes(self, now: RunConfig) -> list[str]:

@@ -15,6 +15,7 @@ from minimind_ds.data.sample.validation import evenly_spaced
 from minimind_ds.data.store.token_store import TokenStore
 from minimind_ds.errors import InputError
 
+ROW_LENGTHS = (256, 512)  # if every prompt fits. Short rows make small steps possible, and attention cheap
 MAX_LABEL_CHARACTERS, MAX_LABEL_WORDS = 64, 6
 MAX_ODD_SHARE = 0.05  # of the rows
 MAX_NUMBERED_CLASSES = 11  # as many as a rating from 0 to 10 has

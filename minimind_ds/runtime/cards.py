@@ -35,7 +35,7 @@ CARDS = {
 
 
 def find_card(name: str) -> Card | None:
-    """By a key of CARDS, or by the name that CUDA reports."""
+    """Finds it by a key of CARDS, or by the name that CUDA reports."""
     words = set(re.split(r"[\s_-]+|(?<=rtx)", name.lower()))
     if words & {"ti", "laptop", "nvl"}:
         return None  # other chips under the same number

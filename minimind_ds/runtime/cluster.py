@@ -103,7 +103,9 @@ class Cluster:
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """As `run_on_all`, for a short block in each step: it costs one small collective unless a rank fails."""
+        """Does what `run_on_all` does, for a short block in each step. It costs one small collective unless a rank
+        fails.
+        """
         failure = None
         try:
             yield
@@ -299,7 +301,7 @@ def _leave(cluster: Cluster) -> None:
 
 
 def disconnect() -> bool:
-    """Before the process ends. Returns whether there were other ranks."""
+    """Call it before the process ends. Returns whether there were other ranks."""
     size = dist.get_world_size() if dist.is_initialized() else 0
     if size:
         dist.destroy_process_group()

@@ -31,18 +31,18 @@ EMULATE_PRECISION = "MINIMIND_DS_EMULATE_PRECISION"
 M_TRIM_THRESHOLD, M_MMAP_MAX = -1, -4
 
 
-def unusable_gpu() -> str | None:
-    """Why torch cannot use a GPU that this machine has, and the fix. None too if the user asked for the CPU."""
+def unusable_gpu() -> tuple[str, str] | None:
+    """Returns the problem and its fix, if torch cannot use a GPU that is there, unless the CPU was asked for."""
     if torch_build.cpu_requested() or (cause := _cuda_problem()) is None:
         return None
     try:
         gpus = torch_build.installed_gpus()
     except InputError as error:
-        return f"there is a GPU that torch cannot use: {error}"
+        return "there is a GPU that torch cannot use", str(error)
     if not gpus and not torch.cuda.is_available():
         return None
     card = f" ({gpus[0].name}, driver {gpus[0].driver})" if gpus else ""
-    return f"there is a GPU{card} that torch cannot use: {cause} {torch_build.install_advice(gpus)}"
+    return f"there is a GPU{card} that torch cannot use", f"{cause} {torch_build.install_advice(gpus)}"
 
 
 def _cuda_problem() -> str | None:
@@ -64,7 +64,7 @@ def _cuda_problem() -> str | None:
 def pick(local_rank: int = 0) -> torch.device:
     """This rank's GPU, made the current one; or the CPU."""
     if problem := unusable_gpu():
-        raise InputError(problem)
+        raise InputError(": ".join(problem))
     # NVIDIA's images turn TF32 on, which has only 10 bits of fp32's 23.
     torch.set_float32_matmul_precision("highest")
     if torch_build.cpu_requested() or not torch.cuda.is_available():
@@ -168,7 +168,7 @@ def release_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the device or on the host."""
+    """The lack may be on the device or on the host."""
     signs = ("out of memory", "allocate memory", "not enough memory", "bad_alloc", "CUBLAS_STATUS_ALLOC_FAILED")
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and any(s in str(error) for s in signs))
 

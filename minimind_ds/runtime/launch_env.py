@@ -59,7 +59,7 @@ def deepspeed_command(ranks: int | None) -> list[str]:
 
 
 def child_environment(**extra: str) -> dict[str, str]:
-    """For a job of its own, which finds this package even in a bare checkout."""
+    """Returns the environment for a job of its own, which finds this package even in a bare checkout."""
     environment = {name: value for name, value in os.environ.items() if name not in RANK_VARIABLES}
     paths = [str(Path(__file__).parents[2]), environment.get("PYTHONPATH")]
     return {**environment, "PYTHONPATH": os.pathsep.join(filter(None, paths)), **extra}

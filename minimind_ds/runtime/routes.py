@@ -82,11 +82,11 @@ class Routes:
 
     @cached_property
     def served(self) -> dict[int, list[int]]:
-        """For each rank of this node: the owners in other nodes whose relay it is, and last itself."""
+        """Maps each rank of this node to the owners in other nodes whose relay it is, and last to itself."""
         far = sorted(self._places.keys() - set(self.mates))
         return {mate: [*(one for one in far if self._relay(self.mates, one) == mate), mate] for mate in self.mates}
 
     @cached_property
     def node_by_node(self) -> list[int]:
-        """All ranks, with one from each node in turn."""
+        """Returns all ranks, with one from each node in turn."""
         return sorted(self._places, key=lambda rank: (self._places[rank], rank))

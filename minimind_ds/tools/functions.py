@@ -70,7 +70,7 @@ def _arguments_model(function: Callable[..., Any]) -> type[BaseModel]:
 
 
 def _converted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[str, Any]:
-    """In the types of the function's hints. Raises `ValidationError`."""
+    """Returns the arguments in the types of the function's hints. Raises `ValidationError`."""
     model = _arguments_model(function)
     try:
         values = model.model_validate(arguments)
@@ -84,7 +84,7 @@ def _converted(function: Callable[..., Any], arguments: dict[str, Any]) -> dict[
 
 
 def schema_of(function: Callable[..., Any], name: str) -> Schema:
-    """From the function's type hints and its Google-style docstring."""
+    """Builds it from the function's type hints and its Google-style docstring."""
     documentation, model = _documentation(function), _arguments_model(function)
     if not documentation.description:
         raise CallFailed(f"has no docstring in {name}, which must tell the model what the tool does")
@@ -96,7 +96,7 @@ def schema_of(function: Callable[..., Any], name: str) -> Schema:
 
 
 def schemas_in(path: Path, name: str | None) -> list[Schema]:
-    """In the worker: of that function or, with none named, of all public ones that the file itself defines."""
+    """Returns the schema of that function or else of all public ones that the file defines. It runs in the worker."""
     module = user_module(path)
     defined = [
         own
@@ -150,5 +150,5 @@ def _tell_user(message: str) -> None:
 
 
 def result_of_user_function(path: Path, name: str, arguments: dict[str, Any]) -> Result:
-    """In the worker: `result_of`, for a function in a user's file."""
+    """This runs in the worker, and does what `result_of` does for a function in a user's file."""
     return result_of(user_function(path, name), arguments)

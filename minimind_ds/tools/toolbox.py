@@ -113,7 +113,7 @@ class Toolbox:
 
 
 def result_messages(calls: Sequence[Call], results: Sequence[Result]) -> list[Message]:
-    """One for each call."""
+    """Returns one for each call."""
     return [
         {"role": "tool", "name": call.name, "content": result.text} for call, result in zip(calls, results, strict=True)
     ]

@@ -65,7 +65,7 @@ class Assembly:
         self._cleanup = cleanup
         self._objective = objective
         checkpointing = spec.config.settings.gradient_checkpointing
-        self.memory = MemoryGuard(spec.job.size, checkpointing, spec.memory_limit, console.warn)
+        self.memory = MemoryGuard(spec.job.size, checkpointing, spec.memory_limit, self._warn_of_fallback)
         self.logger = RunLogger(folder, console, spec, self._peak_flops())
 
     def build_loop(self, resumed: Checkpoint | None) -> Loop:
@@ -78,7 +78,9 @@ class Assembly:
 
         objective = self._objective
         began = time.monotonic()
-        preflight = Preflight(job.memory_estimate, objective, self.memory, cluster, self._console, self._stop)
+        preflight = Preflight(
+            job.memory_estimate, objective, self.memory, cluster, self._console.say, self._warn_of_fallback, self._stop
+        )
         model = self._ready_model(preflight)
         compression = job.compression or self._timed_compression(preflight, model, resumed)
         warm_up_seconds = round(time.monotonic() - began, 1)
@@ -98,7 +100,7 @@ class Assembly:
             cluster,
             muon_dtype,
             compression.level,
-            self._console.warn,
+            self._warn_of_fallback,
         )
         self.memory.recompiles = model.path.compiled and model.path.fixed_shape
         self._cleanup.callback(engine.close)
@@ -141,6 +143,13 @@ class Assembly:
             saver=saver,
             logger=logger,
         )
+
+    def _warn_of_fallback(self, message: str) -> None:
+        """The run goes on in a slower way than it was asked to, which a benchmark must know."""
+        self._console.warn(message)
+        if self._folder:
+            with suppress(OSError):
+                self._folder.update(fallbacks=[*self._folder.info.get("fallbacks", []), message])
 
     def _peak_flops(self) -> float | None:
         device = self._cluster.device
@@ -198,7 +207,7 @@ class Assembly:
         return timed_choice(resumed.state.compression if resumed else None, list(map(len, cluster.nodes)), measure)
 
     def _styles(self) -> list[Style]:
-        """Of the run's micro-batches. The one that needs the most memory comes first."""
+        """Returns the styles of the run's micro-batches. The one that needs the most memory comes first."""
         recipe, shares = self._spec.config.recipe, self._spec.shares_prompts
         return [Style(span, recipe.dropout, shares) for span in dict.fromkeys([0, recipe.fragment_length])]
 
@@ -234,8 +243,8 @@ class Assembly:
     def _show(self, overview: Overview, resumed: Checkpoint | None) -> None:
         for topic, line in overview.summary().items():
             self._console.say(f"{topic:<7} " + line.replace("\n", "\n" + " " * 8))
-        for remark in self._spec.data.remarks:
-            self.logger.announce("note", f"note: {remark}")
+        for note in self._spec.data.notes:
+            self.logger.announce("note", f"note: {note}")
         for warning in overview.warnings():
             self._console.warn(warning)
         if resumed:

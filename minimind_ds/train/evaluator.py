@@ -47,7 +47,7 @@ def sample_text(model: Transformer, examples: Examples, tokenizer: Tokenizer) ->
 
 @dataclass(frozen=True)
 class Outcome:
-    """A model's validation figures beside those before step 1. Only a run that starts from a model has one."""
+    """A model's validation metrics beside those before step 1. Only a run that starts from a model has one."""
 
     watch: Watch
     start: dict[str, float]
@@ -57,18 +57,18 @@ class Outcome:
 
     @property
     def is_worse(self) -> bool:
-        """Clearly, and not by the noise of sampling."""
+        """It must be clearly worse, and not by the noise of sampling."""
         watch = self.watch
-        return watch.harm(self.end) > watch.harm(self.start) + watch.noise(self.spread, self.examples)
+        return watch.signed_metric(self.end) > watch.signed_metric(self.start) + watch.noise(self.spread, self.examples)
 
     @property
     def spread(self) -> float:
-        """Pooled over both measurements."""
+        """The deviation is pooled over both measurements."""
         return float(np.hypot(self.watch.spread(self.start), self.watch.spread(self.end)) / 2**0.5)
 
     def describe(self) -> str:
-        """Both figures, as a clause."""
-        start, end = (figures.get(self.watch.figure, float("nan")) for figures in (self.start, self.end))
+        """Returns both metrics, as a clause."""
+        start, end = (metrics.get(self.watch.figure, float("nan")) for metrics in (self.start, self.end))
         return f"the validation {self.watch.words} went from {start:.4f} to {end:.4f}, on {self.basis}"
 
 
@@ -76,11 +76,11 @@ class Outcome:
 class Evaluation:
     """The result of one evaluation in a run."""
 
-    figures: dict[str, float]
+    metrics: dict[str, float]
     sample: str | None  # on rank 0, with --log-samples
     reached_target: bool
-    basis: str  # how many examples the figures rest on, in words
-    outcome: Outcome | None  # these figures beside the start's
+    basis: str  # how many examples the metrics rest on, in words
+    outcome: Outcome | None  # these metrics beside the start's
 
 
 @dataclass(frozen=True)
@@ -125,70 +125,70 @@ class Evaluator:
         affordable = TRAINED_BETWEEN * epochs_of_validation * schedule.steps_per_epoch
         return max(MIN_STEPS_BETWEEN, wanted, min(usual, affordable))
 
-    def outcome(self, state: RunState, figures: dict[str, float] | None = None) -> Outcome | None:
-        """`figures`, or else the latest evaluation's, beside the start's. None unless there are both."""
-        figures = figures or state.latest_figures
-        if not state.start_figures or not figures:
+    def outcome(self, state: RunState, metrics: dict[str, float] | None = None) -> Outcome | None:
+        """`metrics`, or else the latest evaluation's, beside the start's. None unless there are both."""
+        metrics = metrics or state.latest_figures
+        if not state.start_figures or not metrics:
             return None
-        return Outcome(state.guard.watch, state.start_figures, figures, self.count, self.basis)
+        return Outcome(state.guard.watch, state.start_figures, metrics, self.count, self.basis)
 
     @property
     def count(self) -> int:
-        """Of the validation examples."""
+        """Counts the validation examples."""
         return sum(one.count for one in self.data.held_out_sets)
 
     @property
     def basis(self) -> str:
-        """The same in words."""
+        """Returns that count in words, such as "200 pairs"."""
         kinds = {one.kind for one in self.data.held_out_sets}
         return counted(self.count, KINDS[kinds.pop()].examples_name if len(kinds) == 1 else "examples")
 
     def run(self, state: RunState) -> Evaluation:
         """Raises `Paused` if a stop request cuts it short."""
         model = self.model_copy()
-        figures = self.figures(model)
+        metrics = self.metrics(model)
         sample = None
-        if self.config.settings.log_samples and self.cluster.is_leader and math.isfinite(figures[LOSS]):
+        if self.config.settings.log_samples and self.cluster.is_leader and math.isfinite(metrics[LOSS]):
             try:
                 sample = self.objective.latest_sample() or sample_text(model, self._sets()[0], self.tokenizer)
             except Exception as error:  # a sample is only for show
                 self.warn(f"no sample at step {state.step} ({type(error).__name__}: {error})")
         del model
         devices.release_memory(self.cluster.device)
-        target, perplexity = self.config.settings.target_perplexity, figures.get("perplexity", math.inf)
+        target, perplexity = self.config.settings.target_perplexity, metrics.get("perplexity", math.inf)
         reached_target = target is not None and perplexity <= target
-        return Evaluation(figures, sample, reached_target, self.basis, self.outcome(state, figures))
+        return Evaluation(metrics, sample, reached_target, self.basis, self.outcome(state, metrics))
 
     def _sets(self) -> list[Examples]:
         """All that is evaluated on."""
         return list(filter(None, [self.data.valid, *(source.held_out for source in self.data.mixed_sources)]))
 
     def by_parts(self, model: Transformer, objective: Objective) -> list[dict[str, float]]:
-        """The figures of that objective on each part of the validation set. Every model gets the same parts."""
-        rows, precision, figures = self.memory.size.micro_batch_size, self.config.precision, []
+        """The metrics of that objective on each part of the validation set. Every model gets the same parts."""
+        rows, precision, metrics = self.memory.size.micro_batch_size, self.config.precision, []
         for examples in self.data.held_out_sets:
             for part in steps_over(examples):
                 means = mean_sums(model, objective, [part], self.cluster, rows, precision, lambda: self.stop.reason)
-                figures.append(objective.held_out_figures(without_loads(means), examples))
-        return figures
+                metrics.append(objective.validation_metrics(without_loads(means), examples))
+        return metrics
 
-    def figures(self, model: Transformer) -> dict[str, float]:
-        """Those of --valid, or else of the sources by their shares; and each source's own loss."""
+    def metrics(self, model: Transformer) -> dict[str, float]:
+        """Returns those of --valid, or else of the sources by their shares; and each source's own loss."""
         rows, precision = self.memory.size.micro_batch_size, self.config.precision
         each_set = [
             evaluate(model, self.objective, examples, self.cluster, rows, precision, lambda: self.stop.reason)
             for examples in self._sets()
         ]
         sources = [source for source in self.data.mixed_sources if source.held_out]
-        figures = each_set.pop(0) if self.data.valid else _weighted(each_set, [source.share for source in sources])
-        return figures | {f"{LOSS}/{source.name}": own[LOSS] for source, own in zip(sources, each_set, strict=True)}
+        metrics = each_set.pop(0) if self.data.valid else _weighted(each_set, [source.share for source in sources])
+        return metrics | {f"{LOSS}/{source.name}": own[LOSS] for source, own in zip(sources, each_set, strict=True)}
 
 
 def _weighted(each_set: list[dict[str, float]], shares: list[float]) -> dict[str, float]:
     def mean(values: Iterable[float]) -> float:
         return sum(value * share for value, share in zip(values, shares, strict=True)) / sum(shares)
 
-    figures = {name: mean(own[name] for own in each_set) for name in each_set[0]}
-    if "perplexity" in figures:
-        figures["perplexity"] = math.exp(mean(math.log(own["perplexity"]) for own in each_set))
-    return figures
+    metrics = {name: mean(own[name] for own in each_set) for name in each_set[0]}
+    if "perplexity" in metrics:
+        metrics["perplexity"] = math.exp(mean(math.log(own["perplexity"]) for own in each_set))
+    return metrics

@@ -93,7 +93,7 @@ class Loop:
             return None
         evaluation = self.evaluator.run(self.state)
         is_worse = evaluation.outcome is not None and evaluation.outcome.is_worse
-        self.state = self.state.after_evaluation(evaluation.figures, evaluation.reached_target, is_worse)
+        self.state = self.state.after_evaluation(evaluation.metrics, evaluation.reached_target, is_worse)
         return evaluation
 
     def _save(self) -> None:

@@ -46,7 +46,7 @@ class MemoryGuard:
     def adopt(self, rows: int, checkpointing: bool, cause: str) -> None:
         """Take whichever of these needs less memory than the present setting."""
         earlier = self.size.micro_batch_size
-        pause = " Training pauses while the model is compiled again." * self.recompiles
+        pause = " Training pauses while the model is compiled again." if self.recompiles else ""
         if rows < earlier:
             self.size = self.size.capped(rows)
             self.warn(
@@ -71,7 +71,7 @@ class MemoryGuard:
         return False
 
     def advice(self, tokens_per_step: int) -> str:
-        """For when memory ran out where the work could not be redone."""
+        """Returns advice for when memory ran out where the work could not be redone."""
         rows = self.size.micro_batch_size
         if rows > 1:
             return (

@@ -165,7 +165,7 @@ class Run:
         )
         loop = None
         try:
-            self._set_status("running", "", worse=False, shortfall=None, sound_weights=None)
+            self._set_status("running", "", worse=False, shortfall=None, sound_weights=None, fallbacks=[])
             loop = assembly.build_loop(resumed)
             self._has_trained = True
             ending = loop.run()

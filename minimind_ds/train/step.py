@@ -98,8 +98,8 @@ class Stepper:
         scaler = self._engine.loss_scaler()
         while True:
             reports, sums = self._reduce_gradient(share, denominator, wants_save)
-            means = {name: total / denominator for name, total in sums.items()} | share.step.figures
-            rate = schedule.rate(state, self._objective.watch.harm(means))
+            means = {name: total / denominator for name, total in sums.items()} | share.step.metrics
+            rate = schedule.rate(state, self._objective.watch.signed_metric(means))
             may_be_the_scale = self._engine.loss_scale_can_fall() and math.isfinite(sums[LOSS])
             grad_norm = self._engine.update(rate, state.updates, sum(report.squared_norm for report in reports))
             # An overflow in fp16 has lowered the loss scale. The step is taken again, so that its data is not lost.

@@ -67,10 +67,17 @@ def resolve(
     return BatchSize(total, cap, ranks)
 
 
+class BatchMismatch(InputError):
+    def __init__(self, file: DeepSpeedFile, problem: str) -> None:
+        super().__init__(f"{file.path}: {problem}")
+        self.problem = problem
+
+
 def _require_product(file: DeepSpeedFile, total: int, micro: int, accumulation: int, ranks: int) -> None:
     product = micro * accumulation * ranks
     if product != total:
-        raise InputError(
-            f"{file.path}: train_batch_size is {total}, but micro-batch {micro} x accumulation {accumulation} x "
-            f"ranks {ranks} = {product}. Remove train_batch_size or set it to {product}, or pass --tokens-per-step."
+        raise BatchMismatch(
+            file,
+            f"train_batch_size is {total}, but micro-batch {micro} x accumulation {accumulation} x "
+            f"ranks {ranks} = {product}. Remove train_batch_size or set it to {product}, or pass --tokens-per-step.",
         )

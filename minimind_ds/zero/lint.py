@@ -177,8 +177,8 @@ def lint_batch(file: DeepSpeedFile, ranks: int) -> list[Finding]:
     """The batch arithmetic for `ranks`."""
     try:
         size = batch.resolve(file, ranks)
-    except InputError as error:
-        return [Finding("error", str(error).removeprefix(f"{file.path}: "))]
+    except batch.BatchMismatch as mismatch:
+        return [Finding("error", mismatch.problem)]
     findings = [Finding("note", size.describe())]
     if warning := low_precision_sum_warning(file, stated_precision(file), size.accumulation_steps):
         findings.append(Finding("warning", warning))

@@ -40,7 +40,7 @@ def choose(
 
 
 def low_precision_sum_warning(file: DeepSpeedFile, precision: Precision | None, accumulation: int) -> str | None:
-    """For a file that sums many micro-batches in 16 bits."""
+    """Returns a warning for a file that sums many micro-batches in 16 bits."""
     if precision is None or has_fp32_weights(precision) or accumulation <= MAX_LOW_PRECISION_SUM:
         return None
     if file.get("data_types.grad_accum_dtype", "fp32") == "fp32":

@@ -148,6 +148,6 @@ def test_a_table_of_replies_shows_and_keeps_nothing_that_was_hidden(stage_files,
     rows = [line.split(",")[:4] for line in out.read_text(encoding="utf-8-sig").splitlines()]
     assert rows == [["prompt", "", "", "id"], ["the", "", "", "1"], ["a secret", "x", "y", "2"]]
     corpus = Corpus([str(tmp_path / "in.xlsx")], ReadSettings(), as_prompts=True)
-    assert len(list(corpus.documents(None))) == 2 and "the column 'salary' is hidden" in corpus.tally.notes()[0]
+    assert len(list(corpus.documents(None))) == 2 and "the column 'salary' is hidden" in corpus.tally.warnings()[0]
     out.unlink()
     assert not [path for path in out.parent.iterdir() if "secret" in path.read_text()]

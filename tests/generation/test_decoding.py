@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from minimind_ds.config.replies import Sampling
 from minimind_ds.generation import decoding
-from minimind_ds.generation.decoding import Batch, Decoder, Draft, choose, random_numbers
+from minimind_ds.generation.decoding import Batch, Decoder, SequenceState, choose, random_numbers
 from minimind_ds.model.attention import DocumentBounds
 from minimind_ds.model.folder import write_model_folder
 from minimind_ds.model.presets import PRESETS
@@ -57,30 +57,30 @@ def test_a_sequence_is_the_same_in_any_batch(cases, prefix, rows, tokens_a_wait,
     decoder = Decoder(MODEL, Sampling(24, 1.0, 0, 1.0, penalty), STOPS, 512)
 
     def run(some, rows):
-        drafts = [Draft.of(prefix + prompt, seed, 24) for prompt, seed, _ in some]
-        inserts = {draft: insert for draft, (_, _, insert) in zip(drafts, some, strict=True)}
-        batch, waiting, paused = Batch(decoder, rows, 44), list(drafts), []
-        while waiting or batch.drafts:
-            if joining := waiting[: rows - len(batch.drafts)]:
+        sequences = [SequenceState.of(prefix + prompt, seed, 24) for prompt, seed, _ in some]
+        inserts = {sequence: insert for sequence, (_, _, insert) in zip(sequences, some, strict=True)}
+        batch, waiting, paused = Batch(decoder, rows, 44), list(sequences), []
+        while waiting or batch.sequences:
+            if joining := waiting[: rows - len(batch.sequences)]:
                 batch.add(joining)
                 del waiting[: len(joining)]
             stopped = batch.advance()
-            for draft in paused:
-                draft.tokens += inserts.pop(draft)
+            for sequence in paused:
+                sequence.tokens += inserts.pop(sequence)
             if paused:
                 batch.resume(paused)
             paused = [one for one in stopped if one in inserts and len(one.tokens + inserts[one]) < one.end]
-            for draft in set(stopped) - set(paused):
-                batch.remove(draft)
-        return drafts
+            for sequence in set(stopped) - set(paused):
+                batch.remove(sequence)
+        return sequences
 
     with as_on_a_gpu(tokens_a_wait):
         together = run(cases, rows)
-    assert [draft.tokens for draft in together] == [run([case], 1)[0].tokens for case in cases]
-    for draft in together if penalty == 1 else []:
-        chances = logits_of(MODEL, draft.tokens).log_softmax(-1)
-        wanted = sum(chances[place - 1, draft.tokens[place]].item() for place in draft.written)
-        assert draft.log_probability == pytest.approx(wanted, rel=1e-4)
+    assert [sequence.tokens for sequence in together] == [run([case], 1)[0].tokens for case in cases]
+    for sequence in together if penalty == 1 else []:
+        chances = logits_of(MODEL, sequence.tokens).log_softmax(-1)
+        wanted = sum(chances[place - 1, sequence.tokens[place]].item() for place in sequence.written)
+        assert sequence.log_probability == pytest.approx(wanted, rel=1e-4)
 
 
 def test_a_replys_random_numbers_are_those_that_earlier_releases_drew_one_by_one():

@@ -62,11 +62,11 @@ def play(tokenizer, toolbox, monkeypatch):
         wanted = [
             [token for turn in script for token in [*tokenizer.encode(turn), tokenizer.eos_id]] for script in scripts
         ]
-        by_draft, append = {}, Batch._append
+        by_sequence, append = {}, Batch._append
 
-        def scripted(batch, draft, new):
-            own = by_draft.setdefault(draft, wanted[len(by_draft) % len(wanted)])
-            append(batch, draft, [[own[len(draft.written)], 0.0]])
+        def scripted(batch, sequence, new):
+            own = by_sequence.setdefault(sequence, wanted[len(by_sequence) % len(wanted)])
+            append(batch, sequence, [[own[len(sequence.written)], 0.0]])
 
         monkeypatch.setattr(Batch, "_append", scripted)
         decoder = Decoder(MODEL, Sampling(max_new_tokens), chat.stop_ids, tokenizer.size)

@@ -5,11 +5,12 @@ from typing import get_args
 
 import pytest
 import torch
-from helpers import VARIANTS, lively, metrics, on_ranks, same_weights, train
+from helpers import VARIANTS, lively, metrics, on_ranks, same_weights, settings, train
 from hypothesis import given
 from hypothesis import strategies as st
 from stages import stage_flags
 
+from minimind_ds import Objective, run_training, target_log_probabilities
 from minimind_ds.checks.check_worker import first_step_errors
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import Segment
@@ -72,11 +73,14 @@ def test_a_cpu_meets_few_matmul_shapes_and_pads_little():
 def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(tokenizer):
     model = Transformer(PRESETS["tiny-moe"], lively(PRESETS["tiny-moe"]))
     tokens = torch.randint(512, (2, 20), generator=torch.Generator().manual_seed(0)).numpy()
-    tight, padded = (NextToken().sums(model, batch_of([[Segment(*tokens)]], *size)) for size in ((1, 20), (3, 64)))
+    tight, padded = (
+        NextToken().sums_with_balance(model, batch_of([[Segment(*tokens)]], *size)) for size in ((1, 20), (3, 64))
+    )
     torch.testing.assert_close(tight, padded)
     assert sum(load for name, load in tight.items() if name.startswith("expert_load/0")) == pytest.approx(20)
 
-    routings = model.with_routings(torch.tensor(tokens[:1]), DocumentBounds(torch.arange(20)[None]))[1]
+    with model.recording_routings() as routings:
+        model(torch.tensor(tokens[:1]), DocumentBounds(torch.arange(20)[None]))
     usual = [4 * (routing[:, 0].mean(0) * routing[:, 1].mean(0)).sum() for routing in routings]
     torch.testing.assert_close(tight["balance_loss"] / 20, sum(usual) / 2)
     entropies = [torch.distributions.Categorical(routing[:, 0]).entropy().mean() for routing in routings]
@@ -87,13 +91,26 @@ def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(toke
     assert all(router.gradient().norm() / STRAIGHT_THROUGH_SHARE > 0.1 for router in routers)
 
 
+def test_a_users_objective_gets_the_balance_loss(corpus, tmp_path):
+    class Mine(Objective):
+        name = "mine"
+
+        def sums(self, model, batch):
+            return {"loss": -target_log_probabilities(model, batch).sum()}
+
+    train(corpus, tmp_path / "built in", model="tiny-moe", steps=2)
+    run_training(settings(corpus, tmp_path / "mine", model="tiny-moe", steps=2), objective=Mine())
+    for name in ("balance_loss", "grad_norm"):
+        assert metrics(tmp_path / "mine", name)[0] == pytest.approx(metrics(tmp_path / "built in", name)[0], rel=1e-4)
+
+
 def test_a_certain_router_has_a_finite_gradient(tokenizer):
     weights = lively(PRESETS["tiny-moe"])
     weights["model.layers.0.mlp.gate.weight"] *= 1e5
     model, objective = Transformer(PRESETS["tiny-moe"], weights), NextToken()
     objective.routing_weights = balance.NEW_TOP_1_WEIGHTS
     tokens = torch.arange(40).view(2, 20).numpy()
-    objective.total_loss(objective.sums(model, batch_of([[Segment(*tokens)]], 1, 24))).backward()
+    objective.total_loss(objective.sums_with_balance(model, batch_of([[Segment(*tokens)]], 1, 24))).backward()
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
 
 

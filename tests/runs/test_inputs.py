@@ -21,7 +21,7 @@ DISTINCT = [f"{text} {number}" for number, text in enumerate(sentences(300, seed
 
 
 def test_no_held_out_document_has_a_copy_in_training(tmp_path):
-    warnings = " ".join(resolved(write_jsonl(tmp_path / "a.jsonl", DISTINCT * 2), tmp_path / "run").data.notes)
+    warnings = " ".join(resolved(write_jsonl(tmp_path / "a.jsonl", DISTINCT * 2), tmp_path / "run").data.warnings)
     assert "(100%) have an exact copy" in warnings and "too little data to hold any out" in warnings
 
 
@@ -35,10 +35,10 @@ def test_what_a_validation_set_shares_with_the_training_data_is_left_out(tmp_pat
     data, valid = write_jsonl(tmp_path / "a.jsonl", DISTINCT[:250]), write_jsonl(tmp_path / "b.jsonl", DISTINCT[200:])
     found = resolved(data, tmp_path / "run", valid=valid).data
     assert found.valid.ids(np.arange(found.valid.count)).tolist() == list(range(50, 100))
-    assert "50 of 100 examples of --valid also occur in the training data" in found.remarks[0]
+    assert "50 of 100 examples of --valid also occur in the training data" in found.notes[0]
     assert not resolved(data, tmp_path / "run", valid=data).config.valid_fingerprint
     mixed = resolved([data, valid], tmp_path / "run", data_weights=[1, 1]).data
-    assert "have an exact copy in the training data" in " ".join(mixed.notes + mixed.remarks)
+    assert "have an exact copy in the training data" in " ".join(mixed.warnings + mixed.notes)
 
 
 def test_prompts_that_are_trained_on_are_left_out_of_the_validation_set(stage_files, tmp_path):
@@ -59,11 +59,11 @@ def test_rows_grow_to_fit_the_data_and_short_ones_are_refused(stage_files, tmp_p
     options = {"data": write_jsonl(tmp_path / "a.jsonl", records), "out": tmp_path / "run", **flags}
     options |= {"init_from": stage_files / "chat", "model": None}
     spec = resolved(**options, max_seq_len=None)
-    assert spec.config.max_seq_len > 2048 and not [note for note in spec.data.notes if "--max-seq-len" in note]
+    assert spec.config.max_seq_len > 2048 and not [note for note in spec.data.warnings if "--max-seq-len" in note]
     with pytest.raises(InputError, match=rf"would lose \d+% .* Give --max-seq-len {spec.config.max_seq_len}\."):
         resolved(**options, max_seq_len=1024)
     if kind != "prompts":
-        assert "--max-seq-len 1024 cuts" in resolved(**options, max_seq_len=1024, skip_bad=True).data.notes[0]
+        assert "--max-seq-len 1024 cuts" in resolved(**options, max_seq_len=1024, skip_bad=True).data.warnings[0]
 
 
 def test_a_tiny_source_is_packed_once_for_many_passes(corpus, tmp_path, cli, monkeypatch):
@@ -108,7 +108,7 @@ def test_pairs_that_are_alike_after_the_cut_are_dropped_and_counted(stage_files,
     alike = {"prompt": "the", "chosen": "a row " * 60 + "x", "rejected": "a row " * 60 + "def"}
     data = write_jsonl(tmp_path / "a.jsonl", [*pairs(9), alike])
     spec = resolved(out=tmp_path / "run", **stage_flags("dpo", stage_files) | {"data": data}, skip_bad=True)
-    assert "drops 1 whose sides differ only after the cut" in spec.data.notes[0]
+    assert "drops 1 whose sides differ only after the cut" in spec.data.warnings[0]
 
 
 def test_a_teacher_of_shorter_rows_and_one_that_is_gone(stage_files, tmp_path, capsys):
@@ -150,7 +150,7 @@ def test_a_rollout_that_runs_out_of_memory_samples_fewer_at_once(stage_files, tm
     advance = Batch.advance
 
     def tight(batch):
-        if len(batch.drafts) > 4:
+        if len(batch.sequences) > 4:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return advance(batch)
 

@@ -21,7 +21,8 @@ from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.recipe.stages import FINE_TUNING, Base, Defaults
 from minimind_ds.runs.merge import merge
 from minimind_ds.runs.method import Method
-from minimind_ds.runs.resolve import Hardware, RunStatistics, resolve
+from minimind_ds.runs.resolve import Hardware, resolve, rules_for
+from minimind_ds.runs.statistics import RunStatistics
 from minimind_ds.train.evaluator import Outcome
 from minimind_ds.train.guards.verdict import shortfall
 
@@ -35,7 +36,7 @@ FINE_TUNE = {"kind": "chat", "base": Base()}
 def job(file="zero2_auto.json", hardware=CARD, stats=None, **flags):
     merged = merge({"deepspeed_config": file, **flags})
     known = {"shape": PRESETS["26m"], "method": Method.choose(merged.settings), "epoch": EPOCH}
-    return resolve(merged, RunStatistics(**known | (stats or {})), hardware)
+    return resolve(rules_for(merged, RunStatistics(**known | (stats or {}))), hardware)
 
 
 def settled(out):

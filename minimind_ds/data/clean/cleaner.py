@@ -168,8 +168,8 @@ def clean(
     if not reader.files:
         raise InputError("--against names all the files to clean, so nothing would be left")
     _require_own_folder(out, names, [file.path for file in (*reader.files, *tests.files)])
-    for remark in reader.file_account().remarks() + tests.listing.remarks:
-        say(f"note: {remark}")
+    for note in reader.file_account().notes() + tests.listing.notes:
+        say(f"note: {note}")
     key = files.json_digest([reader.identity(), tests.identity(), uses_rules, strips_boilerplate])
 
     with files.locked(out.resolve()):
@@ -193,7 +193,7 @@ def clean(
                 raise reader.empty_error()
             if packed := reader.tally.counts["marked"]:
                 warn(f"{packed:,} records hold several documents between markers. Each is kept or removed whole.")
-            for message in reader.tally.warnings + reader.file_account().warnings:
+            for message in reader.tally.other_warnings + reader.file_account().other_warnings:
                 warn(message)
             summary = Output(verdicts, test_sets.places if test_sets else [], settings, strips_boilerplate).write(
                 folder

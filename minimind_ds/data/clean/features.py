@@ -67,7 +67,7 @@ def parts_of(document: Document) -> Parts:
 
 @dataclass
 class Features:
-    """Of some documents, in their order."""
+    """These describe some documents, in their order."""
 
     exact: Hashes
     bands: Hashes  # [documents, BANDS]

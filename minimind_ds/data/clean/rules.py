@@ -50,7 +50,7 @@ def _repeats(words: list[str], hashes: Hashes) -> bool:
 
 
 def has_hardly_any_text(text: str, words: list[str]) -> bool:
-    """For a document of text. A chat's turn may be as short as it likes."""
+    """This is only for a document of text. A chat's turn may be as short as it likes."""
     if len(words) < MIN_WORDS:
         return True
     if len(text) <= MAX_CHARACTERS_A_WORD / 2 * len(words):
@@ -79,12 +79,15 @@ def hash_of(line: str) -> bytes:
 
 
 def line_hashes(text: str) -> Hashes:
-    """Each once."""
+    """Returns the hash of each distinct line."""
     return np.frombuffer(b"".join({hash_of(line) for line in text.split("\n") if _could_recur(line)}), np.uint64)
 
 
 def recurring(read: Callable[[], Iterable[Hashes]], documents: int) -> dict[bytes, int]:
-    """Their hashes and counts. One pass counts in a table of fixed size, and a second what stands out there."""
+    """Returns the hashes and the counts of the lines that recur.
+
+    One pass counts in a table of fixed size, and a second what stands out there.
+    """
     least = max(MIN_DOCUMENTS, MIN_SHARE * documents)
     table = np.zeros(SLOTS, np.uint32)
     for hashes in read():

@@ -97,7 +97,7 @@ class Verdicts:
         self.reasons[copies], self.causes[copies] = REASONS.index(reason), originals
 
     def _spooled(self, records: Iterable[Record]) -> Iterator[tuple[list[str | None], list[Parts]]]:
-        """In lots: why each record is unusable, if it is, and its parts."""
+        """Yields lots of records, each with why it is unusable, if it is, and its parts."""
         unusable: list[str | None] = []
         documents: list[Parts] = []
         lot_start, latest_file = 0, None
@@ -123,7 +123,7 @@ class Verdicts:
 def _examined(
     lots: Iterable[tuple[list[str | None], list[Parts]]], examiner: Examiner, workers: int
 ) -> Iterator[tuple[list[str | None], Features]]:
-    """In order, and with only a few lots under way."""
+    """Yields the results in order, and with only a few lots under way."""
     if workers == 1:
         yield from ((unusable, examiner.features(documents)) for unusable, documents in lots)
         return

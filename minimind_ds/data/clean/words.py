@@ -15,22 +15,22 @@ Hashes = NDArray[np.uint64]
 
 
 def folded(text: str) -> str:
-    """With one letter case, and full-width characters as the usual ones."""
+    """Returns the text with one letter case, and full-width characters as the usual ones."""
     return text.lower() if text.isascii() else unicodedata.normalize("NFKC", text).casefold()
 
 
 def words_of(text: str) -> list[str]:
-    """Of a folded text, without its punctuation."""
+    """Returns the words of a folded text, without its punctuation."""
     return WORD.findall(text)
 
 
 def hashed(words: list[str]) -> Hashes:
-    """The same in every process."""
+    """The hash is the same in every process."""
     return np.fromiter(map(zlib.crc32, " ".join(words).encode().split()), np.uint64)
 
 
 def longer_runs(runs: Hashes, words: Hashes) -> Hashes:
-    """From a hash for each run of n neighbouring words, one for each run of n + 1."""
+    """Turns a hash for each run of n neighbouring words into one for each run of n + 1."""
     return runs[:-1] * MULTIPLIER + words[len(words) - len(runs) + 1 :]
 
 

@@ -22,14 +22,14 @@ class Cell(str):
 
 
 def shown(value: Any, number_format: str) -> str:
-    """Empty for an empty cell."""
+    """An empty cell gives an empty text."""
     if value is None or isinstance(value, str):
         return value or ""
     if isinstance(value, bool):
         cell = Cell(str(value).upper())
     elif isinstance(value, timedelta):
         minutes, seconds = divmod(round(value.total_seconds()), 60)
-        cell = Cell(f"{minutes // 60}:{minutes % 60:02}" + f":{seconds:02}" * ("s" in number_format))
+        cell = Cell(f"{minutes // 60}:{minutes % 60:02}" + (f":{seconds:02}" if "s" in number_format else ""))
     elif isinstance(value, date | time):
         cell = Cell(_moment(value, LOCAL_DATES.get(number_format, number_format)))
     else:

@@ -27,7 +27,7 @@ class Item(NamedTuple):
 
 
 def read_items(name: str, settings: ReadSettings) -> list[Item]:
-    """From a file in any of the formats that training reads."""
+    """Reads them from a file in any of the formats that training reads."""
     # A table's header is found by a column that it must have.
     corpus, items = (
         Corpus([name], settings, Selection("test"), table_columns=["sentence_good", "premise", "question"]),

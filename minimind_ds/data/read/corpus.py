@@ -81,11 +81,16 @@ class Corpus:
         return [[name, stat.st_size, stat.st_mtime_ns, access] for name, stat, access in stamps], READER_VERSION
 
     def file_account(self) -> Tally:
-        """Of the files alone. It is made anew each time, since files that are not read are no part of `identity`."""
+        """Returns the account of the files alone.
+
+        It is made anew each time, since files that are not read are no part of `identity`.
+        """
         tally = Tally()
-        tally.files, tally.taken = self.listing.passed_over, self.listing.remarks
+        tally.files, tally.taken = self.listing.passed_over, self.listing.notes
         if unknown := tally.files.get(UNKNOWN_ENDING):
-            tally.warnings.append(f"to train on {name_some(unknown)}, name them in --data or give them a known ending")
+            tally.other_warnings.append(
+                f"to train on {name_some(unknown)}, name them in --data or give them a known ending"
+            )
         return tally
 
     def documents(self, activity: str | None) -> Documents:
@@ -111,8 +116,8 @@ class Corpus:
         """Stop at what would make the result wrong. With --skip-bad, warn of it once."""
         if not self.settings.skip_bad:
             raise InputError(f"{place}: {fault}. To go on all the same, pass --skip-bad.")
-        if not any(warning.endswith(fault) for warning in self.tally.warnings):
-            self.tally.warnings.append(f"{place}: {fault}")
+        if not any(warning.endswith(fault) for warning in self.tally.other_warnings):
+            self.tally.other_warnings.append(f"{place}: {fault}")
 
     def _progress_bar(self, activity: str | None) -> tqdm:
         total, is_off = sum(file.size for file in self.files), None if activity else True
@@ -155,7 +160,9 @@ class Corpus:
     def empty_error(self) -> InputError:
         """For when nothing is left to train on."""
         names = ", ".join(map(str, self.files[:3])) + (", ..." if len(self.files) > 3 else "")
-        return InputError("\n  ".join([f"{names}: the corpus is empty, with no text to train on", *self.tally.notes()]))
+        return InputError(
+            "\n  ".join([f"{names}: the corpus is empty, with no text to train on", *self.tally.warnings()])
+        )
 
     def reject(self, place: str, problem: BadRecord) -> None:
         """Refuse a bad record or, with --skip-bad, count it."""
@@ -183,14 +190,14 @@ class Corpus:
         _refuse_prompts(file, prompts, records_seen)
 
     def _readings(self, place: str, value: Any) -> Iterator[tuple[str, Reading]]:
-        """One for a record, several for a list of them inside an object, and none for a bad one."""
+        """Yields one for a record, several for a list of them inside an object, and none for a bad one."""
         if isinstance(value, ASIDES):
             if isinstance(value, WrapperField):
                 self.tally.fields.add([value])
             elif isinstance(value, tables.Title):
                 self.tally.count("title", place)
             elif isinstance(value, tables.HiddenColumn):
-                self.tally.warnings.append(f"{place}: the column {value.name!r} is hidden, so it is left out")
+                self.tally.other_warnings.append(f"{place}: the column {value.name!r} is hidden, so it is left out")
             else:
                 self.on_record({})
             return

@@ -52,7 +52,7 @@ class Fields:
         return self._values[name]
 
     def take_text(self, *names: str) -> str:
-        """As `take`, for a string."""
+        """Does what `take` does, for a string."""
         return as_text(self.take(*names), f"'{self.first(names)}'")
 
     def take_verdict(self, *names: str) -> bool | None:

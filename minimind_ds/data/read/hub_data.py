@@ -59,7 +59,7 @@ class DataSet:
     revision: str  # a branch, a tag or a commit; empty for the default branch
 
     def __str__(self) -> str:
-        return f"{self.hub}://datasets/{self.repository}{f'@{self.revision}' * bool(self.revision)}"
+        return f"{self.hub}://datasets/{self.repository}{f'@{self.revision}' if self.revision else ''}"
 
     def snapshot(self, recorded: Mapping[str, str]) -> Snapshot:
         """At the revision that a run has `recorded`, else the newest. With no network, the last that was seen."""
@@ -171,6 +171,6 @@ def parse(address: str) -> tuple[DataSet, str]:
 
 
 def revisions_of(names: Iterable[str], recorded: Mapping[str, str]) -> dict[str, str]:
-    """For a run to record: of each data set among `names`, the revision that it has `recorded`, or else the newest."""
+    """Returns each data set's revision, which is the one that the run has `recorded`, or else the newest."""
     data_sets = dict.fromkeys(parse(name)[0] for name in names if is_address(name))
     return {str(one): recorded.get(str(one)) or one.snapshot({}).revision for one in data_sets}

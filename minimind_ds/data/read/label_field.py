@@ -25,7 +25,7 @@ def may_be_a_class(record: Any) -> bool:
 
 
 def without_label(record: dict[str, Any]) -> dict[str, Any]:
-    """A copy."""
+    """Returns a copy of the record."""
     return {name: value for name, value in record.items() if name.strip().lower() != "label"}
 
 

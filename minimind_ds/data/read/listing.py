@@ -44,7 +44,7 @@ class Listing:
     def __init__(self, names: Sequence[str], selection: Selection) -> None:
         self._selection = selection
         self.passed_over: dict[str, list[str]] = {}  # by words that follow "N files"
-        self.remarks: list[str] = []  # on what was taken
+        self.notes: list[str] = []  # on what was taken
         self.with_validation: list[str] = []  # those of `names` that have such a split
         found: dict[object, DataFile] = {}
         for name in names:
@@ -96,7 +96,7 @@ class Listing:
                     yield one
 
     def _in_folder(self, folder: Path) -> list[Path]:
-        """Its data files. A broken link without an ending may have led to a whole folder of them."""
+        """Lists the folder's data files. A broken link without an ending may have led to a whole folder of them."""
         inner = []
         for entry in walk(folder):
             name = entry.relative_to(folder)
@@ -118,7 +118,7 @@ class Listing:
         files = [container] if container else self._matching(str(data_set), there, wanted, is_on_hub=True)
         if wanted not in there and not PATTERN.search(wanted):
             _require_one_table(str(data_set), {file: snapshot.files[file][0] for file in files})
-        self.remarks.append(f"{data_set} is read at revision {snapshot.revision}: {name_some(files)}")
+        self.notes.append(f"{data_set} is read at revision {snapshot.revision}: {name_some(files)}")
         for file in files:
             local = DataFile.at(data_set.download(snapshot, file), f"{data_set}/{file}")
             yield from self._within(local, wanted[len(file) + 1 :] if container else "")
@@ -138,7 +138,7 @@ class Listing:
             yield DataFile(file.path, f"{file}/{member}", sizes[member], member, sheet)
 
     def _matching(self, name: str, files: list[str], wanted: str, is_on_hub: bool = False) -> list[str]:
-        """Of the `files` of an archive or a data set: one by its path, or those of a folder or a pattern."""
+        """Selects from the `files` of an archive or a data set, by a path, a folder or a pattern."""
         if wanted in files:
             return [wanted]
         is_pattern = bool(PATTERN.search(wanted))
@@ -184,7 +184,7 @@ class Listing:
             self.with_validation.append(self._name)
         chosen = splits.chosen(name, by_split, self._selection.purpose)
         taken = dict.fromkeys(file for split in chosen for file in by_split[split])
-        self.remarks.append(f"{name} has splits. Its {' and '.join(chosen)} split is taken: {name_some(list(taken))}")
+        self.notes.append(f"{name} has splits. Its {' and '.join(chosen)} split is taken: {name_some(list(taken))}")
         for file in files:
             if file not in taken:
                 self._pass_over(f"{name}/{file}", OTHER_SPLIT)
@@ -201,7 +201,10 @@ def _is_matched(parts: list[str], pattern: list[str]) -> bool:
 
 
 def _are_shards(files: list[str]) -> bool:
-    """Their names differ only in numbers. In sft_512 and sft_1024, or in v1 and v2, those do not count parts."""
+    """The names of shards differ only in numbers.
+
+    In sft_512 and sft_1024, or in v1 and v2, those do not count parts.
+    """
     names = [PurePosixPath(file).name.lower() for file in files]
     if re.search(r"-of-\d|part|shard|chunk|(?<!\d)00", names[0]):
         return True

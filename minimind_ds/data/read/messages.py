@@ -128,7 +128,7 @@ class ConversationBuilder:
         self._tools += as_list(request.take(*TOOL_FIELDS), "tools")
 
     def conversation(self, record: Fields) -> Conversation:
-        """With the record's system prompt and tools."""
+        """Returns the turns, with the record's system prompt and tools."""
         messages, untrained = self.messages, self._untrained
         if messages and messages[0]["role"] != "system" and (system := record.take_text(*SYSTEM_FIELDS)):
             messages = [{"role": "system", "content": system}, *messages]

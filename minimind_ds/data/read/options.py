@@ -28,7 +28,7 @@ def _lettered_columns(record: Fields) -> dict[str, str]:
 
 
 def has_options(record: Fields) -> bool:
-    """As a list, or in the columns A, B and so on."""
+    """Options come as a list, or in the columns A, B and so on."""
     return record.has(*LIST_FIELDS) or bool(_lettered_columns(record))
 
 

@@ -62,6 +62,7 @@ class Reading:
     unread: list[tuple[str, Any]] = field(default_factory=list)
     is_prompt: bool = False  # whether it looks like a prompt for reinforcement learning
     changes: set[str] = field(default_factory=set)  # to a record that is kept; keys of tally.RECORD_COUNTERS
+    text_field: str | None = None  # the one that a text was taken from
 
 
 def _chat_reading(style: str, builder: ConversationBuilder, record: Fields) -> Reading:
@@ -75,7 +76,7 @@ def _chat_reading(style: str, builder: ConversationBuilder, record: Fields) -> R
 
 
 def _text(record: Fields, name: str) -> Reading:
-    return Reading(f"text in '{name}'", as_lines(_prose_of(record.take(name)), f"'{name}'") or None)
+    return Reading(f"text in '{name}'", as_lines(_prose_of(record.take(name)), f"'{name}'") or None, text_field=name)
 
 
 def _conversation(record: Fields) -> Reading:
@@ -252,7 +253,7 @@ def _by_flags(record: Fields, settings: ReadSettings) -> Reading | None:
             return _text(record, name)
         if name.partition(".")[0] not in record.names:
             raise WrongFields(f"no field called {name}; {_listing(record)}. {template_advice(record)}")
-        return Reading(f"text in '{name}'", _value_at(record, name, as_prose=True) or None)
+        return Reading(f"text in '{name}'", _value_at(record, name, as_prose=True) or None, text_field=name)
     return None
 
 

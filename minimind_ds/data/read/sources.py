@@ -68,12 +68,12 @@ class DataFile:
 
     @property
     def identity(self) -> tuple[str, str, str]:
-        """The same for all names of one file."""
+        """The result is the same for all names of one file."""
         return str(self.path.resolve()), self.member, self.sheet.casefold()
 
 
 def open_archive(source: Path | IO[bytes], name: str, most_bytes: int = MAX_UNPACKED_BYTES) -> ZipFile:
-    """Its index tells the unpacked size at once, and zipfile never yields more than that."""
+    """A zip file's index tells the unpacked size at once, and zipfile never yields more than that."""
     try:
         archive = ZipFile(source)
     except BadZipFile:

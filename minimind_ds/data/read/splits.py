@@ -42,7 +42,7 @@ def _named_by(part: str) -> Split | None:
 
 
 def _splits_of_entries(names: set[str]) -> dict[str, Split | None]:
-    """For the entries of one folder.
+    """Finds the splits among the entries of one folder.
 
     Prose has ordinary names, such as blood_test.txt. So a text file is a split only if that is all that its name says,
     or if a neighbour's name differs from it in nothing else, as wiki.train.txt and wiki.test.txt do.
@@ -96,7 +96,7 @@ def splits_among(name: str, files: Sequence[str], is_pattern: bool) -> dict[Spli
 
 
 def chosen(name: str, splits: dict[Split, list[str]], purpose: Purpose) -> list[Split]:
-    """Those of the data set's splits that serve the purpose."""
+    """Returns those of the data set's splits that serve the purpose."""
     if purpose == "held out":
         return [split for split in splits if split != "train"]
     preferred = list(splits) if purpose == "any" and len(splits) == 1 else PREFERENCES.get(purpose, ())

@@ -105,14 +105,15 @@ class Tally:
         self.turns: Counter[str] = Counter()  # by the keys of TURN_COUNTERS
         self.fields = UnreadFields()
         self.files: dict[str, list[str]] = {}  # those passed over, by the reason
-        self.warnings: list[str] = []  # whatever else a reader has noticed
+        self.other_warnings: list[str] = []  # whatever else a reader has noticed
         self.taken: list[str] = []  # which split or revision is read
         self._rewards_read_fields = rewards_read_fields
+        self._text_field: str | None = None
+        self._has_texts = self._has_prompts = False
         self._first: dict[Meaning, str] = {}
         self._replies: Counter[str] = Counter()  # only until two differ
 
     def count(self, name: str, place: str) -> None:
-        """A record."""
         self.counts[name] += 1
         self._first.setdefault(RECORD_COUNTERS[name], place)
 
@@ -130,6 +131,9 @@ class Tally:
             self.count(reading.dropped_as, place)
             return
         self.styles[reading.style] += 1
+        self._text_field = self._text_field or reading.text_field
+        self._has_texts |= isinstance(document, str)
+        self._has_prompts |= isinstance(document, PromptRecord)
         if reading.turns_left_out:
             self.count_turns(reading.turns_left_out, place)
         for change in reading.changes:
@@ -156,15 +160,15 @@ class Tally:
                 yield f"the field {name!r} is not read, and {reason}. {self._advice_on(name)}"
 
     def _only_reply(self) -> str:
-        """Empty unless many conversations all end in the same one."""
+        """The result is empty unless many conversations all end in the same one."""
         return (
             next(iter(self._replies)) if len(self._replies) == 1 and self._replies.total() >= MIN_SAME_REPLIES else ""
         )
 
     def _advice_on(self, field: str) -> str:
-        if text_fields := [style.split("'")[1] for style in self.styles if style.startswith("text in '")]:
-            return advice_for([text_fields[0], field])
-        flags = "--prompt-template" if "prompts" in self.styles else "--prompt-template and --reply-template"
+        if self._text_field:
+            return advice_for([self._text_field, field])
+        flags = "--prompt-template" if self._has_prompts else "--prompt-template and --reply-template"
         return f"Say which fields to read with {flags}, naming it as {{{field}}} if it belongs there"
 
     def not_trained(self) -> dict[str, Any]:
@@ -179,9 +183,8 @@ class Tally:
             "files": {why: {"count": len(names), "first": names[:MAX_NAMED]} for why, names in self.files.items()},
         }
 
-    def notes(self) -> list[str]:
-        """The warnings."""
-        lines = [*self.counted(warns=True), *self.warnings]
+    def warnings(self) -> list[str]:
+        lines = [*self.counted(warns=True), *self.other_warnings]
         if self._only_reply():
             lines.append(
                 f"all {self._replies.total():,} conversations end in the same reply, so a model learns only that"
@@ -193,12 +196,12 @@ class Tally:
             if self._may_judge(name)
         ]
 
-    def remarks(self) -> list[str]:
+    def notes(self) -> list[str]:
         """The rest of the account: what is left out, and probably meant to be."""
         lines = self.counted(warns=False)
         if quiet := [name for name in self.fields.records if not self._may_judge(name)]:
             listing = ", ".join(f"{name!r} ({self.fields.records[name]:,})" for name in quiet)
-            use = "only reward functions see" if "prompts" in self.styles else "are not trained on"
+            use = "only reward functions see" if self._has_prompts else "are not trained on"
             lines.append(f"fields that {use}, with their numbers of records: {listing}")
         lines += self.taken
         for why, names in self.files.items():
@@ -217,5 +220,5 @@ class Tally:
         return lines
 
     def _may_judge(self, field: str) -> bool:
-        has_replies = not any("text" in style.partition("'")[0] or style == "prompts" for style in self.styles)
+        has_replies = not self._has_texts and not self._has_prompts
         return has_replies and bool(JUDGING_FIELD.fullmatch(field)) and not (field == "label" and self.counts["class"])

@@ -70,7 +70,7 @@ class _Reader(ExcelReader):  # type: ignore[misc]
 
 
 def _merged_downwards(sheet: Any) -> dict[int, dict[int, int]]:
-    """By a merged cell's first row and its column, its last row. They are listed after all rows."""
+    """Maps a merged cell's first row and its column to its last row. They are listed after all rows."""
     merged: dict[int, dict[int, int]] = {}
     with sheet._get_source() as source:
         text = b""

@@ -18,7 +18,7 @@ from minimind_ds.data.sample.packing import each_piece, mixed, numbers_within
 
 # Lists whose length depends on the data are padded to a multiple of this, so that compiled code meets few lengths.
 LIST_BLOCK = 64
-LISTS = ("offsets", "target_table", "segment_weights")
+LISTS = ("offsets", "target_table", "segment_table")
 
 
 class MicroBatch(NamedTuple):
@@ -29,7 +29,7 @@ class MicroBatch(NamedTuple):
     positions: Tensor  # [rows, length]: in each segment, from 0 or the end of its shared prompt. Padding is one more.
     offsets: Tensor  # [segments + filler]: where segments start in the flattened rows, then the total, repeated
     target_table: Tensor  # [3, targets + filler]: the three lists below, which reach the device in one copy
-    segment_weights: Tensor  # [segments + filler]: `Segment.weight`, then 0. Padding is no segment here.
+    segment_table: Tensor  # [2, segments + filler]: the two weights below, then 0. Padding is no segment here.
     style: Style = USUAL
     dropout_keys: Tensor | None = None  # [rows, length]
     prompts: tuple[Tensor, Tensor, Tensor] | None = None  # the fields of attention's `SharedPrompts`
@@ -44,9 +44,22 @@ class MicroBatch(NamedTuple):
         """The token that follows each of those places, then IGNORE."""
         return self.target_table[1]
 
+    @property
+    def target_segments(self) -> Tensor:
+        """The number of each target's segment, then 0."""
+        return self.target_table[2]
+
+    @property
+    def segment_weights(self) -> Tensor:
+        return self.segment_table[0]
+
+    @property
+    def replay_weights(self) -> Tensor:
+        return self.segment_table[1]
+
     def sum_by_segment(self, by_target: Tensor) -> Tensor:
         """[targets + filler] to the shape of `segment_weights`. The filler's values must be 0."""
-        return by_target.new_zeros(len(self.segment_weights)).index_add(0, self.target_table[2], by_target)
+        return by_target.new_zeros(len(self.segment_weights)).index_add(0, self.target_segments, by_target)
 
     @property
     def targets_by_segment(self) -> Tensor:
@@ -68,16 +81,16 @@ class MicroBatch(NamedTuple):
         return self._replace(**longer)
 
     def to(self, device: torch.device) -> MicroBatch:
-        """Copied to `device`, without waiting."""
+        """Copies the batch to `device`, without waiting."""
         return tree_map_only(Tensor, lambda tensor: tensor.to(device, non_blocking=True), self)
 
     def pinned(self) -> MicroBatch:
-        """In page-locked memory, from which a GPU copies without making the host wait."""
+        """Returns a copy in page-locked memory, from which a GPU copies without making the host wait."""
         return tree_map_only(Tensor, Tensor.pin_memory, self)
 
 
 def _with_filler(values: NDArray, filler: int) -> NDArray:
-    """Up to the next multiple of LIST_BLOCK, with at least one filler."""
+    """Pads the list up to the next multiple of LIST_BLOCK, with at least one filler."""
     return np.concatenate([values, np.full(LIST_BLOCK - len(values) % LIST_BLOCK, filler, values.dtype)])
 
 
@@ -102,14 +115,14 @@ def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int, style: 
     segment_numbers = np.zeros((height, width), np.int64)
     keys = np.zeros((height, width), np.uint64)
     prompts = np.zeros((2, height, width), np.int64)
-    weights: list[float] = []
+    weights: list[tuple[float, float]] = []
     for row, segments in enumerate(rows):
         end = prompt_start = 0
         for segment in segments:
             start, end = end, end + len(segment.inputs)
             inputs[row, start:end], targets[row, start:end] = segment.inputs, segment.targets
             segment_numbers[row, start:end] = len(weights)
-            weights.append(segment.weight)
+            weights.append((segment.weight, segment.replay_weight))
             positions[row, end:] = np.arange(width - end)
             keys[row, start:end] = segment.key
             if segment.shared:
@@ -129,13 +142,14 @@ def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int, style: 
         _with_filler(targets.ravel()[target_indices], IGNORE),
         _with_filler(segment_numbers.ravel()[target_indices], 0),
     ]
+    weight_columns = np.array(weights, np.float32).reshape(-1, 2).T
     return MicroBatch(
         inputs=torch.from_numpy(inputs),
         row_lengths=torch.from_numpy(row_lengths),
         positions=torch.from_numpy(positions + prompts[1]),
         offsets=torch.from_numpy(_with_filler(starts.astype(np.int32), positions.size)),
         target_table=torch.from_numpy(np.stack(target_lists)),
-        segment_weights=torch.from_numpy(_with_filler(np.array(weights, np.float32), 0)),
+        segment_table=torch.from_numpy(np.stack([_with_filler(column, 0) for column in weight_columns])),
         style=style,
         dropout_keys=dropout_keys,
         prompts=_shared_prompts(prompts, starts) if style.shares_prompts else None,
@@ -143,7 +157,7 @@ def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int, style: 
 
 
 def _keeps_within(span: int, positions: NDArray[np.int64], row_lengths: NDArray[np.int64]) -> bool:
-    """Not so in the step in which fragments give way to whole rows."""
+    """It is false in the step in which fragments give way to whole rows."""
     width = positions.shape[1]
     is_real = np.arange(0, width, span) < row_lengths[:, None]
     return width % span == 0 and not positions[:, ::span][is_real].any()

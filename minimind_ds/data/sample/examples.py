@@ -17,7 +17,7 @@ from minimind_ds.errors import InputError
 
 
 class Cuts(NamedTuple):
-    """Each is [conversations]."""
+    """Each field has the shape [conversations]."""
 
     kept_tokens: NDArray[np.int64]
     kept_targets: NDArray[np.int64]
@@ -66,6 +66,7 @@ class Segment(NamedTuple):
     # It goes on from this many positions of the last segment before it that has 0 here, and attends to those too.
     shared: int = 0
     key: int = 0  # decides its dropout
+    replay_weight: float = 0.0  # how strongly the model is held to what it first predicted here
 
 
 class Style(NamedTuple):
@@ -129,7 +130,7 @@ class Examples(Plannable, Protocol):
     def sample_prompt(self, piece: Piece, tokenizer: Tokenizer) -> SamplePrompt:
         """The start of `piece`, for the model to go on from."""
 
-    def notes(self) -> list[str]:
+    def warnings(self) -> list[str]:
         """What the user should know of them, such as what is left out."""
 
 
@@ -159,14 +160,14 @@ class _StoredExamples:
         places_of_gaps = self._without - np.arange(len(self._without))
         return places + np.searchsorted(places_of_gaps, places, side="right")
 
-    def notes(self) -> list[str]:
-        return list(self.store.notes)
+    def warnings(self) -> list[str]:
+        return list(self.store.warnings)
 
     def _includes(self, documents: Ids) -> NDArray[np.bool_]:
         return ~np.isin(documents, self._without) if self._only is None else np.isin(documents, self._only)
 
     def _span(self, piece: Piece) -> slice:
-        """Where the piece's inputs, and the one token after them, lie in the store."""
+        """Returns where the piece's inputs, and the one token after them, lie in the store."""
         first = int(self.store.offsets[piece.example]) + piece.start
         return slice(first, first + piece.length + 1)
 
@@ -278,13 +279,13 @@ class Conversations(_StoredExamples):
         tokens = segment.inputs[:first_reply].tolist()
         return SamplePrompt(tokens, shown=tokens[-SHOWN_PROMPT_TOKENS:], stop_ids=ChatFormat(tokenizer).stop_ids)
 
-    def notes(self) -> list[str]:
+    def warnings(self) -> list[str]:
         if not self.lost_targets:
-            return super().notes()
+            return super().warnings()
         note = f"--max-seq-len {self.max_seq_len} cuts off {self.lost_share:.1%} of the assistant's tokens"
         if self.dropped:
             note += f", and all of {self.dropped:,} conversations"
-        return [*super().notes(), note]
+        return [*super().warnings(), note]
 
 
 def require_targets(examples: Examples, flag: str) -> None:
@@ -292,5 +293,5 @@ def require_targets(examples: Examples, flag: str) -> None:
     if not examples.targets:
         problem = f"no reply in {flag} starts within {examples.max_seq_len} tokens, so no target is left"
         if examples.kind == "pairs":
-            problem = f"no pair in {flag} is left ({examples.notes()[-1]})"
+            problem = f"no pair in {flag} is left ({examples.warnings()[-1]})"
         raise InputError(f"{problem}. Raise --max-seq-len.")

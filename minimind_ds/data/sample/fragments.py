@@ -29,7 +29,7 @@ class Fragments(Transform):
 
 
 def scattered(rows: Rows, span: int, *shuffle_key: int) -> Rows:
-    """The same targets in as many rows, with no piece across a multiple of `span` columns.
+    """Returns the same targets in as many rows, with no piece across a multiple of `span` columns.
 
     The pieces are laid end to end and cut every `span` positions, and those stretches are dealt out like cards.
     """

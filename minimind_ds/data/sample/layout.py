@@ -77,7 +77,7 @@ def fill(layouts: list[list[Layout]]) -> float:
 
 
 def split(layouts: list[Layout], budget: int) -> list[Layout]:
-    """The same rows in micro-batches of at most `budget` positions, with no other rank involved."""
+    """Returns the same rows in micro-batches of at most `budget` positions, with no other rank involved."""
     smaller = []
     for layout in layouts:
         height = min(layout.height, max(1, budget // layout.width))

@@ -39,7 +39,7 @@ def permuted(places: NDArray[np.int64], count: int, *key: int) -> NDArray[np.int
 
 
 class Piece(NamedTuple):
-    """As much of one example as goes into one row."""
+    """A piece is as much of one example as goes into one row."""
 
     example: int  # its id
     start: int  # the piece's first position in the example
@@ -76,7 +76,7 @@ class Rows:
         return Rows(pieces, np.cumsum(counts))
 
     def reordered(self, order: NDArray[np.int64]) -> Rows:
-        """With row `order[i]` in place i."""
+        """Returns a copy with row `order[i]` in place i."""
         counts = np.diff(self.bounds)[order]
         pieces = self.pieces[self.bounds[order].repeat(counts) + numbers_within(counts)]
         return Rows(pieces, np.append(0, np.cumsum(counts)))

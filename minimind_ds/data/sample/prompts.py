@@ -83,5 +83,5 @@ class Prompts:
         tokens = self.tokens(piece.example)
         return SamplePrompt(tokens, shown=tokens[-SHOWN_PROMPT_TOKENS:], stop_ids=ChatFormat(tokenizer).stop_ids)
 
-    def notes(self) -> list[str]:
+    def warnings(self) -> list[str]:
         return []

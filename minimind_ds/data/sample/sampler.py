@@ -45,10 +45,10 @@ class Step:
     start: Position
     end: Position
     style: Style = USUAL
-    steps_done: int = 0  # before this one. An evaluation leaves it at 0, so that its figures compare.
+    steps_done: int = 0  # before this one. An evaluation leaves it at 0, so that its metrics compare.
     # For a step that an objective has made from the sampler's: that one, and what was measured on the way.
     planned: Step | None = None
-    figures: dict[str, float] = field(default_factory=dict)
+    metrics: dict[str, float] = field(default_factory=dict)
 
     @property
     def readable(self) -> Readable:
@@ -58,7 +58,6 @@ class Step:
 
     @property
     def pieces(self) -> Pieces:
-        """Of all rows."""
         return np.concatenate(self.rows)
 
     @property
@@ -68,7 +67,6 @@ class Step:
 
     @property
     def example_ids(self) -> list[int]:
-        """Of the examples that the step reads from."""
         return sorted(set((self.planned or self).pieces[:, EXAMPLE].tolist()))
 
     @property
@@ -133,11 +131,11 @@ class RowOrder(ABC):
         return rows, early
 
     def rows_per_epoch(self) -> int:
-        """Exact for one window; for more, an estimate from the first."""
+        """The count is exact for one window; for more, an estimate from the first."""
         return max(1, len(self.window(0, 0)) * self.windows)
 
     def steps_per_epoch(self, rows_per_step: int) -> int:
-        """As exact as `rows_per_epoch`."""
+        """The count is as exact as `rows_per_epoch`."""
         return ceil_div(self.rows_per_epoch(), rows_per_step)
 
     def digest(self, position: Position) -> str:

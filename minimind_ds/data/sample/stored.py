@@ -68,16 +68,16 @@ class Pairs(Conversations):
             segments.append(Segment(tokens[:-1], np.where(is_target[1:], tokens[1:], IGNORE), weight))
         return segments
 
-    def notes(self) -> list[str]:
+    def warnings(self) -> list[str]:
         if not self.lost_targets:
-            return list(self.store.notes)
+            return list(self.store.warnings)
         cut = self.too_long - self.dropped
         note = f"both sides of a pair share a row, so --max-seq-len {self.max_seq_len} cuts {cut:,} pairs short"
         if self.dropped > self.alike:
             note += f" and drops {self.dropped - self.alike:,} that would be left without a reply"
         if self.alike:
             note += f" and drops {self.alike:,} whose sides differ only after the cut"
-        return [*self.store.notes, f"{note}: {self.lost_share:.1%} of the replies' tokens"]
+        return [*self.store.warnings, f"{note}: {self.lost_share:.1%} of the replies' tokens"]
 
 
 MAX_LOST_UNASKED = 0.01  # of the replies. Rows that fitted the very longest would slow all of a run down
@@ -87,7 +87,7 @@ MAX_LOST = 0.05  # beyond this, rows that are too short are refused
 def stored_examples(
     store: TokenStore, max_seq_len: int, *, only: Ids | None = None, without: Ids | None = None
 ) -> Texts | Conversations:
-    """All of them, `only` some, or all `without` some."""
+    """Returns all the store's examples, `only` some, or all `without` some."""
     if store.kind == "text":
         return Texts(store, max_seq_len, only, without)
     return (Pairs if store.kind == "pairs" else Conversations)(store, max_seq_len, only, without)
@@ -137,8 +137,8 @@ def summarise(store: TokenStore, max_seq_len: int) -> dict[str, Any]:
         "targets": examples.targets,
         "lost_targets": examples.lost_targets,
         "dropped_conversations": examples.dropped,
-        "notes": examples.notes(),
-        "remarks": store.remarks,
+        "notes": examples.warnings(),
+        "remarks": store.notes,
         "not_trained": store.not_trained,
     }
 
@@ -159,7 +159,7 @@ def with_mask(store: TokenStore, document: int) -> str:
 
 
 def shown_example(store: TokenStore, example: int) -> str:
-    """As `with_mask`, with both sides of a pair."""
+    """Returns what `with_mask` does, and for a pair both sides."""
     if store.kind != "pairs":
         return with_mask(store, example)
     return f"chosen:\n{with_mask(store, 2 * example)}\nrejected:\n{with_mask(store, 2 * example + 1)}"

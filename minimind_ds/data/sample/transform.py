@@ -12,7 +12,10 @@ from minimind_ds.data.sample.packing import Piece, Pieces, Rows
 
 
 class Occasion(NamedTuple):
-    """All that a transform's chances go by, beside the piece. So they are the same on any rank, and after a resume."""
+    """This is all that a transform's chances go by, beside the piece.
+
+    So they are the same on any rank, and after a resume.
+    """
 
     seed: int
     epoch: int

@@ -18,7 +18,7 @@ Ids = NDArray[np.int64]
 
 
 def evenly_spaced(count: int, among: int) -> Ids:
-    """The same for any seed."""
+    """The places are the same for any seed."""
     return np.arange(count) * among // max(1, count)
 
 
@@ -32,7 +32,7 @@ def scattered(spaced: Ids, among: int) -> Ids:
 
 
 def held_out_count(kind: Kind, examples: int) -> int:
-    """Of that many."""
+    """Returns how many of that many examples are held out."""
     return min(KINDS[kind].max_held_out, examples // KINDS[kind].held_out_one_in)
 
 
@@ -78,7 +78,7 @@ SAMPLED_AT = (0.5, 0.95, 0.9, 0.8, 0.65, 0.25)
 
 
 def tokens_of(store: TokenStore, example: int) -> NDArray[np.int64]:
-    """All of them; both sides of a pair."""
+    """For a pair, this returns the tokens of both sides."""
     return store.tokens[store.span_of(example)].astype(np.int64)
 
 

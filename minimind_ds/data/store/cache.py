@@ -63,7 +63,7 @@ class Cache:
     selection: Selection = field(default_factory=Selection)
 
     def for_purpose(self, purpose: Purpose, without: Sequence[str] = ()) -> Cache:
-        """The same cache, which takes that split of a data set, `without` the files that those names stand for."""
+        """Returns a cache that takes that split of a data set, `without` the files that those names stand for."""
         without = () if prepared_store_path(without) else without
         return replace(self, selection=replace(self.selection, purpose=purpose, without=without))
 
@@ -76,7 +76,7 @@ class Cache:
         return self.tokenizer_for_sources([names], vocabulary_size)
 
     def tokenizer_for_sources(self, sources: Sequence[Sequence[str]], vocabulary_size: int) -> Tokenizer:
-        """One for all the sources of a mixture: that of the first prepared store, or one trained on all files."""
+        """A mixture's sources share the first prepared store's tokenizer, or one that is trained on all files."""
         if prepared := next(filter(None, map(prepared_store_path, sources)), None):
             return TokenStore(prepared).tokenizer
         if vocabulary_size < MIN_VOCABULARY:
@@ -145,8 +145,8 @@ class Cache:
                 if out is None:
                     evict_older_versions(path)
         files = corpus.file_account()
-        store.notes += files.warnings
-        store.remarks += files.remarks()
+        store.warnings += files.other_warnings
+        store.notes += files.notes()
         store.not_trained["files"] = files.not_trained()["files"]
         return store
 

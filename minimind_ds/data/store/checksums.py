@@ -17,7 +17,6 @@ CHECKSUM_TYPE = "<u4"
 
 
 def block_count(size: int) -> int:
-    """Of a file of `size` bytes."""
     return ceil_div(size, BLOCK_BYTES)
 
 
@@ -26,7 +25,7 @@ def _checksums(data: memoryview, blocks: Iterable[int]) -> list[int]:
 
 
 def file_checksums(path: Path) -> bytes:
-    """Those of all blocks of a file."""
+    """Returns the checksums of all blocks of a file."""
     checksums = bytearray()
     with path.open("rb") as file:
         while data := file.read(BLOCK_BYTES * 1024):
@@ -48,14 +47,14 @@ class CheckedArray:
 
     @property
     def unchecked(self) -> NDArray[Any]:
-        """For a search that damage cannot make wrong."""
+        """This is for a search that damage cannot make wrong."""
         return self._values
 
     def __len__(self) -> int:
         return len(self._values)
 
     def __getitem__(self, index: Any) -> Any:
-        """By a number, an array of numbers or a slice, none of them negative."""
+        """It is indexed by a number, an array of numbers or a slice, none of them negative."""
         if self._checksums is not None:
             if isinstance(index, slice):
                 start, stop, _ = index.indices(len(self))
@@ -65,7 +64,7 @@ class CheckedArray:
         return self._values[index]
 
     def last_at_or_below(self, wanted: NDArray[np.int64]) -> NDArray[np.int64]:
-        """For a rising array: the index of the last value that is not above each of `wanted`."""
+        """Returns the index of the last value that is not above each of `wanted`. The array must be rising."""
         found = np.searchsorted(self._values, wanted, side="right") - 1
         # The search may have read damaged values. It is right if the two that it ended between are whole.
         self[np.clip(np.concatenate([found, found + 1]), 0, len(self) - 1)]

@@ -43,11 +43,11 @@ class Manifest(BaseModel):
     source_key: str
     records: dict[str, int]  # by style
     counts: dict[str, int]
-    notes: list[str]  # warnings
+    notes: list[str]  # the stored name of its warnings
     reader_version: int = 1
     sources: list[str] = []  # what it was prepared from, as absolute paths
     has_checksums: bool = False
-    remarks: list[str] = []
+    remarks: list[str] = []  # the stored name of its notes
     not_trained: dict[str, Any] = {}
 
 
@@ -76,8 +76,8 @@ class TokenStore:
         self.manifest = self._read_manifest()
         self.kind = self.manifest.kind
         self.fingerprint = self.manifest.fingerprint
-        self.notes = list(self.manifest.notes)
-        self.remarks = list(self.manifest.remarks)
+        self.warnings = list(self.manifest.notes)
+        self.notes = list(self.manifest.remarks)
         self.not_trained = dict(self.manifest.not_trained)
 
         has_masks = KINDS[self.kind].uses_chat_template
@@ -93,7 +93,7 @@ class TokenStore:
         if sum(array.nbytes for array in arrays) <= CHECKED_AT_ONCE_BYTES:
             self.check_all()
         elif not self.manifest.has_checksums:
-            self.remarks.append(
+            self.notes.append(
                 f"this store has no checksums for its parts; `minimind-ds prepare {path}` checks it whole"
             )
 
@@ -106,7 +106,7 @@ class TokenStore:
         return len(self) // KINDS[self.kind].documents_each
 
     def span_of(self, example: int) -> slice:
-        """Where the example's tokens lie."""
+        """Returns where the example's tokens lie."""
         each = KINDS[self.kind].documents_each
         return slice(int(self.offsets[example * each]), int(self.offsets[(example + 1) * each]))
 
@@ -119,7 +119,7 @@ class TokenStore:
         return tokenizer
 
     def require_sound_reader(self) -> None:
-        """Before a new run. The store's files are whole, but what they teach may not be."""
+        """A new run calls this. The store's files are whole, but what they teach may not be."""
         if self.manifest.reader_version == 1 and KINDS[self.kind].uses_chat_template:
             raise InputError(
                 f"{self.path} was prepared by the first release, which kept replies that were marked as bad and left "

@@ -83,10 +83,10 @@ def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: st
             sources=sources,
             records=corpus.tally.styles,
             counts=corpus.tally.counts,
-            notes=corpus.tally.notes(),
+            notes=corpus.tally.warnings(),
             reader_version=READER_VERSION,
             has_checksums=True,
-            remarks=corpus.tally.remarks(),
+            remarks=corpus.tally.notes(),
             not_trained=corpus.tally.not_trained(),
         )
         write_json(folder / MANIFEST, manifest.model_dump())
@@ -144,4 +144,4 @@ def _encoded_batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[list[Enco
         if unknown > MAX_UNKNOWN_SHARE * tokens:
             corpus.refuse(name_some(list(map(str, corpus.files))), fault)
         else:
-            corpus.tally.warnings.append(fault)
+            corpus.tally.other_warnings.append(fault)

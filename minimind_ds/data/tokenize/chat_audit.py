@@ -16,8 +16,6 @@ Losses = Counter[str]
 
 
 class ChatAudit:
-    """For one template."""
-
     def __init__(self, chat: ChatFormat) -> None:
         self.chat = chat
         question = {"role": "user", "content": "?"}

@@ -111,7 +111,7 @@ class Tokenizer:
 
     @cached_property
     def chat_template(self) -> str:
-        """Its own, or else ChatML."""
+        """Returns the tokenizer's own template, or else ChatML."""
         return self.own_chat_template or self.chatml()
 
     def chatml(self, thinks_by_default: bool | None = None) -> str:
@@ -236,6 +236,6 @@ def in_parts(text: str, keep_whole: re.Pattern[str] | None = None) -> Iterator[s
 
 
 def from_sentencepiece(model: bytes, origin: str) -> Tokenizer:
-    """From the bytes of a .model file. `origin` names it in errors."""
+    """Reads a tokenizer from the bytes of a .model file. `origin` names it in errors."""
     definition, bos, eos = sentencepiece_model.convert(model, origin)
     return Tokenizer(json.dumps(json.loads(definition), ensure_ascii=False), bos, eos, sentencepiece=model)

@@ -24,7 +24,7 @@ Config = dict[str, Any]
 
 
 def load_tokenizer(name: str | Path) -> Tokenizer:
-    """From a tokenizer.json, a SentencePiece .model, a folder that holds one, or a hub name."""
+    """Loads it from a tokenizer.json, a SentencePiece .model, a folder that holds one, or a hub name."""
     path = _main_file(hub.locate(name, hub.TOKENIZER_FILES))
     config = _beside(path, "special_tokens_map.json") | _beside(path, CONFIG)
     bare = None if path.suffix == ".json" else from_sentencepiece(path.read_bytes(), str(path))

@@ -60,7 +60,7 @@ def sample(documents: Iterable[Document], limit: int = SAMPLE_CHARACTERS) -> lis
 
 
 def train_tokenizer(documents: Iterable[Document], vocabulary_size: int) -> Tokenizer:
-    """With at most `vocabulary_size` tokens."""
+    """The result has at most `vocabulary_size` tokens."""
     passages = sample(documents)
     tool_words = TOOL_WORDS if vocabulary_size >= MIN_VOCABULARY_FOR_TOOL_WORDS else []
     if tool_words:

@@ -103,7 +103,7 @@ class Checkpoints:
         self.prune(state.best_step)
 
     def _link_best(self, step: int | None) -> None:
-        """For other programs. We go by the newest state, so a disk without links loses nothing."""
+        """The link is for other programs. We go by the newest state, so a disk without links loses nothing."""
         link = self.run / BEST
         with suppress(OSError):
             if link.is_symlink():

@@ -100,7 +100,7 @@ class ModelFiles:
             write_checksums(folder)
 
     def _base_name(self) -> str:
-        """For PEFT. A hub name means the same on any machine; a local model may move or be trained on."""
+        """This name is for PEFT. A hub name means the same on any machine; a local model may move or be trained on."""
         base, name = self.spec.start.base, self.spec.config.settings.init_from
         if base and not base.base and not base.trained.get("merged"):  # else the name is that of another adapter
             origin = base.trained.get("copied_from") or lasting_name(str(name))

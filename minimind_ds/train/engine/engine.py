@@ -42,7 +42,7 @@ class WithObjective(nn.Module):
         self.objective = objective
 
     def forward(self, batch: MicroBatch) -> dict[str, Tensor]:
-        return self.objective.sums(self.model, batch)
+        return self.objective.sums_with_balance(self.model, batch)
 
 
 class Engine:
@@ -107,7 +107,7 @@ class Engine:
 
     @contextmanager
     def accumulating(self) -> Iterator[None]:
-        """Around a step's calls of `accumulate`. Afterwards the gradient has been reduced over the ranks."""
+        """This goes around a step's calls of `accumulate`. Afterwards the gradient has been reduced over the ranks."""
         if not self._coalesces:
             yield
             return
@@ -202,14 +202,14 @@ class Engine:
         return self.trainable_weights() | frozen
 
     def trainable_weights(self) -> Weights:
-        """As `weights`, without the frozen ones."""
+        """Returns what `weights` does, without the frozen ones."""
         if self._exchange:
             self.await_weights()
             return {saved.name: saved.view(saved.layer.weight).to("cpu", copy=True) for saved in self._trainable}
         return {part.name: self._whole(part, part.shard).cpu() for part in self._slices}
 
     def tensor_names(self) -> list[str]:
-        """Of all that `weights` and `moments` give."""
+        """Returns the names of all that `weights` and `moments` give."""
         weights = [part.name for part in self._slices] + [saved.name for saved in self._frozen]
         return weights + [name for name, _, _ in self._moments()]
 

@@ -179,7 +179,7 @@ class Exchange:
         return {mate: sum(_blocks(bucket.pieces[owner]) for owner in owners) for mate, owners in served}
 
     def _joined(self, by_owner: list[list[Tensor]]) -> Tensor:
-        """As [blocks, BLOCK], with each owner's values padded to whole blocks."""
+        """Returns the values as [blocks, BLOCK], with each owner's values padded to whole blocks."""
         padded = [[*values, self._zeros[: -sum(map(len, values)) % BLOCK]] for values in by_owner]
         return torch.cat([tensor for values in padded for tensor in values]).view(-1, BLOCK)
 
@@ -219,7 +219,10 @@ def _not_to_be_redone() -> Iterator[None]:
 
 
 def _cut_into_buckets(model: Transformer, shards: Shards) -> list[_Bucket]:
-    """In the order of the forward pass. The first has the embedding, and all that is too small to travel by itself."""
+    """They are in the order of the forward pass.
+
+    The first has the embedding, and all that is too small to travel by itself.
+    """
     trainable = [saved for saved in saved_tensors(model) if saved.trainable and saved.offset == 0]
     in_layers = sum(saved.layer.weight.numel() for saved in trainable if saved.layer.role == "matrices")
     layers = model.shape.layers

@@ -27,7 +27,7 @@ class Traffic:
 
     @contextmanager
     def waiting(self, on_host: bool = False) -> Iterator[None]:
-        """Around a wait for other ranks. It is the device that waits, unless it is `on_host`."""
+        """This goes around a wait for other ranks. It is the device that waits, unless it is `on_host`."""
         watch = Stopwatch(torch.device("cpu") if on_host else self._device)
         yield
         watch.stop()

@@ -32,11 +32,11 @@ class ShardSlice:
     count: int
 
     def in_shard(self, like_shard: Tensor) -> Tensor:
-        """These elements in the shard, or in its gradient or one of its moments."""
+        """Returns these elements in the shard, or in its gradient or one of its moments."""
         return like_shard[self.shard_start : self.shard_start + self.count]
 
     def in_whole(self, whole: Tensor) -> Tensor:
-        """These elements in the whole tensor."""
+        """Returns these elements in the whole tensor."""
         return whole.view(-1)[self.tensor_start : self.tensor_start + self.count]
 
 
@@ -50,7 +50,7 @@ class _OwnedRange(NamedTuple):
 
 
 def prepare_deepspeed(device: torch.device) -> None:
-    """Before `deepspeed.initialize`."""
+    """Call this before `deepspeed.initialize`."""
     import deepspeed
 
     if device.type == "cpu":
@@ -71,7 +71,7 @@ def destroy(engine: Any) -> None:
 
 
 def shard_slices(engine: Any, tensors: Iterable[SavedTensor]) -> list[ShardSlice]:
-    """Where each trainable tensor lies in this rank's shards."""
+    """Returns where each trainable tensor lies in this rank's shards."""
     owned_range = _stage3_range if engine.zero_optimization_stage() == 3 else _stage2_range
     slices = []
     for saved in tensors:
@@ -137,7 +137,7 @@ class OwnedPart:
 
     @property
     def in_weights(self) -> Tensor:
-        """Its place among the weights that the model computes with."""
+        """This is its place among the weights that the model computes with."""
         return self.parameter.data.view(-1)[self.first : self.first + self.count]
 
     def local_gradient(self) -> Tensor:
@@ -257,7 +257,7 @@ def loss_scaler(engine: Any) -> dict[str, float]:
 
 
 def restore_loss_scaler(engine: Any, saved: dict[str, float]) -> None:
-    """From what `loss_scaler` gave."""
+    """Restores it from what `loss_scaler` gave."""
     scaler = engine.optimizer.loss_scaler
     if scaler.dynamic:
         scaler.raise_error_at_min_scale = False  # the divergence guard deals with that

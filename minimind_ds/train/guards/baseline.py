@@ -26,7 +26,7 @@ class Comparison(NamedTuple):
     is_validation: bool
 
     def describe(self) -> str:
-        """As a clause."""
+        """Returns a clause."""
         figure = f"its {'validation' if self.is_validation else 'training'} loss is {self.model:.2f}"
         return f"{figure}, and guessing each token by its frequency alone gives {self.frequencies:.2f}"
 
@@ -41,14 +41,14 @@ def _targets(step: Step) -> Ids:
 
 
 def beside_frequencies(evaluator: Evaluator) -> Comparison:
-    """For the engine's weights. Every rank calls it."""
+    """Returns the losses for the engine's weights. Every rank calls it."""
     train, valid = evaluator.data.sources[0].train, evaluator.data.valid
     examples = valid if valid and valid.count >= MIN_VALIDATION_EXAMPLES else train
     judged, rows = _first_rows(examples, JUDGED_ROWS), evaluator.memory.size.micro_batch_size
     means = mean_sums(
         evaluator.model_copy(), evaluator.objective, [judged], evaluator.cluster, rows, evaluator.config.precision
     )
-    loss = evaluator.objective.held_out_figures(means, examples)[LOSS]  # the cross-entropy, also with a teacher
+    loss = evaluator.objective.validation_metrics(means, examples)[LOSS]  # the cross-entropy, also with a teacher
     # One is added to each count, so that no token is impossible.
     counts = np.bincount(_targets(_first_rows(train, COUNTED_ROWS)), minlength=evaluator.tokenizer.size) + 1
     return Comparison(loss, float(-np.log(counts[_targets(judged)] / counts.sum()).mean()), examples is valid)

@@ -45,7 +45,7 @@ class LabelScore(NamedTuple):
 
 
 def _rows_of(examples: Conversations, ids: list[int], table: LabelTable) -> list[Row]:
-    """Only those with one of the table's labels: --valid may be other data altogether, which measures forgetting."""
+    """Keeps only rows with one of the table's labels, since --valid may be other data that measures forgetting."""
     store, labels = examples.store, dict(zip(map(folded_label, table.names), table.tokens, strict=True))
     exchanges = filter(None, (prompt_and_reply(store, example) for example in ids))
     named = ((prompt, folded_label(store.tokenizer.decode(list(reply[:-1])))) for prompt, reply in exchanges)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import gc
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
 
@@ -22,7 +22,7 @@ from minimind_ds.config.replies import Sampling
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import USUAL, Segment, Style
 from minimind_ds.errors import RunError, first_line
-from minimind_ds.generation.decoding import Batch, Decoder, Draft
+from minimind_ds.generation.decoding import Batch, Decoder, SequenceState
 from minimind_ds.model import adapters, attention
 from minimind_ds.model.layers import EMBEDDING, INIT_STD, Weights, saved_tensors
 from minimind_ds.model.shape import ModelShape
@@ -35,7 +35,6 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.train.engine import muon
-from minimind_ds.train.logs.console import Console
 from minimind_ds.train.memory import NOTHING_LEFT, MemoryGuard
 
 SMALL_BATCH_TOKENS = 512
@@ -151,20 +150,24 @@ class PathCheck:
 def decoding_disagreement(model: Transformer, precision: Precision) -> str | None:
     """In words, if decoding with the cache gives other probabilities than the whole sequences do in training."""
     chance, vocabulary = np.random.default_rng(0), model.shape.vocab_size
-    drafts = [Draft.of(chance.integers(vocabulary, size=length).tolist(), 0, DECODED_TOKENS) for length in (1, 5, 19)]
+    sequences = [
+        SequenceState.of(chance.integers(vocabulary, size=length).tolist(), 0, DECODED_TOKENS) for length in (1, 5, 19)
+    ]
     batch = Batch(
-        Decoder(model, Sampling(DECODED_TOKENS, 1.0, 0, 1.0), (), vocabulary, precision), len(drafts), drafts[-1].end
+        Decoder(model, Sampling(DECODED_TOKENS, 1.0, 0, 1.0), (), vocabulary, precision),
+        len(sequences),
+        sequences[-1].end,
     )
-    batch.add(drafts)
-    while drafts[0].is_running:
+    batch.add(sequences)
+    while sequences[0].is_running:
         batch.advance()
-    for draft in drafts:
-        tokens = torch.tensor([draft.tokens], device=model.device)
+    for sequence in sequences:
+        tokens = torch.tensor([sequence.tokens], device=model.device)
         positions = torch.arange(tokens.shape[1], device=model.device)[None]
         with torch.no_grad(), devices.autocast(model.device, precision):
             hidden = model.with_kernels(tokens, positions, [attention.plain] * model.shape.layers)
             whole = model.lm_head.log_probabilities(hidden[0, -DECODED_TOKENS - 1 : -1], tokens[0, -DECODED_TOKENS:])
-        error = abs(float(whole.sum()) - draft.log_probability) / DECODED_TOKENS
+        error = abs(float(whole.sum()) - sequence.log_probability) / DECODED_TOKENS
         if not error < TOLERANCE[number_format(precision)] / 5:
             return f"differ by {error:.2g} a token"
     return None
@@ -191,7 +194,8 @@ class Preflight:
     objective: Objective
     memory: MemoryGuard
     cluster: Cluster
-    console: Console
+    say: Callable[[str], None]
+    warn: Callable[[str], None]
     stop: StopRequest
     _checks: list[PathCheck] = field(default_factory=list)
 
@@ -209,7 +213,7 @@ class Preflight:
         if isinstance(frozen := self.objective.frozen, SeparateModel):
             frozen.model.to(self.cluster.device)  # now, so that the memory in use before the first trial includes it
         if paths[0].compiled:
-            self.console.say("compiling the model (--no-compile skips this)")
+            self.say("compiling the model (--no-compile skips this)")
         self.cluster.run_on_all(lambda: self._choose_path(model, checks, paths))
         if self.objective.reply_budget:
             self.cluster.run_on_all(lambda: self._check_decoding(model))
@@ -233,7 +237,7 @@ class Preflight:
         error = muon.relative_error(device, devices.DTYPES[precision])
         if error < muon.MAX_RELATIVE_ERROR:
             return devices.DTYPES[precision]
-        self.console.warn(f"Muon's update in {precision} failed its check (relative error {error:.2g}); using fp32")
+        self.warn(f"Muon's update in {precision} failed its check (relative error {error:.2g}); using fp32")
         return torch.float32
 
     def _check_decoding(self, model: Transformer) -> None:
@@ -257,7 +261,7 @@ class Preflight:
                 warning = f"the {path.kernel.__name__} attention kernel {problem}; using the plain kernel"
             else:
                 warning = f"the chunked loss {problem}; computing all logits at once"
-            self.console.warn(warning)
+            self.warn(warning)
 
     def _fit(self, model: Transformer, check: PathCheck) -> str | None:
         """Shrink the micro-batch until it fits. Returns what is wrong with the model's path, if anything."""

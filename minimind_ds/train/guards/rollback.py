@@ -39,7 +39,7 @@ class Probe:
     cluster: Cluster
 
     def rises(self, state: RunState, steps: Sequence[StepRange]) -> list[float]:
-        """For each of those earlier steps: how much worse the watched figure is on its rows now than it was then."""
+        """Returns, for each of those earlier steps, how much worse the watched metric is on its rows now."""
         model, guard, rises = self.model_copy(), state.guard, []
         micro_batch_size = self.memory.size.micro_batch_size
         try:
@@ -47,7 +47,7 @@ class Probe:
                 step = self._checked_step(earlier.start, earlier.end)
                 step = replace(step, steps_done=earlier.step - 1)  # a reward may change with the run's progress
                 means = mean_sums(model, self.objective, [step], self.cluster, micro_batch_size, self.precision)
-                rises.append(guard.watch.harm(means) - guard.earlier_harm(earlier))
+                rises.append(guard.watch.signed_metric(means) - guard.earlier_harm(earlier))
             return rises
         finally:
             del model
@@ -136,10 +136,10 @@ class Rollback:
     def is_worse_than_at_first(self, state: RunState, allows_for_noise: bool) -> bool:
         """Whether the model is now far worse on the rows of the run's first step."""
         guard, first = state.guard, state.guard.first
-        if first is None or first.harm is None:
+        if first is None or first.signed_metric is None:
             return False
         (rise,) = self._probe.rises(state, [first])
-        return not rise <= max(self._noise(state) if allows_for_noise else 0.0, guard.margin(first.harm) / 2)
+        return not rise <= max(self._noise(state) if allows_for_noise else 0.0, guard.margin(first.signed_metric) / 2)
 
     def model_is_sound(self, state: RunState) -> bool:
         """Whether the engine's model still does about as well as it did on the rows of any good step."""

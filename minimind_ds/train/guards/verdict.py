@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from minimind_ds.errors import BadWeights
 from minimind_ds.evaluation.intervals import difference_interval
-from minimind_ds.evaluation.validation import RightAnswers
+from minimind_ds.evaluation.validation import ACCURACY, RightAnswers
 from minimind_ds.model.folder import CALIBRATION
 from minimind_ds.objectives.objective import LOSS, Watch
 from minimind_ds.run_files import MIN_STEPS_TO_JUDGE
@@ -134,7 +134,7 @@ class Judge:
         if not evaluator.data.labelled_rows:
             reason = _why_better(of_earlier, of_last, watch, is_worse, self._mean_reply_tokens())
         if reason and best:
-            shipped = evaluator.outcome(final, evaluator.figures(evaluator.model_copy()))
+            shipped = evaluator.outcome(final, evaluator.metrics(evaluator.model_copy()))
             choice = f"it has the weights of {earlier}, whose validation {reason}"
             return Verdict(best, shipped, [choice, *([shipped.describe()] if shipped else [])])
 
@@ -153,28 +153,28 @@ class Judge:
 
     def _has_fallen_behind(self, final: RunState, outcome: Outcome | None) -> bool:
         """Whether a closer look is worth two more evaluations. Comparing example by example halves the noise."""
-        watch, figures = final.guard.watch, final.latest_figures
-        gap = figures.get(LOSS, math.inf) - (final.best_valid_loss or 0.0)
-        return gap > watch.noise(watch.spread(figures) / 2, self.evaluator.count) or bool(outcome and outcome.is_worse)
+        watch, metrics = final.guard.watch, final.latest_figures
+        gap = metrics.get(LOSS, math.inf) - (final.best_valid_loss or 0.0)
+        return gap > watch.noise(watch.spread(metrics) / 2, self.evaluator.count) or bool(outcome and outcome.is_worse)
 
     def _mean_reply_tokens(self) -> float | None:
-        """None unless the run teaches given replies."""
+        """Returns None unless the run teaches given replies."""
         sets = self.evaluator.data.held_out_sets
         if not self.evaluator.objective.has_perplexity or any(one.kind != "chat" for one in sets):
             return None
         return sum(one.targets for one in sets) / self.evaluator.count
 
     def _scores(self) -> PartScores:
-        """Of the engine's weights."""
+        """Scores the engine's weights."""
         evaluator, model = self.evaluator, self.evaluator.model_copy()
         answers = evaluator.by_parts(model, RightAnswers()) if self._mean_reply_tokens() else []
-        return PartScores(evaluator.by_parts(model, evaluator.objective), [part[LOSS] for part in answers])
+        return PartScores(evaluator.by_parts(model, evaluator.objective), [part[ACCURACY] for part in answers])
 
 
 class PartScores(NamedTuple):
     """One model's, on each part of the validation set."""
 
-    figures: list[dict[str, float]]
+    metrics: list[dict[str, float]]
     right: list[float]  # the share of right answers; empty where there are no given replies
 
 
@@ -205,9 +205,9 @@ def _why_better(
             if shares[1] > shares[0] or not is_worse:
                 return None
     for judged in (watch, replace(watch, figure=LOSS, words="loss", higher_is_better=False)):
-        harms = [[judged.harm(part) for part in scores.figures] for scores in (last, earlier)]
-        gains = np.subtract(harms[0], harms[1])
-        if not np.isfinite(harms[0]).all() or _is_clear(gains, 0 if is_worse else watch.tolerance):
+        signed_metrics = [[judged.signed_metric(part) for part in scores.metrics] for scores in (last, earlier)]
+        gains = np.subtract(signed_metrics[0], signed_metrics[1])
+        if not np.isfinite(signed_metrics[0]).all() or _is_clear(gains, 0 if is_worse else watch.tolerance):
             return f"{judged.words} was better than the last step's by {gains.mean():.3f}"
     return None
 

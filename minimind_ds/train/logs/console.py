@@ -46,12 +46,12 @@ class Console:
         self._on_warning(message)
 
     def pass_warnings_to(self, listener: Callable[[str], None]) -> None:
-        """Those so far, and all later ones."""
+        """The listener gets the warnings so far, and all later ones."""
         for message in self._early_warnings:
             listener(message)
         self._on_warning = listener
 
-    def progress(self, step: int, total: int, figures: str, notable: bool) -> None:
+    def progress(self, step: int, total: int, metrics: str, notable: bool) -> None:
         """A bar on a terminal. Elsewhere a line now and then, and whenever it is `notable`."""
         if not self.speaks:
             return
@@ -61,11 +61,11 @@ class Console:
                     layout = "{percentage:3.0f}%|{bar}| {n}/{total} {desc}"
                     self._bar = tqdm(total=total, initial=step, bar_format=layout, file=sys.stdout, dynamic_ncols=True)
                 self._bar.total = total
-                self._bar.set_description_str(figures, refresh=False)
+                self._bar.set_description_str(metrics, refresh=False)
                 self._bar.update(step - self._bar.n)
         elif notable or time.monotonic() - self._last_line >= PLAIN_LINE_SECONDS:
             self._last_line = time.monotonic()
-            self.say(f"step {step}/{total}  {figures}")
+            self.say(f"step {step}/{total}  {metrics}")
 
     def close(self) -> None:
         if self._bar is not None:

@@ -27,9 +27,9 @@ FIRST_NORM_WARNING = 6  # the steps before it have large gradients in healthy ru
 SHOWN_DOCUMENTS = 12
 
 
-def _step_figures(result: StepResult) -> dict[str, Any]:
+def _step_metrics(result: StepResult) -> dict[str, Any]:
     """docs/contributing/formats.md describes the keys."""
-    figures: dict[str, Any] = {
+    metrics: dict[str, Any] = {
         **without_loads(result.means),
         "grad_norm": result.grad_norm,
         "lr": result.rate,
@@ -43,16 +43,16 @@ def _step_figures(result: StepResult) -> dict[str, Any]:
         "context": result.step.context,
     }
     if loads := load_table(result.means):
-        figures[EXPERT_LOAD] = loads
+        metrics[EXPERT_LOAD] = loads
     if result.loss_scale is not None:
-        figures["loss_scale"] = result.loss_scale
+        metrics["loss_scale"] = result.loss_scale
     if result.is_skipped:
-        figures["skipped"] = "non_finite"
-    return figures
+        metrics["skipped"] = "non_finite"
+    return metrics
 
 
-def _evaluation_figures(evaluation: Evaluation) -> dict[str, float]:
-    return {f"valid_{name}": value for name, value in evaluation.figures.items()}
+def _evaluation_metrics(evaluation: Evaluation) -> dict[str, float]:
+    return {f"valid_{name}": value for name, value in evaluation.metrics.items()}
 
 
 class RunLogger:
@@ -90,7 +90,7 @@ class RunLogger:
         self.event(kind, message)
 
     def warn(self, message: str) -> None:
-        """To the screen, which passes warnings on to events.jsonl."""
+        """It goes to the screen, which passes warnings on to events.jsonl."""
         self._console.warn(message)
 
     def continue_from(self, step: int) -> None:
@@ -128,9 +128,9 @@ class RunLogger:
         """Add the step that led to `state`."""
         if not self._folder or not self._trackers:
             return
-        record = {"step": state.step, **_step_figures(result)}
+        record = {"step": state.step, **_step_metrics(result)}
         if evaluation:
-            record |= _evaluation_figures(evaluation)
+            record |= _evaluation_metrics(evaluation)
         record["seconds"] = round(time.monotonic() - self._started, 3)
         if self._peak_flops:
             positions = int(result.step.pieces[:, LENGTH].sum())  # a prompt is computed too, though it is no target
@@ -147,14 +147,14 @@ class RunLogger:
         """Add an evaluation to the last step, whose own was cut short by a stop; or record the start's."""
         if not evaluation or not self._folder or not self._trackers:
             return
-        figures = _evaluation_figures(evaluation)
+        metrics = _evaluation_metrics(evaluation)
         if state.step == 0:  # metrics.jsonl has one line for each step, and programs rely on that
             with suppress(OSError):
                 self._folder.update(start=state.start_figures)
         elif last := self._folder.metrics.rewind(state.step):
             self._folder.metrics.rewind(last["step"] - 1)
-            self._folder.metrics.append(last | figures)
-        self._trackers.log({"step": state.step, **figures}, evaluation.sample)
+            self._folder.metrics.append(last | metrics)
+        self._trackers.log({"step": state.step, **metrics}, evaluation.sample)
         self._show_evaluation(state, evaluation)
 
     def flush(self) -> None:
@@ -168,10 +168,10 @@ class RunLogger:
             self._trackers = None
         self._console.close()
 
-    def _show_progress(self, state: RunState, record: dict[str, Any], figures: dict[str, float]) -> None:
+    def _show_progress(self, state: RunState, record: dict[str, Any], metrics: dict[str, float]) -> None:
         steps_left = 0 if self._schedule.is_over(state) else max(1, self.last_step - state.step)
         seconds_left = steps_left * median_low(self._recent_seconds)
-        line = f"{'  '.join(self._objective.headline(figures))}  {record['tokens_per_second']:,.0f} tokens/s"
+        line = f"{'  '.join(self._objective.headline(metrics))}  {record['tokens_per_second']:,.0f} tokens/s"
         line += f"  {show_seconds(seconds_left)} left"
         if price := self._settings.price_per_hour:
             line += f"  cost {price * (record['seconds'] + seconds_left) / 3600:,.2f} in all"
@@ -179,10 +179,10 @@ class RunLogger:
         self._console.progress(state.step, max(self.last_step, state.step), line, notable=is_first_or_last)
 
     def _show_evaluation(self, state: RunState, evaluation: Evaluation) -> None:
-        figures = evaluation.figures
-        line = f"step {state.step}: validation {', '.join(self._objective.headline(figures))}; on {evaluation.basis}"
+        metrics = evaluation.metrics
+        line = f"step {state.step}: validation {', '.join(self._objective.headline(metrics))}; on {evaluation.basis}"
         by_source = [
-            f"{name.partition('/')[2]} {loss:.4f}" for name, loss in figures.items() if name.startswith("loss/")
+            f"{name.partition('/')[2]} {loss:.4f}" for name, loss in metrics.items() if name.startswith("loss/")
         ]
         self._console.say(f"{line} ({', '.join(by_source)})" if by_source else line)
         if state.target_step == state.step:

@@ -90,7 +90,7 @@ class Overview:
         return "\n".join(words for words, is_used in extras.items() if is_used)
 
     def _data_lines(self) -> str:
-        """One for each source."""
+        """Returns one for each source."""
         data, lines = self.spec.data, []
         for source in data.sources:
             held_out = source.held_out if data.mixed_sources else data.valid
@@ -111,7 +111,7 @@ class Overview:
         return self.spec.job.schedule.total_targets * self.spec.data.target_share(source) / source.train.targets
 
     def warnings(self) -> list[str]:
-        """Of the data and the settings."""
+        """Returns those of the data and the settings."""
         job, config = self.spec.job, self.spec.config
         repeats = [
             f"{source.name} is seen {passes:.0f} times, with its copies, so the model may learn it by heart"
@@ -119,16 +119,8 @@ class Overview:
             if (passes := self._passes(source) / source.distinct_share) > MANY_PASSES
         ]
         low_precision = low_precision_sum_warning(config.file, config.precision, self.size.accumulation_steps)
-        no_balance = None
-        if self.spec.start.shape.experts and not job.method.is_built_in:
-            no_balance = f"{job.method.objective.name} gets no balance loss, so watch that no expert falls idle"
-        others = [
-            low_precision,
-            no_balance,
-            self._no_base_warning(),
-            *self.spec.start.warnings(),
-        ]
-        return [*self.spec.data.notes, *repeats, *job.warnings, *filter(None, others)]
+        others = [low_precision, self._no_base_warning(), *self.spec.start.warnings()]
+        return [*self.spec.data.warnings, *repeats, *job.warnings, *filter(None, others)]
 
     def _no_base_warning(self) -> str | None:
         settings = self.spec.config.settings
@@ -147,7 +139,7 @@ class Overview:
         )
 
     def for_run_json(self, engine_config: dict[str, Any]) -> dict[str, Any]:
-        """With the config that DeepSpeed was given."""
+        """Returns the record, with the config that DeepSpeed was given."""
         spec, job, config = self.spec, self.spec.job, self.spec.config
         on_this_machine = {
             "tokens_per_step": config.tokens_per_step,

@@ -20,7 +20,7 @@ LOCK = ".lock"
 
 
 class JsonLines:
-    """Flushed at once. Lines that a full disk refuses wait for the next write."""
+    """Each line is flushed at once. Lines that a full disk refuses wait for the next write."""
 
     def __init__(self, path: Path) -> None:
         self.path = path

@@ -18,7 +18,7 @@ PROJECT = "minimind-ds"
 class Tracker(Protocol):
     """A place that a run's curves go to."""
 
-    def log(self, step: int, figures: dict[str, float], sample: str | None) -> None: ...
+    def log(self, step: int, metrics: dict[str, float], sample: str | None) -> None: ...
     def close(self) -> None: ...
 
 
@@ -31,11 +31,11 @@ class TensorBoard:
         # The purge hides steps that an earlier process logged after its last checkpoint.
         self.writer = SummaryWriter(folder / "tensorboard", purge_step=next_step, flush_secs=10)
 
-    def log(self, step: int, figures: dict[str, float], sample: str | None) -> None:
+    def log(self, step: int, metrics: dict[str, float], sample: str | None) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         # All in one event: one for each figure would take a millisecond, which a GPU's short step feels.
-        values = [Summary.Value(tag=name, simple_value=value) for name, value in figures.items()]
+        values = [Summary.Value(tag=name, simple_value=value) for name, value in metrics.items()]
         assert self.writer.file_writer
         self.writer.file_writer.add_summary(Summary(value=values), step)
         if sample:
@@ -63,8 +63,8 @@ class WeightsAndBiases:
         # Its own step may only rise, and ours falls back at a resume.
         self.run.define_metric("*", step_metric="step")
 
-    def log(self, step: int, figures: dict[str, float], sample: str | None) -> None:
-        self.run.log({"step": step, **figures, **({"sample": sample} if sample else {})})
+    def log(self, step: int, metrics: dict[str, float], sample: str | None) -> None:
+        self.run.log({"step": step, **metrics, **({"sample": sample} if sample else {})})
 
     def close(self) -> None:
         self.run.finish()
@@ -87,8 +87,8 @@ class SwanLab:
             config=run["settings"],
         )
 
-    def log(self, step: int, figures: dict[str, float], sample: str | None) -> None:
-        self.run.log({**figures, **({"sample": self.text(sample)} if sample else {})}, step=step)
+    def log(self, step: int, metrics: dict[str, float], sample: str | None) -> None:
+        self.run.log({**metrics, **({"sample": self.text(sample)} if sample else {})}, step=step)
 
     def close(self) -> None:
         self.run.finish()
@@ -109,7 +109,7 @@ def require_installed(names: Sequence[str]) -> None:
 
 
 class Trackers:
-    """All trackers of a run, behind one call."""
+    """This puts all trackers of a run, behind one call."""
 
     def __init__(
         self, names: Sequence[str], folder: Path, run: dict[str, Any], next_step: int, warn: Callable[[str], None]
@@ -130,10 +130,10 @@ class Trackers:
 
     def log(self, record: dict[str, Any], sample: str | None) -> None:
         """Send the numbers of a line of metrics.jsonl."""
-        figures = {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
+        metrics = {name: value for name, value in record.items() if name != "step" and isinstance(value, int | float)}
         for name, tracker in list(self._live.items()):
             with self._guarded(name):
-                tracker.log(record["step"], figures, sample)
+                tracker.log(record["step"], metrics, sample)
 
     def close(self) -> None:
         for name, tracker in list(self._live.items()):

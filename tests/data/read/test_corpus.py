@@ -99,7 +99,7 @@ def test_field_names_in_gbk_are_an_error_of_the_encoding(tmp_path, name, content
 @pytest.mark.parametrize("text", ["锟斤拷锟斤拷", "你好世界".encode().decode("latin-1"), "a\ufffd\ufffd"])
 def test_garbled_text_is_dropped(tmp_path, text):
     documents, corpus = read(tmp_path, "a.jsonl", JSONL + json.dumps({"text": text}))
-    assert documents == TEXTS and "1 record looks garbled" in corpus.tally.notes()[0]
+    assert documents == TEXTS and "1 record looks garbled" in corpus.tally.warnings()[0]
 
 
 @pytest.mark.parametrize(

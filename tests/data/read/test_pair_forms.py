@@ -12,7 +12,7 @@ YES, NO = ({"role": "assistant", "content": text} for text in ("Yes.", "No."))
 
 def read(folder, records, **options):
     corpus = Corpus([str(write_jsonl(folder / "a.jsonl", records))], ReadSettings(), **options)
-    return [document for _, document in corpus.documents("")], " ".join(corpus.tally.notes())
+    return [document for _, document in corpus.documents("")], " ".join(corpus.tally.warnings())
 
 
 def in_parts(message):

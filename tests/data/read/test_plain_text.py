@@ -21,7 +21,7 @@ def read(path, content=None, **options):
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
     corpus = Corpus([str(path)], ReadSettings(**options))
     documents = [document for _, document in corpus.documents(None)]
-    return documents, "\n".join(corpus.tally.notes() + corpus.tally.remarks() + corpus.file_account().remarks())
+    return documents, "\n".join(corpus.tally.warnings() + corpus.tally.notes() + corpus.file_account().notes())
 
 
 SEPARATED = {

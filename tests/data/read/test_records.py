@@ -67,7 +67,7 @@ def test_any_further_field_is_accounted_for(tmp_path_factory, style, name, value
     record = exchange_styles("q", "a")[style] | {name: value}
     _, tally = read_path(write_jsonl(tmp_path_factory.getbasetemp() / "further.jsonl", [record] * 2))
     assert tally.not_trained()["fields"][name]["records"] == 2
-    assert repr(name) in " ".join(tally.notes() + tally.remarks())
+    assert repr(name) in " ".join(tally.warnings() + tally.notes())
 
 
 @pytest.mark.parametrize(
@@ -88,7 +88,7 @@ def test_any_further_field_is_accounted_for(tmp_path_factory, style, name, value
 )
 def test_passages_system_prompts_and_thoughts_are_read(read, record, messages):
     (conversation,), tally = read(record)
-    assert (conversation.messages, tally.notes(), tally.remarks()) == (messages, [], [])
+    assert (conversation.messages, tally.warnings(), tally.notes()) == (messages, [], [])
 
 
 @pytest.mark.parametrize(
@@ -106,7 +106,7 @@ def test_a_reply_labelled_bad_is_dropped_and_counted(read, label):
     bad = [{"messages": [user("?"), reply("5")], **label}, {"prompt": "?", "completion": "5", **label}]
     documents, tally = read(*bad, {"messages": [user("?"), reply("4")], "label": True})
     assert [document.messages[-1] for document in documents] == [reply("4")]
-    assert tally.notes()[0].startswith("2 records have a reply that is labelled as bad")
+    assert tally.warnings()[0].startswith("2 records have a reply that is labelled as bad")
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_one_unfinished_conversation_among_others_is_only_counted(read):
     ],
 )
 def test_what_looks_wrong_is_a_warning(read, record, warning):
-    assert re.search(warning, "\n".join(read(*[record] * 20)[1].notes()))
+    assert re.search(warning, "\n".join(read(*[record] * 20)[1].warnings()))
 
 
 def test_the_error_for_an_unread_text_suggests_templates(read):
@@ -149,8 +149,8 @@ def test_the_error_for_an_unread_text_suggests_templates(read):
 
 def test_ids_urls_and_class_labels_beside_a_text_are_no_warning(read):
     _, tally = read({"text": "Short.", "url": "https://example.org/a/long/path", "label": 0})
-    assert tally.notes() == []
-    assert tally.remarks()[0].endswith("'url' (1), 'label' (1)")
+    assert tally.warnings() == []
+    assert tally.notes()[0].endswith("'url' (1), 'label' (1)")
 
 
 @pytest.mark.parametrize(
@@ -243,7 +243,7 @@ def test_every_file_of_a_folder_is_read_or_named(tmp_path):
     account = corpus.file_account()
     named = [entry["first"] for entry in account.not_trained()["files"].values()]
     assert named == [[str(tmp_path / name)] for name in ("README.md", "d.dat", "a.jsonl")]
-    assert "d.dat" in account.notes()[0]
+    assert "d.dat" in account.warnings()[0]
 
 
 def test_plain_text_with_markers_or_wrapped_lines(tmp_path):
@@ -258,4 +258,4 @@ def test_plain_text_with_markers_or_wrapped_lines(tmp_path):
     with pytest.raises(InputError, match="look wrapped, but no empty line ends a paragraph"):
         read_path(path)
     path.write_text("One whole sentence.\nAnother of them.\n")
-    assert read_path(path)[1].notes() == []
+    assert read_path(path)[1].warnings() == []

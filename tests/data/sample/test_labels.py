@@ -76,7 +76,7 @@ def test_the_flag_overrules_the_guess_either_way(tmp_path):
     rows = [(TEXTS[n], ["My name is Juniper", "The Acme team made me"][n % 2]) for n in range(8)]
     records = write_jsonl(tmp_path / "a.jsonl", [{"question": question, "answer": answer} for question, answer in rows])
     spec = resolved(records, tmp_path / "run", max_seq_len=128)
-    assert spec.config.task == "chat" and "If they are labels, pass --task labels" in spec.data.remarks[-1]
+    assert spec.config.task == "chat" and "If they are labels, pass --task labels" in spec.data.notes[-1]
     assert resolved(records, tmp_path / "run", max_seq_len=128, task="labels").data.labelled_rows
     assert "--task chat overrules" in "".join(of_table(table(tmp_path / "a.csv", rows)).config.reasons)
     assert not of_table(tmp_path / "a.csv", task="chat").data.labelled_rows

@@ -74,7 +74,7 @@ def test_no_cut_empties_a_reply_and_all_are_counted(uneven, length):
     assert all(sum(len(side.inputs) for side in sides) <= length for sides in found)
     assert len(found) + examples.dropped == 27
     assert sum(map(sum, targets)) == examples.targets == whole.targets - examples.lost_targets
-    assert bool(examples.lost_targets) == any("cuts" in note for note in examples.notes())
+    assert bool(examples.lost_targets) == any("cuts" in note for note in examples.warnings())
 
 
 def test_prepare_shows_both_sides(tmp_path, cli, trained_run):

@@ -38,12 +38,12 @@ def test_dropped_calls_thoughts_results_and_tools_are_refused_or_counted(tmp_pat
     call = {"role": "assistant", "tool_calls": [CALL]}
     answer = {"role": "assistant", "content": "Sunny.", "reasoning_content": "It says so."}
     records = [{"messages": [QUESTION, call], "tools": [{"name": "weather"}]}, {"messages": [QUESTION, call, answer]}]
-    assert stored(tmp_path, tokenizer, *records).notes == []
+    assert stored(tmp_path, tokenizer, *records).warnings == []
     with pytest.raises(InputError, match="line 1: the chat template does not write this conversation's tools"):
         stored(tmp_path, replace(tokenizer, own_chat_template=PLAIN), *records)
     store = stored(tmp_path, replace(tokenizer, own_chat_template=PLAIN), *records, skip_bad=True)
     assert store.not_trained["turns"] == {"lost tools": 1, "lost tool call": 2, "lost reasoning": 1}
-    assert (len(store), store.not_trained["records"], len(store.notes)) == (1, {"template": 1}, 7)
+    assert (len(store), store.not_trained["records"], len(store.warnings)) == (1, {"template": 1}, 7)
     assert with_mask(store, 0).partition("⟦")[2] == "Sunny.<|endoftext|>⟧"
 
 
@@ -97,6 +97,6 @@ def test_text_that_the_tokenizer_cannot_spell_is_refused(tmp_path, unknown):
     vocabulary = {"</s>": 0, "a": 1} | ({unknown: 2} if unknown else {})
     Tokenizer(models.BPE(vocabulary, [], unk_token=unknown)).save(str(tmp_path / "tokenizer.json"))
     tokenizer = load_tokenizer(tmp_path)
-    assert stored(tmp_path, tokenizer, "aaaa").notes == []
+    assert stored(tmp_path, tokenizer, "aaaa").warnings == []
     with pytest.raises(InputError, match=r"cannot spell [\d.]+% of the text \(2 times\)"):
         stored(tmp_path, tokenizer, "aaaa你好")

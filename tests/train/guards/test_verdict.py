@@ -81,5 +81,5 @@ def test_right_answers_are_those_that_greedy_decoding_writes(tool_files, tmp_pat
     loaded = LoadedModel(str(tool_files / "run"))
     store = Cache(CacheSettings()).store_for([str(tool_files / "chats.jsonl")], loaded.tokenizer)
     steps = steps_over(stored_examples(store, 128))
-    right = [mean_sums(loaded.model, RightAnswers(), [step], Cluster(), 4, "fp32")["loss"] for step in steps]
+    right = [mean_sums(loaded.model, RightAnswers(), [step], Cluster(), 4, "fp32")["accuracy"] for step in steps]
     assert right == [1, 1, 0] * 16

@@ -1,0 +1,1 @@
+"""What each task proposes for the settings that nobody has stated."""
