@@ -53,7 +53,7 @@ LOWEST ?= .venv-lowest
 lowest-check: setup
 	$(VENV)/bin/pip install --quiet uv
 	uv venv --quiet --allow-existing --python $(VENV)/bin/python $(LOWEST)
-	DS_ACCELERATOR=cpu uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -e '.[gguf,openai,parquet]'
+	DS_ACCELERATOR=cpu uv pip install --quiet --python $(LOWEST) --resolution lowest-direct -e '.[gguf,openai,parquet,s3]'
 	uv pip install --quiet --python $(LOWEST) pytest pytest-xdist hypothesis
 	$(LOWEST)/bin/pytest -n 2 --dist worksteal $(addprefix tests/,zero runs rewards generation/test_remote.py \
 		data/read data/clean data/store evaluation/test_answering.py export/test_serve.py runtime/test_cluster.py \

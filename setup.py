@@ -7,6 +7,8 @@ HERE = Path(__file__).parent
 EXTRAS = {
     "wandb": ["wandb"],
     "swanlab": ["swanlab>=0.8"],
+    "s3": ["s3fs>=2025.3"],
+    "gs": ["gcsfs>=2025.3"],
     "parquet": ["pyarrow>=17"],
     "gguf": ["gguf>=0.17"],
     "openai": ["openai>=1.56"],

@@ -32,7 +32,7 @@ COPY constraints.txt requirements.txt ./
 # With no GPU at build time, DeepSpeed's installer cannot ask one for its architecture.
 # hadolint ignore=DL3013
 RUN pip install -c constraints.txt ${TORCH_INDEX_URL:+--index-url "$TORCH_INDEX_URL"} torch \
- && TORCH_CUDA_ARCH_LIST=8.6 pip install -c constraints.txt -r requirements.txt gguf openai pyarrow
+ && TORCH_CUDA_ARCH_LIST=8.6 pip install -c constraints.txt -r requirements.txt gcsfs gguf openai pyarrow s3fs
 
 COPY setup.py pyproject.toml README.md LICENSE ./
 COPY ds_configs ds_configs

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from minimind_ds.config.settings import TrainSettings
+from minimind_ds.paths import is_in_bucket
 from minimind_ds.runtime import launch_env
 from minimind_ds.runtime.signals import StopRequest
 
@@ -21,10 +22,10 @@ def _check_new_run(call: Invocation) -> None:
     from minimind_ds.runs.merge import merge, records_of
 
     # Ranks must meet first, to fail together. A resumed run has more settings in its checkpoint.
-    if launch_env.under_launcher() or any(call.out.glob("checkpoints/step-*")):
+    if launch_env.under_launcher() or call.address or any(call.out.glob("checkpoints/step-*")):
         return
     settings = merge(call.given, records_of(call.out, None, call.given)).settings
-    if not any(Path(name).expanduser().joinpath("store.json").exists() for name in settings.data):
+    if not any(is_in_bucket(name) or Path(name, "store.json").expanduser().exists() for name in settings.data):
         as_prompts = settings.samples_replies or bool(
             settings.teacher and Corpus(settings.data, settings).awaits_replies()
         )

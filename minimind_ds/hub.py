@@ -1,4 +1,4 @@
-"""A local path, or a model's name on the Hugging Face hub."""
+"""Find a model's files: at a local path, in a bucket, or under a name on the Hugging Face hub."""
 
 from __future__ import annotations
 
@@ -8,6 +8,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from minimind_ds.buckets.address import Address
+from minimind_ds.buckets.copies import fetch_folder
 from minimind_ds.errors import InputError
 from minimind_ds.files import try_lock
 from minimind_ds.interrupts import ended_by_signals
@@ -46,7 +48,9 @@ def downloading(repository: str, kind: str) -> Iterator[None]:
 
 
 def locate(name: str | Path, patterns: list[str]) -> Path:
-    """The local path. From the hub, the files that match `patterns` are downloaded first."""
+    """The local path. From the hub or a bucket, the files that match `patterns` are downloaded first."""
+    if address := Address.of(name):
+        return fetch_folder(address, patterns)
     path = Path(name).expanduser()
     if path.exists() and not is_address(name):
         return path

@@ -13,6 +13,11 @@ def is_address(name: str | Path) -> bool:
     return bool(re.match(r"[a-z][a-z\d+]+:/", str(name), re.IGNORECASE))
 
 
+def is_in_bucket(name: str | Path) -> bool:
+    """Whether it is an address in a bucket of S3, Google or Hugging Face."""
+    return bool(re.match(r"(s3|gs)://?|hf://?buckets/", str(name), re.IGNORECASE))
+
+
 def walk(folder: Path, above: frozenset[Path] = frozenset()) -> Iterator[Path]:
     """All that is under `folder`, also behind links, in the order of the names. A link back up is not entered."""
     above |= {folder.resolve(), *folder.resolve().parents}

@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from minimind_ds.paths import is_open_folder, walk
+from minimind_ds.paths import is_in_bucket, is_open_folder, walk
 
 GROUP, OTHERS = 0o070, 0o007
 # A folder of ours, or a model's, counts as one thing: safetensors leaves even public weights readable by one user.
@@ -51,8 +51,9 @@ def as_private_as(inputs: Iterable[str | Path | None]) -> Iterator[None]:
 
     It sets the process's umask, which also holds for the files of trackers and of other libraries.
     """
-    mask = 0
-    for path in (path for name in filter(None, inputs) for path in _read_through(name)):
+    names = [name for name in inputs if name]
+    mask = GROUP | OTHERS if any(map(is_in_bucket, names)) else 0  # who else may read a bucket is not known
+    for path in (path for name in names for path in _read_through(name)):
         with suppress(OSError):  # whoever reads it will say what is wrong
             mask |= shut_out(path)
     earlier = os.umask(GROUP | OTHERS)

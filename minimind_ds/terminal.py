@@ -8,7 +8,7 @@ import re
 # All control characters but the tab and the newline, and those that reverse the direction of text.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 _SECRET_VARIABLE = re.compile(
-    r".*(SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|AUTH|PRIVATE)_?(KEY|TOKEN))", re.IGNORECASE
+    r".*(SECRET|PASSWORD|PASSWD|(API|ACCESS|SECRET|AUTH|PRIVATE)_?(KEY|TOKEN)(_ID)?)", re.IGNORECASE
 )
 # Other keys and tokens may be a record's or a tokenizer's, as in DATA_KEY=content or EOS_TOKEN=</s>.
 _DOUBTFUL_VARIABLE = re.compile(r".*(KEY|TOKEN)", re.IGNORECASE)

@@ -14,6 +14,7 @@ LAYERS = [
     ["interrupts", "terminal", "paths"],
     ["errors", "privacy"],
     ["files"],
+    ["buckets"],
     ["hub", "run_files", "worker"],
     ["config"],
     ["zero", "data", "model", "runtime"],
@@ -30,7 +31,7 @@ LAYERS = [
     ["__main__"],
 ]
 HEIGHT = {part: height for height, parts in enumerate(LAYERS) for part in parts}
-WITHOUT_TORCH = {*(part for parts in LAYERS[:5] for part in parts), "zero", "recipe", "rewards", "tools"}
+WITHOUT_TORCH = {*(part for parts in LAYERS[:6] for part in parts), "zero", "recipe", "rewards", "tools"}
 MODULES = {path: ast.parse(path.read_text()) for path in sorted(PACKAGE.rglob("*.py"))}
 
 

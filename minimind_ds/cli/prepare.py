@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 from pydantic import NonNegativeInt, PositiveInt
 from tyro.conf import Positional
 
+from minimind_ds.buckets.address import Address
+from minimind_ds.buckets.copies import shown
 from minimind_ds.cli.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import CacheSettings
@@ -18,10 +21,12 @@ from minimind_ds.terminal import printable
 class Flags(CacheSettings):
     """Tokenise files into a store that `train --data` takes, and show what they hold."""
 
+    writes_to_buckets = True
+
     paths: Positional[list[str]]
     """Files, folders or globs. Given a store, it checks and shows it."""
     out: Path | None = None
-    """The store's folder. Default: the cache that `train` uses."""
+    """The store's folder, or an address such as s3://BUCKET/STORE. Default: the cache that `train` uses."""
     tokenizer: str | None = None
     """A SentencePiece .model, a tokenizer.json, their folder, a run folder or a hub name. Else one is trained."""
     vocab_size: PositiveInt = 6400
@@ -37,24 +42,29 @@ def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
     from minimind_ds.data.sample.stored import fitting_length, lost_share_of, shown_example, summarise
     from minimind_ds.data.sample.validation import copies_share, copies_warning
-    from minimind_ds.data.store.cache import Cache, prepared_store_path
-    from minimind_ds.data.store.token_store import may_become_store
+    from minimind_ds.data.store.cache import Cache, full_names, prepared_store_path
+    from minimind_ds.data.store.token_store import TokenStore, may_become_store
+    from minimind_ds.data.store.upload import uploading_to
     from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
     from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS
 
-    out = flags.out
     if not flags.paths:
         raise InputError("name the files to prepare")
-    if out and prepared_store_path(flags.paths):
+    address = Address.of(flags.out or "")
+    out, prepared = None if address else flags.out, prepared_store_path(flags.paths)
+    if out and prepared:
         raise InputError(f"{flags.paths[0]} is a store already. Leave --out out to show it.")
     if out and out.exists() and not may_become_store(out):
         raise InputError(f"{out} is not empty, and is not a token store. Choose another --out.")
-    cache = Cache(flags, note)
-    tokenizer = (
-        load_tokenizer(flags.tokenizer) if flags.tokenizer else cache.tokenizer_for(flags.paths, flags.vocab_size)
-    )
-    store = cache.store_for(flags.paths, cache.with_template_for([flags.paths], tokenizer), out)
-    store.check_all()
+    sources = TokenStore(prepared).manifest.sources if prepared else full_names(flags.paths)
+    with uploading_to(address, sources, note) if address else nullcontext(lambda store: None) as upload:
+        cache = Cache(flags, note)
+        tokenizer = (
+            load_tokenizer(flags.tokenizer) if flags.tokenizer else cache.tokenizer_for(flags.paths, flags.vocab_size)
+        )
+        store = cache.store_for(flags.paths, cache.with_template_for([flags.paths], tokenizer), out)
+        store.check_all()
+        upload(store)
     length = flags.max_seq_len or fitting_length(
         partial(lost_share_of, store), KINDS[store.kind].max_seq_len, PRESETS[DEFAULT_PRESET].max_positions
     )
@@ -70,7 +80,7 @@ def run(flags: Flags) -> int:
         return 0
     print_table(
         [
-            ("store", store.path),
+            ("store", address or shown(str(store.path))),
             ("records", ", ".join(f"{count:,} read as {style}" for style, count in facts["records"].items())),
             ("documents", f"{facts['documents']:,}"),
             ("tokens", f"{facts['tokens']:,}, of which {facts['targets']:,} are targets"),

@@ -9,6 +9,7 @@ from tyro.conf import Positional
 from minimind_ds.cli.output import JsonFlag, note, print_json, print_table
 from minimind_ds.config.settings import Settings
 from minimind_ds.errors import InputError
+from minimind_ds.paths import is_in_bucket
 from minimind_ds.terminal import printable
 
 
@@ -16,9 +17,9 @@ class Flags(Settings):
     """Write one HTML page on one or several runs, finished or not, and say what looks wrong."""
 
     runs: Positional[list[Path]]
-    """Run folders."""
+    """Run folders, or their addresses in a bucket."""
     out: Path | None = None
-    """Default: report.html in the run folder or, for several runs, in the current one."""
+    """Default: report.html in the run folder or, for several runs or one in a bucket, in the current one."""
     as_json: JsonFlag = False
 
 
@@ -28,10 +29,11 @@ def run(flags: Flags) -> int:
 
     if not flags.runs:
         raise InputError("name at least one run folder")
-    out = flags.out or (flags.runs[0] if len(flags.runs) == 1 else Path()) / "report.html"
+    is_one_folder = len(flags.runs) == 1 and not is_in_bucket(flags.runs[0])
+    out = flags.out or (flags.runs[0] if is_one_folder else Path()) / "report.html"
     if out.suffix not in (".html", ".htm"):
         raise InputError(f"--out {out} must end in .html")
-    if flags.out and out.is_file() and b"minimind-ds" not in out.read_bytes():
+    if (flags.out or not is_one_folder) and out.is_file() and b"minimind-ds" not in out.read_bytes():
         raise InputError(f"{out} exists, and is no report of minimind-ds. Choose another --out.")
     runs = write_report(flags.runs, out)
     if flags.as_json:

@@ -21,6 +21,7 @@ from pydantic import (
     model_validator,
 )
 
+from minimind_ds.config.addresses import INPUTS, check_address
 from minimind_ds.config.field_template import field_names
 from minimind_ds.config.lora import Projection
 from minimind_ds.config.units import (
@@ -38,7 +39,6 @@ from minimind_ds.config.units import (
     parse_weights,
 )
 from minimind_ds.errors import InputError
-from minimind_ds.paths import is_address
 
 Batching = Literal["packed", "bucketed", "padded"]
 OptimizerName = Literal["adamw", "muon"]
@@ -48,15 +48,6 @@ PrecisionFlag = Literal["auto", "bf16", "fp16", "fp32"]
 Model = TypeVar("Model", bound=BaseModel)
 
 MIN_DATA_SHARE = 1e-12
-# Of all commands.
-INPUTS = ("data", "valid", "paths", "against", "model", "init_from", "teacher", "tokenizer", "runs", "choices")
-OTHER_PATHS = ("deepspeed_config", "files", "reward", "tools")
-# By the flag. Data sets are read from two hubs, and a model may be a server.
-SCHEMES_TAKEN = {
-    **dict.fromkeys(("data", "valid", "paths"), ("hf", "ms")),
-    "model": ("http", "https"),
-    "against": ("hf", "ms", "http", "https"),
-}
 # Each group sets one thing.
 RIVALS = (("steps", "epochs", "tokens"), ("accumulation_steps", "tokens_per_step"))
 WAYS_TO_READ = ("text_field", "text_template", "prompt_template")
@@ -89,6 +80,7 @@ class Settings(BaseModel):
 
     # Whether other sources may fill the gaps in these flags. Then `runs/merge.py` looks for conflicts, afterwards.
     is_merged_later: ClassVar[bool] = False
+    writes_to_buckets: ClassVar[bool] = False  # whether --out may be in one
 
     def conflicts(self) -> Iterator[str]:
         """Why the flags do not go together. A subclass adds to those of its bases."""
@@ -177,7 +169,7 @@ class CacheSettings(ReadSettings):
     """How files are read, and where their tokens are kept."""
 
     cache_dir: Path | None = None
-    """Where token stores are kept. Default: ~/.cache/minimind-ds."""
+    """Where token stores are kept, and the working folder of a run in a bucket. Default: ~/.cache/minimind-ds."""
 
 
 class EpisodeSettings(Settings):
@@ -274,7 +266,7 @@ class JobSettings(MethodSettings, CacheSettings):
     deepspeed_config: Name = "zero2_auto.json"
     """A DeepSpeed JSON file, or the name of a shipped one."""
     data: Names = Field(default_factory=list)
-    """Training data: files, folders, globs, or one prepared store."""
+    """Training data: files, folders, globs, or one prepared store; also in a bucket or on a hub."""
     data_weights: Weights = Field(default_factory=list)
     """Each --data entry's share of the target tokens or of the pairs, such as 0.8 0.2. A small source repeats."""
     valid: Names = Field(default_factory=list)
@@ -414,8 +406,10 @@ class RunSettings(JobSettings):
 class TrainSettings(RunSettings):
     """Train on text, conversations, preference pairs or prompts. The same command again resumes."""
 
+    writes_to_buckets = True
+
     out: Path | None = None
-    """The run folder. Given alone, it resumes that run."""
+    """The run folder, or an address such as s3://BUCKET/RUN. Given alone, it resumes that run."""
     resume: Literal["auto", "require"] = "auto"
     """`require` fails if there is no checkpoint to resume from."""
     stop_after: Steps | None = None
@@ -445,21 +439,9 @@ def validated(model: type[Model], values: dict[str, Any]) -> Model:
     except ValidationError as invalid:
         raise InputError("\n  ".join(map(described, invalid.errors()))) from None
     for name, value in settings:
-        _refuse_addresses(name, value if isinstance(value, list) else [value])
+        for one in value if isinstance(value, list) else [value]:
+            check_address(name, flag_name(name), one, writes_to_buckets=getattr(settings, "writes_to_buckets", False))
     return settings
-
-
-def _refuse_addresses(field: str, values: list[Any]) -> None:
-    """Taken for a path, s3://bucket/run would be a folder called s3: on a disk that may vanish."""
-    for value in values:
-        is_a_path = isinstance(value, Path) or (isinstance(value, str) and field in (*INPUTS, *OTHER_PATHS))
-        scheme, _, rest = str(value).partition(":")
-        is_taken = isinstance(value, str) and scheme.lower() in SCHEMES_TAKEN.get(field, ()) and rest.startswith("//")
-        if is_a_path and is_address(value) and not is_taken:
-            raise InputError(
-                f"{flag_name(field)} {scheme}://{rest.lstrip('/')} is an address, and only a path on this machine is "
-                "taken here. Use a disk that outlives the machine, or copy the files with the store's own client."
-            )
 
 
 def flag_name(field: str) -> str:

@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from minimind_ds import hub
+from minimind_ds.buckets import copies
 from minimind_ds.config.kinds import KINDS, DataKind
 from minimind_ds.config.lora import Lora
 from minimind_ds.config.settings import templates_among
@@ -153,7 +154,19 @@ def folder_of_step(run: Path, step: int) -> Path:
 
 def open_model(name: str | Path, as_base: bool = False) -> SavedModel:
     """A run folder stands for its final model or, while it is unfinished, for its newest checkpoint."""
-    path = hub.locate(resolve_best(name), hub.MODEL_FILES)
+    address = copies.address_of(name)
+    if address is None:
+        return _open(hub.locate(resolve_best(name), hub.MODEL_FILES), as_base)
+    # Of a run only the outline is fetched here. The folder that it stands for comes back to this function.
+    try:
+        path = copies.fetch_folder(address, [*hub.MODEL_FILES, CHECKSUMS, ADAPTER_NOTES])
+        model = open_model(best, as_base) if (best := resolve_best(path)) != path else _open(path, as_base)
+    except InputError as error:
+        raise InputError(copies.shown(str(error))) from None
+    return replace(model, caveat=model.caveat and copies.shown(model.caveat))
+
+
+def _open(path: Path, as_base: bool) -> SavedModel:
     if path.is_file() and path.suffix in (".pth", ".pt"):
         shape = infer_shape(read_pth(path), path)
         return SavedModel(path, shape, {}, caveat=assumptions(shape, path))
@@ -225,7 +238,8 @@ def _open_adapter(folder: Path) -> SavedModel:
 
 def _require_whole(folder: Path) -> dict[str, str]:
     """Hold our own models' files against the checksums that were saved with them, and return those of the weights."""
-    if (folder / CHECKPOINT_STATE).is_file() and (folder / OPTIMIZER).is_file():
+    # From a bucket, a checkpoint is fetched without its optimizer.
+    if (folder / CHECKPOINT_STATE).is_file() and ((folder / OPTIMIZER).is_file() or copies.address_of(folder)):
         digests = read_json(folder / CHECKPOINT_STATE).get("files", {})
         remedy = f"Name an earlier checkpoint in {folder.parent}, or restore this one."
     elif (folder / CHECKSUMS).is_file():

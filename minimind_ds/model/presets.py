@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from pathlib import Path
 
+from minimind_ds import hub
 from minimind_ds.errors import InputError
 from minimind_ds.model.hf_config import read_initializer_range, read_shape
 from minimind_ds.model.shape import GRANITE_MOE, Experts, ModelShape
+from minimind_ds.paths import is_in_bucket
 
 PRESETS = {
     "26m": ModelShape(512, 8, 8, 2, 64, 1408),
@@ -34,7 +36,7 @@ def initializer_range_of(name: str) -> float | None:
 
 
 def _config_file(name: str) -> Path:
-    path = Path(name).expanduser()
+    path = hub.locate(name, ["config.json"]) if is_in_bucket(name) else Path(name).expanduser()
     if not path.exists():
         raise InputError(f"--model {name} is neither a config.json nor a preset ({', '.join(PRESETS)})")
     return path / "config.json" if path.is_dir() else path

@@ -11,13 +11,16 @@ from typing import Any
 import jinja2
 import numpy as np
 
+from minimind_ds.buckets.address import Address
+from minimind_ds.buckets.copies import fetch_folder
 from minimind_ds.config.units import show_seconds
+from minimind_ds.errors import InputError
 from minimind_ds.files import atomic_file
 from minimind_ds.objectives.built_in import BY_NAME
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.report.charts import Curve, colour, svg_chart
 from minimind_ds.report.diagnosis import collapsed_experts, diagnose
-from minimind_ds.run_files import EVENTS, METRICS, Columns, Record, as_columns, each_record, read_run, series
+from minimind_ds.run_files import EVENTS, METRICS, RUN, Columns, Record, as_columns, each_record, read_run, series
 
 SHOWN_EVENTS, SHOWN_SAMPLES = 100, 5
 LOAD_STEPS = 20
@@ -59,7 +62,7 @@ NOT_CHARTED = {"step", "tokens", "seconds", "context", "communication", "skipped
 class RunView:
     """A run folder, as the report shows it."""
 
-    folder: Path
+    folder: Path | str  # or its address in a bucket
     info: dict[str, Any]
     metrics: Columns
     events: list[Record]
@@ -67,6 +70,12 @@ class RunView:
 
     @classmethod
     def read(cls, folder: Path) -> RunView:
+        address = Address.of(folder)
+        name = str(address) if address else folder
+        if address:
+            folder = fetch_folder(address, [METRICS, EVENTS])
+            if not (folder / RUN).is_file():
+                raise InputError(f"{address} is not a run of minimind-ds")
         events = [event for event in each_record(folder / EVENTS) if "kind" in event]
         loads: deque[list[list[float]]] = deque(maxlen=LOAD_STEPS)
 
@@ -76,7 +85,7 @@ class RunView:
             return record
 
         metrics = as_columns(map(without_load, each_record(folder / METRICS)))
-        return cls(folder, read_run(folder), metrics, events, np.mean(loads, axis=0).tolist() if loads else [])
+        return cls(name, read_run(folder), metrics, events, np.mean(loads, axis=0).tolist() if loads else [])
 
     @property
     def objective(self) -> type[Objective]:

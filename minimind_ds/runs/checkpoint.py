@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors.torch import load_file
 
@@ -57,11 +59,17 @@ def read_checkpoint(path: Path, verify_files: bool = True) -> Checkpoint:
         body = files.read_json(path / CHECKPOINT_STATE)
     except InputError as error:
         raise Damaged(str(error)) from None
-    checksum = body.pop("checksum", None)
-    if checksum != files.json_digest(body):
-        raise Damaged(f"{CHECKPOINT_STATE} fails its checksum")
-    files.require_format(body, FORMAT_VERSION, path / CHECKPOINT_STATE)
+    state = state_in(body, path / CHECKPOINT_STATE)
     for name, digest in body["files"].items() if verify_files else ():
         if not (path / name).is_file() or files.file_digest(path / name) != digest:
             raise Damaged(f"{name} is missing or fails its checksum")
-    return Checkpoint(path, RunState.model_validate(migrate(body["state"])))
+    return Checkpoint(path, state)
+
+
+def state_in(manifest: dict[str, Any], path: Path = Path(CHECKPOINT_STATE)) -> RunState:
+    """Returns the state in the content of a state.json, or raises `Damaged`."""
+    body = copy.deepcopy(manifest)  # a migration changes it in place
+    if body.pop("checksum", None) != files.json_digest(body):
+        raise Damaged(f"{CHECKPOINT_STATE} fails its checksum")
+    files.require_format(body, FORMAT_VERSION, path)
+    return RunState.model_validate(migrate(body["state"]))

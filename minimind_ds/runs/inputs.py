@@ -20,6 +20,7 @@ from minimind_ds.model.layers import Weights
 from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, initializer_range_of, named_shape
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import initial_weights
+from minimind_ds.paths import is_in_bucket
 from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.merge import Merged, recorded_in
@@ -53,7 +54,7 @@ class StartingModel:
 
 def lasting_name(name: str) -> str:
     """A model's name, whatever the working directory."""
-    return name if is_hub_name(name) else str(Path(name).expanduser().absolute())
+    return name if is_hub_name(name) or is_in_bucket(name) else str(Path(name).expanduser().absolute())
 
 
 def find_starting_model(
@@ -130,7 +131,7 @@ def _teacher(name: str | None, resumed: Checkpoint | None) -> SavedModel | None:
 
 def _base_of(resumed: Checkpoint, name: str | None, is_given: bool, is_needed: bool) -> SavedModel | None:
     """The model that a run began with, if it is still to be had. The original may be gone, or trained on since."""
-    is_there = name is not None and Path(name).expanduser().exists()
+    is_there = name is not None and (is_in_bucket(name) or Path(name).expanduser().exists())
     if name and is_given and is_there and not _began_with(name, resumed.run):
         return open_model(name)  # it must prove to be the same model
     # A hub's model is fetched again only if the run cannot do without it.

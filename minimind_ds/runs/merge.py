@@ -17,10 +17,13 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from minimind_ds.buckets.address import Address
+from minimind_ds.buckets.copies import fetch_folder
 from minimind_ds.config.settings import RIVALS, WAYS_TO_READ, JobSettings, RunSettings, TrainSettings, validated
 from minimind_ds.config.settings_file import read_flags
 from minimind_ds.config.units import AUTO
 from minimind_ds.errors import InputError
+from minimind_ds.files import default_cache_dir, json_digest
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Length, Recipe, stated_in
 from minimind_ds.run_files import RUN, read_run
 from minimind_ds.runs.migrate import migrate_config, settings_in_old_run_json, settings_to_finish
@@ -68,7 +71,8 @@ class Invocation:
 
     given: Stated
     flags: dict[str, Any]  # as they were typed, for run.json
-    out: Path
+    out: Path  # the run folder on this machine
+    address: Address | None  # of the run, if it lives in a bucket
     resume: str
     stop_after: int | None
     time_limit: float | None
@@ -80,7 +84,17 @@ class Invocation:
         if own.out is None:
             raise InputError("--out is required")
         typed = flags.model_dump(mode="json", exclude_unset=True)
-        return cls(given, typed, own.out, own.resume, own.stop_after, own.time_limit)
+        out, address = own.out, Address.of(own.out)
+        if address:
+            cache = Path(given.get("cache_dir") or default_cache_dir()).expanduser().absolute()
+            out = cache / "runs" / json_digest(str(address))[:12] / address.name
+            typed["out"] = str(address)
+        return cls(given, typed, out, address, own.resume, own.stop_after, own.time_limit)
+
+    @property
+    def place(self) -> Path | str:
+        """The run as the user knows it."""
+        return str(self.address) if self.address else self.out
 
 
 def of_call(flags: JobSettings) -> Stated:
@@ -90,7 +104,8 @@ def of_call(flags: JobSettings) -> Stated:
         del own["data"]
     if flags.settings is None:
         return _over({}, own)
-    path = flags.settings.expanduser()
+    address = Address.of(flags.settings)
+    path = fetch_folder(address, [RUN]) if address else flags.settings.expanduser()
     if path.is_dir() or path.name == RUN:
         repeated = _to_repeat(recorded_in(path if path.is_dir() else path.parent))
         anew = {name for name, grounds in CHOSEN_BY.items() if repeated.get(name) and own.keys() & grounds}

@@ -24,6 +24,7 @@ from minimind_ds.runtime import link_speed
 from minimind_ds.runtime.cards import find_card
 from minimind_ds.runtime.cluster import Cluster
 from minimind_ds.runtime.signals import StopRequest
+from minimind_ds.train.checkpoint.folders import Checkpoints
 from minimind_ds.train.checkpoint.model_files import ModelFiles
 from minimind_ds.train.checkpoint.saver import Saver
 from minimind_ds.train.engine.engine import Engine
@@ -55,7 +56,9 @@ class Assembly:
         folder: RunFolder | None,
         cleanup: ExitStack,
         objective: Objective,
+        checkpoints: Checkpoints,
     ) -> None:
+        self._checkpoints = checkpoints
         self._spec = spec
         self._call = call
         self._cluster = cluster
@@ -214,14 +217,14 @@ class Assembly:
     def _saver(self, engine: Engine, compression: Choice) -> Saver:
         spec = self._spec
         return Saver(
-            self._call.out,
+            self._checkpoints,
             save_every=spec.config.settings.save_every,
             engine=engine,
             cluster=self._cluster,
             logger=self.logger,
             sampler=spec.sampler,
             first_weights=spec.first_weights,
-            model_files=ModelFiles(spec, self._call.out),
+            model_files=ModelFiles(spec, self._call.out, self._call.address),
             compression=compression,
         )
 
@@ -241,7 +244,10 @@ class Assembly:
         )
 
     def _show(self, overview: Overview, resumed: Checkpoint | None) -> None:
-        for topic, line in overview.summary().items():
+        lines = overview.summary()
+        if self._call.address:
+            lines["bucket"] = f"{self._call.address}, uploaded in the background from {self._call.out}"
+        for topic, line in lines.items():
             self._console.say(f"{topic:<7} " + line.replace("\n", "\n" + " " * 8))
         for note in self._spec.data.notes:
             self.logger.announce("note", f"note: {note}")

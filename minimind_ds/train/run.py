@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from minimind_ds.buckets.address import Address
 from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import BadWeights, InputError, Paused, RankError
 from minimind_ds.objectives.objective import Objective
 from minimind_ds.privacy import as_private_as, keep_private
-from minimind_ds.run_files import METRICS, as_columns, each_record, series
+from minimind_ds.run_files import METRICS, RUN, as_columns, each_record, series
 from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.merge import Invocation, Stated, merge, records_of
 from minimind_ds.runs.spec import RunSpec, specify_run
@@ -26,6 +27,7 @@ from minimind_ds.runtime.device import is_out_of_memory
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.terminal import masked
 from minimind_ds.train.assembly import Assembly
+from minimind_ds.train.checkpoint.bucket_run import BucketRun
 from minimind_ds.train.checkpoint.folders import Checkpoints
 from minimind_ds.train.evaluator import Outcome
 from minimind_ds.train.guards.verdict import ModelGotWorse, shortfall
@@ -45,7 +47,7 @@ class RunResult:
 
     status: Ending
     step: int
-    out: Path
+    out: Path | str  # the run folder, or its address in a bucket
 
 
 def _outcome_in_run_json(outcome: Outcome | None) -> dict[str, Any]:
@@ -64,6 +66,8 @@ class Run:
         self._stop = stop
         self._own_objective = objective
         self._folder: RunFolder | None = None  # on rank 0
+        self._bucket: BucketRun | None = None  # on rank 0, if the run lives in one
+        self._checkpoints = Checkpoints(call.out, self._console.warn)
         self._cleanup = ExitStack()
         self._has_trained = False
 
@@ -93,7 +97,7 @@ class Run:
             except Paused as pause:
                 self._set_status("paused", str(pause))
                 console.say(str(pause))
-                return RunResult("paused", resumed.state.step if resumed else 0, call.out)
+                return RunResult("paused", resumed.state.step if resumed else 0, call.place)
             finally:
                 if afterwards and self._has_trained and self._folder:
                     afterwards(call.out, console.warn)
@@ -101,28 +105,36 @@ class Run:
     def _claim_folder(self) -> tuple[Checkpoint | None, list[Stated]]:
         """Lock the run folder, and find the checkpoint to resume from and the settings that the run has recorded."""
         out, init_from = self._call.out, self._call.given.get("init_from")
-        if init_from and Path(init_from).expanduser().resolve() == out.resolve():
+        place, address = self._call.place, self._call.address
+        if init_from and (Address.of(init_from) or Path(init_from).expanduser().resolve()) == (
+            address or out.resolve()
+        ):
             raise InputError(
-                f"--out and --init-from are both {out}, and a run cannot replace the model that it starts from. "
+                f"--out and --init-from are both {place}, and a run cannot replace the model that it starts from. "
                 "Choose another --out or, to resume that run, leave --init-from out."
             )
+        if address:
+            self._bucket = BucketRun(address, out, self._console, self._stop)
+            self._cleanup.enter_context(self._bucket.opened())
+            self._checkpoints = Checkpoints(out, self._console.warn, self._bucket.fetch_checkpoint)
         if self._call.resume == "require" and not any(out.glob("checkpoints/step-*")):
-            raise InputError(f"--resume require, but {out} holds no checkpoint")
+            raise InputError(f"--resume require, but {place} holds no checkpoint")
         self._folder = self._cleanup.enter_context(closing(RunFolder(out)))
-        checkpoints = Checkpoints(out, self._console.warn)
-        resumed = checkpoints.to_resume()
+        resumed = self._checkpoints.to_resume()
         if resumed and shutil.disk_usage(out).free < ROOM_FOR_LOGS_BYTES:
             self._console.warn(f"the disk of {out} is full: removing all checkpoints but the newest and the best")
-            checkpoints.make_room()
+            self._checkpoints.make_room()
         if resumed is None and (out / "model").is_dir():
             raise InputError(
-                f"{out} holds a trained model but no checkpoint to go on from. "
-                f"Choose another --out, and pass --init-from {out} to start from that model."
+                f"{place} holds a trained model but no checkpoint to go on from. "
+                f"Choose another --out, and pass --init-from {place} to start from that model."
             )
+        if address and not (out / RUN).is_file() and not self._call.given.get("data"):
+            raise InputError(f"--data is required, since {address} holds no run to resume")
         return resumed, records_of(out, resumed.state.config if resumed else None, self._call.given)
 
     def _nothing_to_do(self, spec: RunSpec, saved: RunState) -> RunResult | None:
-        out, stop_after, schedule = self._call.out, self._call.stop_after, spec.job.schedule
+        out, stop_after, schedule = self._call.place, self._call.stop_after, spec.job.schedule
         if not schedule.is_over(saved):
             if stop_after is None or saved.step < stop_after:
                 return None
@@ -145,6 +157,7 @@ class Run:
                 f"{out} is already finished, so this change would have no effect: {'; '.join(changes)}. For a new run, "
                 "choose another --out. To train on, give more --steps, --epochs or --tokens."
             )
+        self._await_uploads()
         self._console.say(
             f"{out} is already finished, at step {saved.step}. More --steps, --epochs or --tokens train on."
         )
@@ -161,7 +174,15 @@ class Run:
         objective = spec.begin_objective(self._cluster, lambda: self._stop.reason, self._console.warn)
         self._cleanup.callback(objective.close)
         assembly = Assembly(
-            spec, self._call, self._cluster, self._stop, self._console, self._folder, self._cleanup, objective
+            spec,
+            self._call,
+            self._cluster,
+            self._stop,
+            self._console,
+            self._folder,
+            self._cleanup,
+            objective,
+            self._checkpoints,
         )
         loop = None
         try:
@@ -198,7 +219,7 @@ class Run:
         reached = state.model_dump(include=STATE_IN_RUN_JSON)
         warning = None
         if verdict:
-            lines = [f"finished at step {state.step}; the model is in {out / 'model'}", *verdict.lines]
+            lines = [f"finished at step {state.step}; the model is in {self._call.place}/model", *verdict.lines]
             message = "\n".join([*lines, *_left_out(state, spec.sampler)])
             too_little = None
             if verdict.outcome and verdict.step == state.step and self._folder and not spec.data.labelled_rows:
@@ -212,12 +233,17 @@ class Run:
             message = f"saved and paused at step {state.step} by {reason}; the same command resumes"
         else:
             message = f"saved and stopped at step {state.step}; run again without --stop-after to go on"
+        outcome = verdict.outcome if verdict else loop.evaluator.outcome(state)
+        self._set_status(ending, message, **reached, **_outcome_in_run_json(outcome))
+        # The last line says that the run is saved, so it waits until that is true.
+        self._await_uploads()
         loop.logger.announce(ending, message)
         if warning:
             loop.logger.warn(warning)
-        outcome = verdict.outcome if verdict else loop.evaluator.outcome(state)
-        self._set_status(ending, message, **reached, **_outcome_in_run_json(outcome))
-        return RunResult(ending, state.step, out)
+        return RunResult(ending, state.step, self._call.place)
+
+    def _await_uploads(self) -> None:
+        self._cluster.run_on_leader(self._bucket.upload_all if self._bucket else lambda: None)
 
     def _set_status(self, status: str, message: str, **reached: Any) -> None:
         if self._folder:

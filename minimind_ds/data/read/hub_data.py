@@ -15,7 +15,7 @@ from minimind_ds.errors import InputError, first_line
 from minimind_ds.files import default_cache_dir, json_digest, locked, read_json, write_json
 from minimind_ds.hub import downloading
 from minimind_ds.interrupts import ended_by_signals
-from minimind_ds.paths import is_address
+from minimind_ds.paths import is_address, is_in_bucket
 
 ADDRESS = re.compile(
     r"(?P<hub>hf|ms)://datasets/(?P<repository>\w[\w.-]*/\w[\w.-]*)"
@@ -165,12 +165,12 @@ def parse(address: str) -> tuple[DataSet, str]:
     if not (found := ADDRESS.fullmatch(address)):
         raise InputError(
             f"{address} is no address of a data set. Write hf://datasets/OWNER/NAME or ms://datasets/OWNER/NAME, "
-            "and after it any /PATH. Download other data first."
+            "and after it any /PATH. A bucket's address begins with s3://, gs:// or hf://buckets/."
         )
     return DataSet(found["hub"], found["repository"], found["revision"] or ""), (found["path"] or "").strip("/")
 
 
 def revisions_of(names: Iterable[str], recorded: Mapping[str, str]) -> dict[str, str]:
     """Returns each data set's revision, which is the one that the run has `recorded`, or else the newest."""
-    data_sets = dict.fromkeys(parse(name)[0] for name in names if is_address(name))
+    data_sets = dict.fromkeys(parse(name)[0] for name in names if is_address(name) and not is_in_bucket(name))
     return {str(one): recorded.get(str(one)) or one.snapshot({}).revision for one in data_sets}

@@ -1,4 +1,4 @@
-"""From what the user named to the files to read: folders, patterns, zip archives and data sets on a hub."""
+"""From what the user named to the files to read: folders, patterns, zip archives, buckets and data sets on a hub."""
 
 from __future__ import annotations
 
@@ -8,8 +8,11 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from itertools import takewhile
 from pathlib import Path, PurePosixPath
 
+from minimind_ds.buckets import client, copies
+from minimind_ds.buckets.address import Address
 from minimind_ds.config.units import show_bytes
 from minimind_ds.data.read import hub_data, splits
 from minimind_ds.data.read.sources import DATA_SUFFIXES, WORKBOOK_SUFFIXES, DataFile, data_suffix, open_archive
@@ -49,7 +52,7 @@ class Listing:
         found: dict[object, DataFile] = {}
         for name in names:
             self._name = name
-            for file in self._on_hub(name) if is_address(name) else self._on_disk(name):
+            for file in self._files_of(name):
                 if found.setdefault(file.identity, file) is not file:
                     self._pass_over(str(file), "were named twice, and are read once")
         self.files = list(found.values())
@@ -62,6 +65,29 @@ class Listing:
 
     def _pass_over(self, file: str, why: str) -> None:
         self.passed_over.setdefault(why, []).append(file)
+
+    def _files_of(self, name: str) -> Iterator[DataFile]:
+        if address := Address.of(name):
+            return self._in_bucket(address)
+        return self._on_hub(name) if is_address(name) else self._on_disk(name)
+
+    def _in_bucket(self, address: Address) -> Iterator[DataFile]:
+        # Only the folder above the first pattern, archive or workbook is listed, since a bucket may be vast.
+        plain = [*takewhile(lambda part: not PATTERN.search(part), address.parts)]
+        containers = [at for at, part in enumerate(plain[:-1]) if data_suffix(part) in (".zip", *WORKBOOK_SUFFIXES)]
+        depth = containers[0] + 1 if containers else len(plain)
+        folder, wanted = replace(address, parts=address.parts[:depth]), "/".join(address.parts[depth:])
+        there = client.list_files(folder)
+        if not there:
+            raise InputError(f"{address}: no such file or folder")
+        if "" in there:
+            copy = copies.fetch(folder.parent, {folder.name: there[""]}, [folder.name])
+            yield from self._within(DataFile.at(copy / folder.name, str(folder)), wanted)
+            return
+        files = self._matching(str(folder), sorted(there, key=lambda file: file.split("/")), wanted)
+        copy = copies.fetch(folder, there, files)
+        for file in files:
+            yield from self._within(DataFile.at(copy / file, str(folder / file)))
 
     def _on_disk(self, name: str) -> Iterator[DataFile]:
         path = Path(name).expanduser()

@@ -8,6 +8,9 @@ from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from minimind_ds import hub
+from minimind_ds.buckets import client
+from minimind_ds.buckets.address import Address
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import CacheSettings
 from minimind_ds.data.read.corpus import Corpus
@@ -42,13 +45,19 @@ from minimind_ds.privacy import only_for_the_owner
 
 def prepared_store_path(names: Sequence[str]) -> Path | None:
     """The store that `names` is, or None if they are raw files."""
-    stores = [path for name in names if not is_address(name) and is_store(path := Path(name).expanduser())]
+    stores = [name for name in names if _is_store(name)]
     if stores and len(names) > 1:
         raise InputError(
             f"{stores[0]} is a prepared store, which must be the only path. Prepare the files together, or train "
             "with --data-weights."
         )
-    return stores[0] if stores else None
+    return hub.locate(stores[0], list(STORE_FILES)) if stores else None
+
+
+def _is_store(name: str) -> bool:
+    if address := Address.of(name):
+        return client.read(address / MANIFEST) is not None
+    return not is_address(name) and is_store(Path(name).expanduser())
 
 
 @dataclass(frozen=True)
@@ -156,7 +165,7 @@ class Cache:
 
     def _origin(self, names: Sequence[str]) -> object:
         """One folder gives a store for each of its splits, and none of them replaces another."""
-        return [_resolved(names), self.selection.purpose, _resolved(self.selection.without)]
+        return [full_names(names), self.selection.purpose, full_names(self.selection.without)]
 
     def _train_tokenizer(self, corpora: list[Corpus], vocabulary_size: int, path: Path) -> bytes:
         self.say(f"training a tokenizer of {vocabulary_size:,} tokens")
@@ -176,7 +185,7 @@ class Cache:
             store = TokenStore(path, forget)
             return store if store.manifest.source_key == key and store.tokenizer else None
         except StoreDamaged as damage:
-            self.say(f"warning: {str(damage).rpartition('. ')[0]}")
+            self.say(f"warning: {damage.finding}")
         except InputError:
             pass  # it is not there, or cannot even be read
         return None
@@ -186,7 +195,7 @@ class Cache:
     ) -> TokenStore:
         if foreign := [entry.name for entry in path.glob("*") if entry.name not in STORE_FILES]:
             raise InputError(f"{path} holds {foreign[0]}, which is no part of a token store. Choose another --out.")
-        sources = _resolved(names)
+        sources = full_names(names)
         self._require_same_source(path, sources)
         self.say(f"tokenising {', '.join(names)}")
         write_store(path, corpus, tokenizer, key, sources)
@@ -196,15 +205,12 @@ class Cache:
         return store
 
     def _require_same_source(self, path: Path, sources: list[str]) -> None:
-        """A store may be all that is left of its data, so only the same files may replace it."""
         try:
             there = TokenStore(path)
             there.tokenizer  # noqa: B018  (loading it checks it)
         except InputError:
             return  # there is none, or it is damaged
-        if there.manifest.sources != sources:
-            origin = ", ".join(there.manifest.sources) or "files that it does not name"
-            raise InputError(f"{path} is a store of {origin}. Choose another --out, or delete that store first.")
+        there.manifest.require_sources(sources, str(path))
         self.say(f"replacing {path}: its files, or the way that they are read or tokenised, have changed")
 
     @contextmanager
@@ -219,7 +225,8 @@ class Cache:
             raise InputError(f"cannot write {path}: {error.strerror}. Make room, or choose another {flag}.") from None
 
 
-def _resolved(names: Sequence[str]) -> list[str]:
+def full_names(names: Sequence[str]) -> list[str]:
+    """Returns names that mean the same in any working directory."""
     return [name if is_address(name) else str(Path(name).expanduser().resolve()) for name in names]
 
 

@@ -29,6 +29,10 @@ CHECKED_AT_ONCE_BYTES = 1 << 28
 class StoreDamaged(InputError):
     """A store's files are not what was written."""
 
+    def __init__(self, finding: str, remedy: str = "") -> None:
+        super().__init__(f"{finding} {remedy}".strip())
+        self.finding = finding
+
 
 class Manifest(BaseModel):
     """store.json. The defaults are true of the stores that the first release made."""
@@ -49,6 +53,12 @@ class Manifest(BaseModel):
     has_checksums: bool = False
     remarks: list[str] = []  # the stored name of its notes
     not_trained: dict[str, Any] = {}
+
+    def require_sources(self, sources: list[str], place: str) -> None:
+        """A store may be all that is left of its data, so only the same files may replace it."""
+        if self.sources != sources:
+            origin = ", ".join(self.sources) or "files that it does not name"
+            raise InputError(f"{place} is a store of {origin}. Choose another --out, or delete that store first.")
 
 
 def is_store(path: Path) -> bool:
@@ -175,4 +185,4 @@ class TokenStore:
         if self._forget:
             self._forget()
             remedy = "The same command builds the store again."
-        raise StoreDamaged(f"{self.path / name} {problem}. {remedy}")
+        raise StoreDamaged(f"{self.path / name} {problem}.", remedy)

@@ -7,9 +7,10 @@ import shutil
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 from minimind_ds import files
-from minimind_ds.errors import RunError
+from minimind_ds.errors import InputError, RunError
 from minimind_ds.model.folder import (
     BEST,
     CHECKPOINT_STATE,
@@ -20,7 +21,7 @@ from minimind_ds.model.folder import (
     save_tensors,
 )
 from minimind_ds.model.layers import Weights
-from minimind_ds.runs.checkpoint import FORMAT_VERSION, Checkpoint, Damaged, read_checkpoint
+from minimind_ds.runs.checkpoint import FORMAT_VERSION, Checkpoint, Damaged, read_checkpoint, state_in
 from minimind_ds.runs.state import RunState
 
 RANDOM_STATE = "random_state"
@@ -40,24 +41,48 @@ def _damage_of(path: Path) -> str | None:
     return None
 
 
-def _is_healthy(path: Path) -> bool:
+def is_healthy(manifest: dict[str, Any]) -> bool:
+    """Whether the state.json with that content is whole, and is that of a good step."""
     try:
-        return read_checkpoint(path, verify_files=False).state.guard.healthy
+        return state_in(manifest).guard.healthy
     except Damaged:
         return False
 
 
+def steps_to_keep(health: dict[int, bool], best_step: int | None, keep: int = KEPT) -> set[int]:
+    """Returns the newest `keep` of those steps, the best, and the last healthy ones."""
+    steps = sorted(health, reverse=True)
+    # Two, since the update just before the newest may prove to be the one that did the damage.
+    healthy = [step for step in steps if health[step]][: min(2, keep)]
+    return {*steps[:keep], *healthy, *(step for step in steps if step == best_step)}
+
+
+def _manifest(path: Path) -> dict[str, Any]:
+    with suppress(InputError):
+        return files.read_json(path / CHECKPOINT_STATE)
+    return {}
+
+
+def _step(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
 def set_aside(path: Path, why: str) -> Path:
     """Keep a checkpoint under a name that no resume takes, and return that."""
-    names = (path.with_name(f"{path.name}.{why}{f'-{count}' * (count > 1)}") for count in itertools.count(1))
+    endings = itertools.chain([why], (f"{why}-{count}" for count in itertools.count(2)))
+    names = (path.with_name(f"{path.name}.{ending}") for ending in endings)
     return path.rename(next(name for name in names if not name.exists()))
 
 
 class Checkpoints:
     """A run's `checkpoints` folder."""
 
-    def __init__(self, run: Path, warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, run: Path, warn: Callable[[str], None], fetch: Callable[[Path], None] = lambda path: None
+    ) -> None:
+        """In a run that came from a bucket, a checkpoint has only its state until `fetch` is called with it."""
         self.run, self.folder, self.warn = run, run / "checkpoints", warn
+        self._fetch = fetch
 
     def path(self, step: int) -> Path:
         """Where the checkpoint of `step` is, or would be."""
@@ -68,15 +93,17 @@ class Checkpoints:
         damaged = {}
         for path in numbered_checkpoints(self.run):
             try:
+                if not suits(read_checkpoint(path, verify_files=False).state):
+                    continue
+                self._fetch(path)
                 found = read_checkpoint(path)
             except Damaged as problem:
                 damaged[path] = problem
                 continue
-            if suits(found.state):
-                for bad, cause in damaged.items():
-                    self.warn(f"checkpoint {bad} is damaged ({cause}); using {path.name}")
-                    set_aside(bad, "damaged")
-                return found
+            for bad, cause in damaged.items():
+                self.warn(f"checkpoint {bad} is damaged ({cause}); using {path.name}")
+                set_aside(bad, "damaged")
+            return found
         return None
 
     def to_resume(self) -> Checkpoint | None:
@@ -124,18 +151,18 @@ class Checkpoints:
         self._link_best(state.best_step)
 
     def prune(self, best_step: int | None, keep: int = KEPT) -> None:
-        """Keep the newest `keep`, the best, and the last healthy ones."""
+        """Removes those that `steps_to_keep` does not name."""
         paths = numbered_checkpoints(self.run)
-        kept = {*paths[:keep], self.path(best_step) if best_step is not None else None}
-        # Two, since the update just before the newest may prove to be the one that did the damage.
-        kept.update([path for path in paths if _is_healthy(path)][: min(2, keep)])
-        self._remove([path for path in paths if path not in kept])
+        kept = steps_to_keep({_step(path): is_healthy(_manifest(path)) for path in paths}, best_step, keep)
+        self._remove([path for path in paths if _step(path) not in kept])
         if best_step:
             shutil.rmtree(self.run / START, ignore_errors=True)
 
     def set_aside_after(self, step: int) -> list[Path]:
         """Those of later steps, which a guard has given up. It may be wrong, so they are kept. The newest is first."""
-        later = [path for path in numbered_checkpoints(self.run) if int(path.name.split("-")[1]) > step]
+        later = [path for path in numbered_checkpoints(self.run) if _step(path) > step]
+        for path in later:
+            self._fetch(path)
         return [set_aside(path, "ruined") for path in later]
 
     def _remove(self, paths: list[Path]) -> None:

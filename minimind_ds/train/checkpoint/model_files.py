@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from minimind_ds.buckets.address import Address
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import templates_among
 from minimind_ds.data.tokenize.chat import stop_ids_of
@@ -32,6 +33,7 @@ from minimind_ds.model.folder import (
     write_model_folder,
 )
 from minimind_ds.model.layers import Weights
+from minimind_ds.paths import is_address
 from minimind_ds.recipe.recipe import Pretraining
 from minimind_ds.recipe.stages import HELD_RATE_NOTE, NOTE
 from minimind_ds.runs.inputs import lasting_name
@@ -45,6 +47,7 @@ class ModelFiles:
 
     spec: RunSpec
     out: Path
+    address: Address | None = None  # if the run lives in a bucket
 
     def write_trained(self, folder: Path, weights: Weights, state: RunState, **notes: Any) -> None:
         """Write what training changes: the whole model or, under LoRA, a PEFT folder."""
@@ -104,9 +107,9 @@ class ModelFiles:
         base, name = self.spec.start.base, self.spec.config.settings.init_from
         if base and not base.base and not base.trained.get("merged"):  # else the name is that of another adapter
             origin = base.trained.get("copied_from") or lasting_name(str(name))
-            if not Path(origin).is_absolute():
+            if not Path(origin).is_absolute() and not is_address(origin):
                 return str(origin)
-        return str((self.out / BASE).absolute())
+        return str((self.address or self.out.absolute()) / BASE)
 
     def _stage(self, state: RunState) -> dict[str, Any]:
         """This run, for the model card."""

@@ -47,11 +47,11 @@ def _replace_model(path: Path, write: Callable[[Path], None]) -> None:
 
 
 class Saver:
-    """Moves the engine's tensors and the run's state to and from the run folder `out`."""
+    """Moves the engine's tensors and the run's state to and from the run folder."""
 
     def __init__(
         self,
-        out: Path,
+        checkpoints: Checkpoints,
         *,
         save_every: int | str | None,
         engine: Engine,
@@ -62,7 +62,7 @@ class Saver:
         model_files: ModelFiles,
         compression: Choice,
     ) -> None:
-        self._out = out
+        self._out = checkpoints.run
         self._save_every = save_every
         self._engine = engine
         self._cluster = cluster
@@ -71,7 +71,7 @@ class Saver:
         self._first_weights = first_weights
         self._model_files = model_files
         self._compression = compression
-        self._checkpoints = Checkpoints(out, logger.warn)
+        self._checkpoints = checkpoints
         self._saved_step: int | None = None
         self._last_try = time.monotonic()
 

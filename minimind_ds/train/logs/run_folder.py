@@ -6,6 +6,7 @@ import json
 import math
 import mmap
 import os
+import threading
 import uuid
 from contextlib import suppress
 from pathlib import Path
@@ -25,15 +26,17 @@ class JsonLines:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._unwritten = b""
+        self._lock = threading.RLock()  # warnings come from other threads too
 
     def append(self, record: dict[str, Any]) -> None:
         """Add a line."""
-        self._unwritten += _line(record)
-        self.flush()
+        with self._lock:
+            self._unwritten += _line(record)
+            self.flush()
 
     def flush(self, durably: bool = False) -> None:
         """Write what is waiting."""
-        with suppress(OSError), self.path.open("ab", buffering=0) as file:
+        with self._lock, suppress(OSError), self.path.open("ab", buffering=0) as file:
             while self._unwritten:
                 self._unwritten = self._unwritten[file.write(self._unwritten) :]
             if durably:
