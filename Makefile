@@ -45,8 +45,10 @@ gpu-rehearsal:
 docker-check:
 	docker/build-and-run.sh
 
+# It needs SeaweedFS, as .ci/run installs it, and root for its two hosts.
 kill-check: setup
 	$(VENV)/bin/python benchmarks/kill_and_resume.py
+	$(VENV)/bin/pytest launch/test_restarts.py
 
 # The oldest releases that requirements.txt allows, in an environment of their own. The peers need newer ones.
 LOWEST ?= .venv-lowest

@@ -6,6 +6,7 @@ import json
 import os
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -80,3 +81,9 @@ def _make_bucket(files: Any, address: tuple[str, int], log: Path) -> None:
             return
         time.sleep(0.1)
     raise RuntimeError(f"the S3 server did not start:\n{log.read_text()[-2000:]}")
+
+
+if __name__ == "__main__":  # loopback_s3.py FOLDER HOST, for a server inside a network namespace
+    with serving(Path(sys.argv[1]), sys.argv[2]) as server:
+        print(json.dumps(server.variables), flush=True)
+        server.process.wait()

@@ -5,6 +5,7 @@ x-node: &node
   user: ${USER_ID:-1000:1000}
   shm_size: 2gb
   stop_grace_period: 60s
+  restart: on-failure:10 # the same command resumes
   volumes:
     - ${DATA_DIR:?set DATA_DIR to the folder that holds corpus.jsonl}:/work
   command: --deepspeed_config zero2_multinode.json --data corpus.jsonl --out runs/two-nodes

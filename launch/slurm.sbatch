@@ -4,7 +4,8 @@
 #   sbatch --nodes 2 --ntasks-per-node 4 --gpus-per-node 4 launch/slurm.sbatch --data DATA --out RUN [flags]
 #
 # One task is one rank, on the GPUs that Slurm chose. Submit it with the environment active, so that
-# minimind-ds is on PATH. RUN must be on storage that every node sees, since a requeued job may land elsewhere.
+# minimind-ds is on PATH. RUN must be in a bucket or on shared storage, since a requeued job may land elsewhere.
+# A job that fails is requeued too, up to MAX_RESTARTS times in a row (default 3).
 #SBATCH --job-name=minimind-ds
 #SBATCH --time=04:00:00
 #SBATCH --cpus-per-task=4
@@ -20,9 +21,18 @@ status=0
 # Under KillOnBadExit the first rank to exit with 75 would get the others killed, and a signal outranks that status.
 srun --mpi=none --kill-on-bad-exit=0 --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" minimind-ds train "$@" || status=$?
 
-# 75: saved and paused. srun reports the highest status of its tasks.
+# srun reports the highest status of its tasks. 75 is a pause. 2 is bad input, which would only fail again.
+failures=.minimind-ds-failures-$SLURM_JOB_ID # a line for each; Slurm's own count includes the pauses
 if [ "$status" -eq 75 ]; then
+  rm -f "$failures"
   echo "paused: requeueing job $SLURM_JOB_ID"
   exec scontrol requeue "$SLURM_JOB_ID"
+elif [ "$status" -ne 0 ] && [ "$status" -ne 2 ]; then
+  echo "$status" >>"$failures"
+  if [ "$(wc -l <"$failures")" -le "${MAX_RESTARTS:-3}" ]; then
+    echo "failed with status $status: requeueing job $SLURM_JOB_ID"
+    exec scontrol requeue "$SLURM_JOB_ID"
+  fi
 fi
+rm -f "$failures"
 exit "$status"

@@ -48,8 +48,12 @@ class Observed:
         """Of the steps after the first, in which Triton tunes its kernels."""
         return max(sum(after[name] - before[name] for name in names) for before, after in pairwise(self.counts[1:]))
 
+    @property
+    def has_cuda_graphs(self):
+        return ", CUDA graphs" in self.engine
+
     def assert_smooth(self, engine):
-        assert self.engine.endswith(engine)
+        assert self.engine.replace(", CUDA graphs", "").endswith(engine)
         assert self.warnings == []
         assert self.counts[-1]["graph_breaks"] == 0
         assert self.counts[-1]["graphs"] == self.counts[0]["graphs"], "it compiled again after the warm-up"

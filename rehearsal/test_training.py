@@ -12,6 +12,7 @@ FLASH = "bf16, varlen attention, compiled"
 def test_the_26m_model_keeps_to_its_budgets(machine):
     (run,) = machine.train({"run": "--model 26m --deepspeed-config zero2_rtx3090.json"}).values()
     run.assert_smooth(f"RTX 3090, {FLASH}")
+    assert run.has_cuda_graphs
     assert run.most_in_a_step("waits") <= 3
     assert run.most_in_a_step("aten", "triton", "matmuls", "copies") <= 1000
 
@@ -64,6 +65,20 @@ def test_other_cards_with_the_default_config(machine, card, engine):
     run = machine.train({"run": ""}, card)["run"]
     run.assert_smooth(engine)
     assert run.most_in_a_step("waits") <= 3
+    assert run.has_cuda_graphs == (card != "t4")  # a graph cannot hold fp16's loss scale
+
+
+def test_a_driver_without_cuda_graphs_costs_a_warning_and_not_the_run(machine):
+    run = machine.train({"run": "--no-compile"}, NULL_NO_GRAPHS=1)["run"]
+    assert [warning.split(" with a CUDA graph failed")[0] for warning in run.warnings] == ["training", "Muon"]
+    assert metrics(run.out, "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(("card", "engine"), [("3090", FLASH), ("t4", "plain attention, compiled"), ("h100", FLASH)])
+def test_int8_matmuls_compile_and_wait_no_more(machine, card, engine):
+    runs = machine.train({matmul: f"--matmul {matmul}" for matmul in ("plain", "int8")}, card)
+    runs["int8"].assert_smooth(f"{engine}, int8 matmuls")
+    assert runs["int8"].most_in_a_step("waits") <= runs["plain"].most_in_a_step("waits")
 
 
 def test_two_ranks_under_the_launcher_killed_and_resumed_then_one_rank_then_eval_and_generate(machine):

@@ -93,13 +93,18 @@ def test_ranks_with_other_data_are_refused_in_one_message(tmp_path):
     assert "Traceback" not in output
 
 
-@pytest.mark.parametrize(("trained", "requeued", "code"), [(0, False, 0), (75, True, 0), (1, False, 1)])
-def test_the_slurm_script_requeues_only_a_paused_run(tmp_path, trained, requeued, code):
-    path = fake_programs(tmp_path, scontrol='echo "scontrol $*"', srun=f'printf "[%s]" "$@"; exit {trained}')
-    env = environment(SLURM_JOB_ID=7, SLURM_JOB_NODELIST="a", **path)
-    result = run([ROOT / "launch/slurm.sbatch", "--out", "my run"], env=env, check=False)
-    assert (result.returncode, "scontrol requeue 7" in result.stdout) == (code, requeued)
+@pytest.mark.parametrize(
+    ("statuses", "last"), [([0], 0), ([2], 2), ([75, 75, 75, 75, 0], 0), ([1, 137, 75, 1, 137, 1, 1], 1)]
+)
+def test_the_slurm_script_requeues_a_paused_run_and_a_few_times_a_failed_one(tmp_path, statuses, last):
+    path = fake_programs(tmp_path, scontrol='echo "scontrol $*"', srun='printf "[%s]" "$@"; exit $STATUS')
+    for number, trained in enumerate(statuses, 1):
+        env = environment(SLURM_JOB_ID=7, SLURM_JOB_NODELIST="a", STATUS=trained, **path)
+        result = run([ROOT / "launch/slurm.sbatch", "--out", "my run"], env=env, check=False, cwd=tmp_path)
+        expected = (last, False) if number == len(statuses) else (0, True)
+        assert (result.returncode, "scontrol requeue 7" in result.stdout) == expected
     assert "[train][--out][my run]" in result.stdout and "[--kill-on-bad-exit=0]" in result.stdout
+    assert not list(tmp_path.glob(".minimind*"))
 
 
 @pytest.fixture

@@ -23,12 +23,12 @@ from helpers import (
     wait_for,
     wait_for_step,
 )
+from hosts import Hosts
 
-from minimind_ds.bench.hosts import ADDRESSES, two_hosts
+from minimind_ds.bench.hosts import two_hosts
 from minimind_ds.config.compression import LEVELS, bytes_a_value
 from minimind_ds.errors import InputError
 from minimind_ds.model.presets import PRESETS
-from minimind_ds.runtime.heartbeat import PATIENCE_VARIABLE
 
 RUN = {"steps": 4, "tokens_per_step": 256, "micro_batch_size": 2}
 
@@ -38,38 +38,8 @@ def needs(*programs):
     return pytest.mark.skipif(bool(missing) or os.geteuid() != 0, reason=f"needs root and {', '.join(programs)}")
 
 
-class Hosts:
-    def __init__(self, folder, network):
-        self.folder, self.network, self.names = folder, network, network.names
-        self.local, self.hostfile = folder / "local", folder / "hostfile"
-        self.hostfile.write_text("".join(f"{address} slots=1\n" for address in ADDRESSES))
-        for disk in (self.local, self.disk(0), self.disk(1)):
-            disk.mkdir()
-        (folder / "hosts").write_text(
-            "127.0.0.1 localhost\n" + "".join(f"{a} host{n}\n" for n, a in enumerate(ADDRESSES))
-        )
-
-    def disk(self, number):
-        """What that host sees as `local`."""
-        return self.folder / f"disk{number}"
-
-    def on(self, number, *command):
-        mounts = f"mount --bind {self.disk(number)} {self.local} && mount --bind {self.folder}/hosts /etc/hosts"
-        script = f'hostname host{number} && {mounts} && mount -t tmpfs tmpfs /run && mkdir /run/sshd && exec "$@"'
-        return ["ip", "netns", "exec", self.names[number], "unshare", "--uts", "sh", "-c", script, "sh", *command]
-
-    def link(self, state):
-        run(["ip", "-n", self.names[1], "link", "set", "eth0", state])
-
-    def flags(self, corpus, **changes):
-        return flags(corpus, self.local / "run", cache_dir=self.local / "cache", **RUN | changes)
-
-    @contextlib.contextmanager
-    def without_ssh(self, *command):
-        launcher = [*DEEPSPEED, "--hostfile", self.hostfile, "--no_ssh", "--master_addr", ADDRESSES[0], "--node_rank"]
-        env = environment(**{PATIENCE_VARIABLE: 10})
-        with contextlib.ExitStack() as stack:
-            yield [stack.enter_context(started(self.on(node, *launcher, node, *command), env)) for node in range(2)]
+def flags_on(hosts, corpus, **changes):
+    return flags(corpus, hosts.local / "run", cache_dir=hosts.local / "cache", **RUN | changes)
 
 
 @pytest.fixture
@@ -112,7 +82,7 @@ def assert_single_host_losses(hosts, corpus, **changes):
 @needs("ip")
 def test_no_ssh_survives_a_cut_link(hosts, corpus):
     long_run, out = {"steps": 10_000, "save_every": 2, "warmup_steps": 0}, hosts.disk(0) / "run"
-    with hosts.without_ssh(SCRIPT, *hosts.flags(corpus, **long_run)) as nodes:
+    with hosts.without_ssh(SCRIPT, *flags_on(hosts, corpus, **long_run)) as nodes:
         wait_for_step(out, 4, nodes[0])
         hosts.link("down")
         assert [node.wait(60) for node in nodes] == [1, 1]
@@ -120,21 +90,21 @@ def test_no_ssh_survives_a_cut_link(hosts, corpus):
     assert status(out) == "failed"
     hosts.link("up")
     long_run["stop_after"] = len(metrics(out)) + 3
-    with hosts.without_ssh(SCRIPT, *hosts.flags(corpus, resume="require", **long_run)) as nodes:
+    with hosts.without_ssh(SCRIPT, *flags_on(hosts, corpus, resume="require", **long_run)) as nodes:
         assert [node.wait(180) for node in nodes] == [0, 0], "".join(node.output() for node in nodes)
     assert_single_host_losses(hosts, corpus, **long_run)
 
 
 @needs("ip", "sshd", "pdsh")
 def test_a_hostfile_over_ssh(hosts, ssh_environment, corpus):
-    run(hosts.on(0, *DEEPSPEED, "--hostfile", hosts.hostfile, SCRIPT, *hosts.flags(corpus)), env=ssh_environment)
+    run(hosts.on(0, *DEEPSPEED, "--hostfile", hosts.hostfile, SCRIPT, *flags_on(hosts, corpus)), env=ssh_environment)
     assert_single_host_losses(hosts, corpus)
 
 
 @needs("ip", "sshd", "mpirun")
 def test_the_openmpi_launcher(hosts, ssh_environment, corpus):
     launcher = [*DEEPSPEED, "--hostfile", hosts.hostfile, "--launcher", "openmpi"]
-    run(hosts.on(0, *launcher, SCRIPT, *hosts.flags(corpus)), env=ssh_environment)
+    run(hosts.on(0, *launcher, SCRIPT, *flags_on(hosts, corpus)), env=ssh_environment)
     assert_single_host_losses(hosts, corpus)
 
 

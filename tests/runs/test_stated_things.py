@@ -21,16 +21,14 @@ from minimind_ds.terminal import masked
 @pytest.mark.parametrize(
     "line",
     [
-        "train --data a.jsonl --out s3://bucket/run",
+        "train --data a.jsonl --out az://bucket/run",
         "train --data a.jsonl --out hf://me/run",
         "train --data a.jsonl --out run --cache-dir gs://bucket/cache",
-        "train --data s3://bucket/a.jsonl --out run",
-        "train --data a.jsonl --out run --init-from s3://bucket/run",
+        "train --data ftp://host/a.jsonl --out run",
+        "train --data a.jsonl --out run --init-from oss://bucket/run",
         "train --data a.jsonl --out run --deepspeed-config https://example.org/ds.json",
-        "prepare a.jsonl --out s3://bucket/store",
         "clean a.jsonl --out S3://bucket/cleaned",
         "generate run --data a.jsonl --out s3://bucket/replies.jsonl",
-        "report s3://bucket/run",
         "report run --out s3://bucket/report.html",
         "demo --out s3://bucket/run",
         "bench --out s3://bucket/results",
@@ -43,8 +41,8 @@ def test_an_address_is_never_a_local_path(line):
 
 def test_nor_from_python_or_a_settings_file(corpus, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    Path("flags.toml").write_text('out = "s3://bucket/run"')
-    for stated in ({"out": "s3://bucket/run"}, {"settings": "flags.toml"}):
+    Path("flags.toml").write_text('out = "az://bucket/run"')
+    for stated in ({"out": "az://bucket/run"}, {"settings": "flags.toml"}):
         with pytest.raises(InputError, match="is an address"):
             run_training(TrainSettings(data=corpus, **stated))
     assert [path.name for path in tmp_path.iterdir()] == ["flags.toml"]

@@ -105,6 +105,8 @@ class Uploader:
         self._safe_since = time.time()  # when the bucket's newest checkpoint was saved
         self._behind_since: float | None = None
         self._last_progress = time.monotonic()
+        # The bytes of this try at a folder, and of the furthest failed one. Sending those again is no progress.
+        self._sent = self._sent_in_vain = 0
         self._problem: Exception | None = None
         self._requested_rounds = self._served_rounds = 0
         self._wake, self._closed = threading.Event(), threading.Event()
@@ -121,7 +123,7 @@ class Uploader:
         if self._closed.is_set():  # an earlier call has given up, and has said so
             return
         self._requested_rounds += 1
-        self._note_progress()
+        self._last_progress = time.monotonic()
         self._wake.set()
         while self._served_rounds < self._requested_rounds:
             if isinstance(self._problem, ClaimLost):
@@ -155,7 +157,8 @@ class Uploader:
                 self._problem = error
                 return
             except Exception as error:  # also a folder that was pruned just as its turn came
-                self._problem = error
+                self._problem, self._sent_in_vain = error, max(self._sent, self._sent_in_vain)
+            self._sent = 0
             self._wake.wait(self._lapse * (RETRY if self._problem else POLL))
 
     def _watch(self) -> None:
@@ -182,8 +185,10 @@ class Uploader:
             return f"{cause} The last safe checkpoint is that of step {step}, from {age} ago."
         return f"{cause} No checkpoint is safe yet."
 
-    def _note_progress(self, count: int = 0) -> None:
-        self._last_progress = time.monotonic()
+    def _note_progress(self, count: int) -> None:
+        self._sent += count
+        if self._sent > self._sent_in_vain:
+            self._last_progress = time.monotonic()
 
     def _upload(self) -> float:
         """Brings the bucket up to date. Returns the seconds that the logs took."""
@@ -242,6 +247,7 @@ class Uploader:
             self._there |= {f"{name}/{file}" for file in sources}
             upload_folder(sources, self._address / name, there, self._note_progress, self._claim.require)
         self._manifests[name] = content
+        self._sent = self._sent_in_vain = 0
         if name == f"checkpoints/step-{max(self._whole_steps(), default=0)}":
             self._safe_since = sources[CHECKPOINT_STATE].stat().st_mtime
 
