@@ -46,7 +46,7 @@ def whole_optimizer(model: Transformer, spec: RunSpec) -> tuple[ShardOptimizer, 
     groups: dict[Any, list[Any]] = {}
     slices = []
     for saved in saved_tensors(model):
-        shard, role = flat[saved.layer.weight], saved.layer.role
+        shard, role = flat[saved.parameter], saved.role
         if saved.offset == 0:
             groups.setdefault(role, []).append(shard)
         slices.append(ShardSlice(saved.name, saved.shape, role, shard, saved.offset, 0, saved.shape.numel()))

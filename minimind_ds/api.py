@@ -22,7 +22,7 @@ def _check_new_run(call: Invocation) -> None:
     from minimind_ds.runs.merge import merge, records_of
 
     # Ranks must meet first, to fail together. A resumed run has more settings in its checkpoint.
-    if launch_env.under_launcher() or call.address or any(call.out.glob("checkpoints/step-*")):
+    if launch_env.under_launcher() or call.address or call.branch_from or any(call.out.glob("checkpoints/step-*")):
         return
     settings = merge(call.given, records_of(call.out, None, call.given)).settings
     if not any(is_in_bucket(name) or Path(name, "store.json").expanduser().exists() for name in settings.data):

@@ -180,8 +180,13 @@ _loaded_files: set[str] = set()
 
 @functools.cache
 def user_module(path: Path) -> ModuleType:
-    """Imports a user's file as a real module, so that a process pool in the worker can pickle its functions."""
+    """Imports a user's file once. It runs in the worker."""
     _loaded_files.add(str(path))
+    return import_file(path)
+
+
+def import_file(path: Path) -> ModuleType:
+    """Imports it as a real module, so that a process pool can pickle its functions and torch can compile them."""
     name = path.stem.replace(".", "_")
     while name in sys.modules or name in sys.stdlib_module_names:
         name += "_"

@@ -26,7 +26,7 @@ def snapshot():
 
 
 def train(flags, ballast_bytes=0):
-    """The counts before the first step, and after each. Ballast takes the card's memory after the first step."""
+    """The counts before the first step, and after each. Ballast fills the card after the first step."""
     seen, ballast = [], []
     record, continue_from = RunLogger.record, RunLogger.continue_from
 
@@ -39,7 +39,8 @@ def train(flags, ballast_bytes=0):
         seen.append(snapshot())
         if ballast_bytes and not ballast:
             torch.cuda.empty_cache()
-            ballast.append(torch.empty(ballast_bytes, dtype=torch.uint8, device="cuda"))
+            size = min(ballast_bytes, torch.cuda.mem_get_info()[0] - 2**29)
+            ballast.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
 
     RunLogger.record, RunLogger.continue_from = watched_record, watched_start
     try:

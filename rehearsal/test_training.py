@@ -127,14 +127,16 @@ def test_running_out_of_memory_before_the_first_step_and_after_it(machine):
     flags = "--no-compile --micro-batch-size 64 --accumulation-steps 1 --memory-limit 100GB"
     early = machine.train({"early": flags}, NULL_GB=2)["early"]
     assert early.warnings[0].startswith("out of memory: micro-batch 64 -> 32")
-    late = machine.train({"late": flags}, ballast_bytes=23 * 2**30)["late"]
+    # A CUDA graph keeps its memory, so nothing can take that away in mid-run.
+    assert machine.train({"graph": flags}, ballast_bytes=23 * 2**30)["graph"].warnings == []
+    late = machine.train({"late": f"{flags} --no-cuda-graphs"}, ballast_bytes=23 * 2**30)["late"]
     assert late.warnings[0].startswith("out of memory: micro-batch 64 -> 32")
     assert metrics(late.out, "tokens") == metrics(early.out, "tokens")
     assert '"step": 2' in (late.out / "events.jsonl").read_text().splitlines()[0]
 
 
 def test_a_compiled_run_says_that_a_smaller_micro_batch_makes_it_pause(machine):
-    flags = "--micro-batch-size 64 --accumulation-steps 1 --memory-limit 100GB"
+    flags = "--micro-batch-size 64 --accumulation-steps 1 --memory-limit 100GB --no-cuda-graphs"
     run = machine.train({"run": flags}, ballast_bytes=23 * 2**30)["run"]
     assert "Training pauses while the model is compiled again" in run.warnings[0]
     assert run.counts[-1]["graphs"] > run.counts[0]["graphs"]
@@ -147,3 +149,10 @@ def test_the_main_job_on_two_gpus_waits_no_more_than_on_one_at_any_compression(m
         run.assert_smooth(FLASH)
         assert run.most_in_a_step("waits") <= 3, name
         assert min(metrics(run.out, "sent_bytes")) > 0
+
+
+def test_the_examples_changed_models_compile_whole(machine):
+    flags = {name: f"--model-code examples/{name}.py" for name in ("squared_relu", "gated_attention")}
+    for run in machine.train(flags).values():
+        run.assert_smooth(FLASH)
+        assert run.most_in_a_step("waits") <= 3

@@ -47,7 +47,7 @@ def follows_plain_pytorch(corpus, out, optimizer, norm_error=1e-4, weight_error=
         start["model.norm.weight"][::2] = -1
     model = Transformer(beginning.shape, start)
     # Each saved matrix is optimized apart, though the model fuses some of them.
-    weights = {saved.name: saved.view(saved.layer.weight) for saved in saved_tensors(model)}
+    weights = {saved.name: saved.view(saved.parameter) for saved in saved_tensors(model)}
     momenta = {name: torch.zeros_like(w) for name, w in weights.items() if optimizer == "muon" and "proj" in name}
     factors = {name: recipe["embedding"] if name == EMBEDDING else 1 for name in weights if name not in momenta}
     groups = [

@@ -141,7 +141,7 @@ def recommend(
     settings: JobSettings, planner: Planner, seconds: float, corpus: CorpusSize | None
 ) -> tuple[str | None, int]:
     """The largest preset that gets enough tokens, or else the smallest; and its length. A stated model is kept."""
-    candidates: Sequence[str | None] = [settings.model] if settings.model or settings.init_from else CANDIDATES
+    candidates: Sequence[str | None] = [settings.model] if settings.states_a_model else CANDIDATES
     lengths = {model: _longest_run(model, planner, seconds, corpus) for model in candidates}
     enough = [name for name in CANDIDATES if lengths.get(name, 0) >= TOKENS_A_PARAMETER * PRESETS[name].parameters]
     model = enough[-1] if enough else candidates[0]

@@ -24,11 +24,10 @@ from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.model.folder import open_model
-from minimind_ds.model.presets import DEFAULT_PRESET, named_shape
 from minimind_ds.recipe.recipe import LENGTH_UNITS
 from minimind_ds.recipe.sizing import Epoch
 from minimind_ds.recipe.stages import Base
-from minimind_ds.runs.inputs import find_starting_model
+from minimind_ds.runs.inputs import find_starting_model, stated_shape, with_code
 from minimind_ds.runs.merge import Merged, Stated, merge
 from minimind_ds.runs.method import Method
 from minimind_ds.runs.prompt_data import trains_on_prompts
@@ -65,8 +64,9 @@ def _job(merged: Merged, hardware: Hardware, cache: Cache) -> tuple[Job, RowOrde
     except InputError:
         raise InputError("this plan needs --data, since its steps go by pairs or prompts") from None
     base, teacher = (open_model(name) if name else None for name in (settings.init_from, method.objective.teacher_name))
+    shape = stated_shape(settings, settings.model, base, None)
     stats = RunStatistics(
-        shape=base.shape if base else named_shape(settings.model or DEFAULT_PRESET),
+        shape=with_code(shape.with_vocabulary(shape.vocab_size + (settings.add_tokens or 0)), settings, base),
         method=method,
         epoch=_assumed_epoch(settings),
         base=Base.from_notes(base.trained) if base else None,
@@ -242,7 +242,7 @@ def plan_for_hours(
             "suit a model"
         )
     plan["recommendation"] = {
-        "model": model or settings.init_from,
+        "model": model or settings.init_from or f"{show_count(plan['parameters'])} parameters",
         "tokens": tokens,
         "tokens_per_parameter": tokens / plan["parameters"],
         "data_tokens": round(corpus.tokens) if corpus else None,

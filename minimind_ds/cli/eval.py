@@ -5,16 +5,20 @@ from __future__ import annotations
 import textwrap
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import Field, PositiveInt, model_validator
 
 from minimind_ds.cli.output import JsonFlag, note, print_json, print_table, transcript, warn
 from minimind_ds.config.replies import ReplySettings, Sampling
 from minimind_ds.config.settings import CacheSettings, flag_name
+from minimind_ds.errors import InputError
 from minimind_ds.terminal import printable
 
-FOR_ALL_MODES = {"model", "data", "tokenizer", "precision"}
+if TYPE_CHECKING:
+    from minimind_ds.generation.loaded_model import LoadedModel
+
+FOR_ALL_MODES = {"model", "data", "tokenizer", "precision", "model_code"}
 
 SHOWN_RECALLS = 10  # the lowest ones; --json has all
 
@@ -27,7 +31,7 @@ class Flags(ReplySettings, CacheSettings):
     data: list[str] = Field(default_factory=list)
     """Files, folders or globs: prompts with --reward, and else anything that `train` reads, or a prepared store."""
     against: str | None = None
-    """With --reward: a second model, to tell whether the first one's reward differs from it by more than noise."""
+    """A second model, to tell whether the first one's loss or reward differs from its by more than noise."""
     tasks: list[str] = Field(default_factory=list)
     """In place of --data: tasks of lm-evaluation-harness, or files of multiple-choice questions or minimal pairs."""
     max_seq_len: PositiveInt | None = None
@@ -44,10 +48,14 @@ class Flags(ReplySettings, CacheSettings):
     def _one_mode(self) -> Flags:
         if bool(self.data) == bool(self.tasks):
             raise ValueError("give either --data or --tasks")
-        if self.tasks and (self.reference or self.max_seq_len or self.reward or self.precision):
-            raise ValueError("--reference, --max-seq-len, --precision and --reward are for --data, not --tasks")
+        if self.tasks and (self.reference or self.max_seq_len or self.reward or self.precision or self.against):
+            raise ValueError(
+                "--reference, --max-seq-len, --precision, --against and --reward are for --data, not --tasks"
+            )
+        if self.reference and self.against:
+            raise ValueError("--reference is for pairs, and --against compares losses on texts or conversations")
         for_replies = ReplySettings.model_fields.keys() - CacheSettings.model_fields.keys() - FOR_ALL_MODES
-        of_other_mode = ["reference", "max_seq_len"] if self.reward else ["against", *sorted(for_replies)]
+        of_other_mode = ["reference", "max_seq_len"] if self.reward else sorted(for_replies)
         for name in filter(self.is_changed, of_other_mode):
             raise ValueError(f"{flag_name(name)} has no effect {'with' if self.reward else 'without'} --reward")
         return self
@@ -138,6 +146,41 @@ def _print_scores(flags: Flags) -> None:
     print_table(rows)
 
 
+def _loaded(flags: Flags, name: str) -> LoadedModel:
+    from minimind_ds.generation.loaded_model import LoadedModel
+
+    # In fp32, so that the metrics are the model's and not the device's.
+    return LoadedModel(name, flags.tokenizer, warn, precision=flags.precision or "fp32", model_code=flags.model_code)
+
+
+def _compare_losses(flags: Flags) -> None:
+    from minimind_ds.data.store.cache import Cache
+    from minimind_ds.evaluation.paired_loss import compared, document_losses
+    from minimind_ds.evaluation.validation import examples_for
+
+    losses = []
+    for model in [_loaded(flags, name) for name in flags.models]:
+        examples = examples_for(model, flags.data, Cache(flags, note), flags.max_seq_len)
+        if examples.kind == "pairs":
+            raise InputError("--against compares losses on texts or conversations. For pairs, give --reference.")
+        losses.append(document_losses(model, examples))
+    metrics = compared(*losses)
+    if flags.as_json:
+        print_json(metrics)
+        return
+    low, high = metrics["difference_interval"]
+    verdict = "better" if high < 0 else "worse" if low > 0 else "within the noise"
+    print_table(
+        [
+            ("documents", f"{metrics['examples']:,}"),
+            ("bits a byte", f"{metrics['bits_per_byte']:.4f}  {flags.model}"),
+            ("against", f"{metrics['against_bits_per_byte']:.4f}  {flags.against}"),
+            ("difference", f"{metrics['difference']:+.4f}  (95% interval {low:+.4f} to {high:+.4f}): {verdict}"),
+            ("note", metrics["note"]),
+        ]
+    )
+
+
 GROUPS = {"common": ["data", "against", "reward", "tools", "max_new_tokens", "choices", "tasks", "as_json"]}
 
 
@@ -151,18 +194,14 @@ def run(flags: Flags) -> int:
     if flags.tasks:
         _print_scores(flags)
         return 0
+    if flags.against:
+        _compare_losses(flags)
+        return 0
     from minimind_ds.data.store.cache import Cache
     from minimind_ds.evaluation.validation import evaluate_saved
-    from minimind_ds.generation.loaded_model import LoadedModel
 
-    metrics = evaluate_saved(
-        # In fp32, so that the metrics are the model's and not the device's.
-        LoadedModel(flags.model, flags.tokenizer, warn, precision=flags.precision or "fp32"),
-        flags.data,
-        Cache(flags, note),
-        flags.max_seq_len,
-        flags.reference,
-    )
+    model = _loaded(flags, flags.model)
+    metrics = evaluate_saved(model, flags.data, Cache(flags, note), flags.max_seq_len, flags.reference)
     if flags.as_json:
         print_json(metrics)
     else:

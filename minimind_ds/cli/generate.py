@@ -132,7 +132,9 @@ def _stream(flags: Flags) -> None:
     from minimind_ds.generation.choosing import constrained_decoder_for
     from minimind_ds.generation.loaded_model import LoadedModel, may_chat
 
-    model = LoadedModel(flags.model, flags.tokenizer, warn, flags.thinking, precision=flags.precision)
+    model = LoadedModel(
+        flags.model, flags.tokenizer, warn, flags.thinking, precision=flags.precision, model_code=flags.model_code
+    )
     sampling = flags.sampling(Sampling(), flags.model)
     is_chat_model = may_chat(model.saved, model.tokenizer)
     chats = flags.chat

@@ -12,6 +12,8 @@ from minimind_ds.errors import InputError
 from minimind_ds.paths import is_in_bucket
 from minimind_ds.terminal import printable
 
+MAX_RUNS_AS_COLUMNS = 4  # more would not fit a terminal; the page has them all
+
 
 class Flags(Settings):
     """Write one HTML page on one or several runs, finished or not, and say what looks wrong."""
@@ -25,6 +27,7 @@ class Flags(Settings):
 
 def run(flags: Flags) -> int:
     """Do the command, and return its exit status."""
+    from minimind_ds.report.comparison import Comparison
     from minimind_ds.report.page import comparison_warnings, first_table, write_report
 
     if not flags.runs:
@@ -39,12 +42,17 @@ def run(flags: Flags) -> int:
     if flags.as_json:
         troubles = {str(run.folder): dict(run.troubles) for run in runs}
         figures = {str(run.folder): run.summary() for run in runs}
-        print_json({"report": out, "runs": figures, "troubles": troubles, "warnings": comparison_warnings(runs)})
+        findings = {"troubles": troubles, "warnings": comparison_warnings(runs)}
+        print_json({"report": out, "runs": figures, **Comparison(runs).as_json(), **findings})
         return 0
     for warning in comparison_warnings(runs):
         note(f"warning: {warning}")
-    rows = [[name, *values] for name, values in first_table(runs).items()]
-    print_table([["", *(run.folder for run in runs)], *rows])
+    if len(runs) <= MAX_RUNS_AS_COLUMNS:
+        rows = [[name, *values] for name, values in first_table(runs).items()]
+        print_table([["", *(run.folder for run in runs)], *rows])
+    if len(runs) > 1:
+        print()
+        print_table(Comparison(runs).table())
     for run in runs:
         if best := run.best_step():
             print(f"{run.folder}: step {best[0]} had the best validation loss, {best[1]:.4f}")

@@ -17,6 +17,7 @@ COMMON = [
 ]
 BY_TOPIC = {
     "data": ["data_weights", "task", "tokenizer", *ReadSettings.model_fields, "cache_dir"],
+    "model": ["hidden_size", "num_hidden_layers", "model_code", "add_tokens"],
     "method": list(MethodSettings.model_fields),
     "batch": [
         *("micro_batch_size", "accumulation_steps", "tokens_per_step", "batching"),
@@ -28,7 +29,16 @@ BY_TOPIC = {
         *("lr_scaling", "lr_reference_tokens", "seed"),
     ],
     "operation": [
-        *("settings", "resume", "stop_after", "save_every", "eval_every", "target_perplexity"),
+        *(
+            "settings",
+            "resume",
+            "branch_from",
+            "stop_after",
+            "save_every",
+            "keep_every",
+            "eval_every",
+            "target_perplexity",
+        ),
         *("stop_at_target", "divergence_guard", "grad_norm_warning", "report_to", "log_samples", "price_per_hour"),
     ],
 }

@@ -12,9 +12,9 @@ from minimind_ds.paths import is_address
 # The flags of all commands that name data, a model or a run. All but --choices may be in a bucket.
 INPUTS = (
     *("data", "valid", "paths", "against", "choices"),
-    *("model", "init_from", "teacher", "reference", "tokenizer", "runs"),
+    *("model", "init_from", "teacher", "reference", "tokenizer", "runs", "branch_from"),
 )
-OTHER_PATHS = ("deepspeed_config", "files", "reward", "tools")
+OTHER_PATHS = ("deepspeed_config", "files", "reward", "tools", "model_code")
 # By the flag. Data sets are read from two hubs, and a model may be a server.
 OTHER_SCHEMES = {
     **dict.fromkeys(("data", "valid", "paths"), ("hf", "ms")),

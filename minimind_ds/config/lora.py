@@ -12,11 +12,12 @@ ATTENTION_PROJECTIONS = PROJECTIONS[:4]
 
 @dataclass(frozen=True)
 class Lora:
-    """The fields are those of PEFT's adapter_config.json."""
+    """The first three fields are those of PEFT's adapter_config.json."""
 
     rank: int
     alpha: float
     targets: tuple[Projection, ...] = PROJECTIONS
+    trains_embeddings: bool = False  # and the head, in full. New tokens need that
 
     @property
     def scale(self) -> float:
@@ -24,4 +25,4 @@ class Lora:
 
     def __str__(self) -> str:
         targets = "all projections" if self.targets == PROJECTIONS else " ".join(self.targets)
-        return f"rank {self.rank}, alpha {self.alpha:g}, on {targets}"
+        return f"rank {self.rank}, alpha {self.alpha:g}, on {targets}" + ", and the embeddings" * self.trains_embeddings

@@ -57,6 +57,8 @@ class ReplySettings(EpisodeSettings, ReadSettings):
     """Prompt files, folders, globs or data sets on a hub."""
     tokenizer: str | None = None
     """For a .pth, which comes with none."""
+    model_code: list[str] = Field(default_factory=list)
+    """For a model that was trained with --model-code: that file. Two models may have one each."""
     samples: Annotated[int, Field(ge=1, le=1024)] = 1
     """Replies for each prompt of --data."""
     max_new_tokens: PositiveInt = 256

@@ -76,7 +76,9 @@ Names = Annotated[list[Name], BeforeValidator(_several)]
 class Settings(BaseModel):
     """The base of every command's flags. A field's docstring is its help."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, use_attribute_docstrings=True, allow_inf_nan=False, protected_namespaces=()
+    )
 
     # Whether other sources may fill the gaps in these flags. Then `runs/merge.py` looks for conflicts, afterwards.
     is_merged_later: ClassVar[bool] = False
@@ -275,6 +277,14 @@ class JobSettings(MethodSettings, CacheSettings):
     """With labels, the model always gives one of the data's replies. auto takes that for a column of short names."""
     model: Name | None = None
     """26m (default), 64m, 104m, 145m-moe, 198m-moe, demo, tiny, tiny-moe, or a config.json."""
+    hidden_size: Annotated[int, Field(ge=2, le=65536)] | None = None
+    """The width, in place of that of --model. The heads' size and the feed-forward width follow it."""
+    num_hidden_layers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    """The number of layers, in place of that of --model."""
+    model_code: Name | None = None
+    """A Python file whose modify(model) replaces or adds modules. Every command then needs it for that model."""
+    add_tokens: Annotated[int, Field(ge=1, le=100_000)] | None = None
+    """With --init-from: learn this many more tokens from --data, such as the characters of another language."""
     init_from: Name | None = None
     """Start from a run folder, model folder, hub name or upstream .pth."""
     tokenizer: Name | None = None
@@ -333,6 +343,10 @@ class JobSettings(MethodSettings, CacheSettings):
     """What the whole job costs an hour, for a cost estimate."""
 
     @property
+    def states_a_model(self) -> bool:
+        return bool(self.model or self.init_from or self.hidden_size or self.num_hidden_layers)
+
+    @property
     def data_shares(self) -> list[float]:
         """--data-weights, adding up to 1. They are rounded, so that 8 2 is the same as 0.8 0.2."""
         weights = [weight / max(self.data_weights) for weight in self.data_weights]  # their own sum could overflow
@@ -343,6 +357,8 @@ class JobSettings(MethodSettings, CacheSettings):
         for rivals in RIVALS:
             if len(given := [flag_name(name) for name in rivals if getattr(self, name) is not None]) > 1:
                 yield f"{' and '.join(given)} set the same thing; give one of them"
+        if self.add_tokens and not self.init_from:
+            yield "--add-tokens extends the tokenizer of --init-from; a new model gets one of its own from --data"
         if self.micro_batch_size == "auto" and self.accumulation_steps:
             yield (
                 "--micro-batch-size auto with --accumulation-steps would make the step depend on the device; "
@@ -371,12 +387,14 @@ class RunSettings(JobSettings):
 
     compile: bool = True
     """Compile the model's blocks with torch.compile."""
-    matmul: Literal["auto", "int8", "plain"] = "auto"
-    """Whether the blocks multiply 8-bit integers. auto does so in pretraining, if a timing shows a gain."""
+    matmul: Literal["auto", "int8", "plain"] = "plain"
+    """Whether the blocks multiply 8-bit integers. auto does so if a timing at the start shows a gain."""
     cuda_graphs: bool = True
     """On one GPU with memory to spare, record a step's kernels once and replay them, which spares the host."""
     save_every: Interval | None = None
     """Steps between checkpoints, such as 500, or a time, such as 90s, 2m or 1h. Default: 10m."""
+    keep_every: Steps | None = None
+    """Also keep the checkpoint of every Nth step for good, to evaluate it or to branch from it."""
     eval_every: Steps | None = None
     """Steps between evaluations on the validation set. Default: a tenth of the run, or less if it may overfit."""
     memory_limit: Memory = 0.8
@@ -401,6 +419,8 @@ class RunSettings(JobSettings):
         yield from super().conflicts()
         if self.stop_at_target and self.target_perplexity is None:
             yield "--stop-at-target needs --target-perplexity"
+        if self.matmul == "int8" and not self.compile:
+            yield "--matmul int8 is fast only when it is compiled; leave out --no-compile"
 
 
 class TrainSettings(RunSettings):
@@ -410,6 +430,8 @@ class TrainSettings(RunSettings):
 
     out: Path | None = None
     """The run folder, or an address such as s3://BUCKET/RUN. Given alone, it resumes that run."""
+    branch_from: Name | None = None
+    """Begin --out as a copy of this checkpoint, optimizer and place in the data included. Its run is not touched."""
     resume: Literal["auto", "require"] = "auto"
     """`require` fails if there is no checkpoint to resume from."""
     stop_after: Steps | None = None

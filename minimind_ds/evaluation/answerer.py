@@ -143,7 +143,9 @@ class Answerer:
         from minimind_ds.tools.calls import require_tool_template
 
         own_device = self._cluster.device if launch_env.under_launcher() else None
-        loaded = LoadedModel(name, settings.tokenizer, self._warn, settings.thinking, own_device, settings.precision)
+        loaded = LoadedModel(
+            name, settings.tokenizer, self._warn, settings.thinking, own_device, settings.precision, settings.model_code
+        )
         if self.toolbox:
             require_tool_template(loaded.chat)
         if not may_chat(loaded.saved, loaded.tokenizer):

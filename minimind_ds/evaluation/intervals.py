@@ -17,7 +17,8 @@ def _t_quantile(degrees: int) -> float:
     return FIRST_T_QUANTILES.get(degrees, series)
 
 
-def _around_mean(values: Sequence[float]) -> Interval:
+def interval_around_mean(values: Sequence[float]) -> Interval:
+    """Returns Student's interval."""
     if len(values) < 2:
         return -math.inf, math.inf
     half = _t_quantile(len(values) - 1) * stdev(values) / math.sqrt(len(values))
@@ -27,7 +28,7 @@ def _around_mean(values: Sequence[float]) -> Interval:
 def mean_interval(values: Sequence[float]) -> Interval:
     """For right-or-wrong values it is Wilson's, which still has a width when all are right or all are wrong."""
     if not set(values) <= {0, 1}:
-        return _around_mean(values)
+        return interval_around_mean(values)
     count, share = len(values), fmean(values)
     middle = (count * share + Z**2 / 2) / (count + Z**2)
     half = Z * math.sqrt(count * share * (1 - share) + Z**2 / 4) / (count + Z**2)
@@ -37,7 +38,7 @@ def mean_interval(values: Sequence[float]) -> Interval:
 def difference_interval(differences: Sequence[float]) -> Interval:
     """For right-or-wrong values it is Bonett and Price's (2012), which does not take a few lucky prompts for a gain."""
     if not set(differences) <= {-1, 0, 1} or not any(differences):
-        return _around_mean(differences)
+        return interval_around_mean(differences)
     count = len(differences) + 2
     wins, losses = ((differences.count(sign) + 1) / count for sign in (1, -1))
     half = Z * math.sqrt((wins + losses - (wins - losses) ** 2) / count)

@@ -136,10 +136,8 @@ class RightAnswers(Objective):
 MICRO_BATCH_POSITIONS = 2048
 
 
-def evaluate_saved(
-    loaded: LoadedModel, data: Sequence[str], cache: Cache, max_seq_len: int | None, reference: str | None = None
-) -> dict[str, float]:
-    """Pairs are judged against `reference`."""
+def examples_for(loaded: LoadedModel, data: Sequence[str], cache: Cache, max_seq_len: int | None) -> Examples:
+    """Returns the data in the model's tokens, and by default in rows as long as those that it was trained on."""
     store = cache.for_purpose("test").store_for(data, loaded.tokenizer)
     for note in store.notes:
         cache.say(f"note: {note}")
@@ -152,13 +150,21 @@ def evaluate_saved(
     require_targets(examples, "--data")
     for message in filter(None, [*examples.warnings(), loaded.saved.length_warning(examples.longest_segment())]):
         cache.say(f"warning: {message}")
-    objective = with_options(objective_for(store.kind), loaded.saved.trained)
+    return examples
+
+
+def evaluate_saved(
+    loaded: LoadedModel, data: Sequence[str], cache: Cache, max_seq_len: int | None, reference: str | None = None
+) -> dict[str, float]:
+    """Pairs are judged against `reference`."""
+    examples = examples_for(loaded, data, cache, max_seq_len)
+    objective = with_options(objective_for(examples.kind), loaded.saved.trained)
     if reference and not objective.has_reference:
         raise InputError("--reference is for preference pairs, and --data holds none")
     cluster = Cluster(device=loaded.model.device)
     frozen = _reference(loaded, reference, cache) if objective.has_reference else None
     objective.begin(RunContext(loaded.tokenizer, cluster, frozen))
-    rows = max(1, MICRO_BATCH_POSITIONS // length)
+    rows = max(1, MICRO_BATCH_POSITIONS // examples.max_seq_len)
     metrics = evaluate(loaded.model, objective, examples, cluster, rows, loaded.precision)
     return metrics | {"tokens": examples.targets, "examples": examples.count - examples.dropped}
 

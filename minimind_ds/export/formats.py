@@ -56,6 +56,7 @@ def export(
     model: SavedModel, tokenizer: Tokenizer, kind: str, dtype: str | None, out: Path, name: str = ""
 ) -> list[str]:
     """Returns what the user should know of the result. `name` is the one that a folder will have on the hub."""
+    _require_unchanged(model)
     dtype = dtype or FORMAT_DTYPES[kind][0]
     if dtype not in FORMAT_DTYPES[kind]:
         raise InputError(f"--format {kind} takes --dtype {' or '.join(FORMAT_DTYPES[kind])}, not {dtype}")
@@ -76,6 +77,14 @@ def export(
         # numpy and torch report a full disk only as counts of bytes.
         cause = getattr(error, "strerror", None) or f"the disk may be full ({first_line(error)})"
         raise InputError(f"cannot write {out}: {cause}. Make room, or choose another --out.") from None
+
+
+def _require_unchanged(model: SavedModel) -> None:
+    if model.shape.code:
+        raise InputError(
+            f"{model.path} was changed by --model-code, so transformers and llama.cpp cannot compute it. "
+            "`eval --data`, `generate` and `train` can, with that flag."
+        )
 
 
 def _for_ollama(model: SavedModel, tokenizer: Tokenizer, kind: str, out: Path) -> list[str]:
@@ -113,6 +122,7 @@ def _has_files_of(out: Path, export: Path) -> bool:
 
 def cached_gguf(model: SavedModel, tokenizer: Tokenizer, cache_dir: Path) -> Path:
     """The model in f16, exported once."""
+    _require_unchanged(model)
     content = [
         model.digest(),
         model.shape.to_dict(),

@@ -11,7 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from minimind_ds.errors import InputError
 from minimind_ds.model.attention import DocumentBounds
+from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import Transformer
 
 
@@ -28,6 +30,15 @@ def on_device(array: np.ndarray, device: torch.device) -> Tensor:
     return torch.from_numpy(array).to(device, non_blocking=True)
 
 
+def require_cache_serves(shape: ModelShape) -> None:
+    if shape.code and not shape.code.can_decode:
+        raise InputError(
+            "this model cannot write text: its --model-code passes something between tokens outside of the attention "
+            "kernel, or has other keys and values, and the decoder's cache keeps neither. It can still be trained on "
+            "text, and `eval --data` gives its loss."
+        )
+
+
 class KeyValueCache:
     """A row for each sequence, in which a token's keys and values lie at its position.
 
@@ -37,6 +48,7 @@ class KeyValueCache:
     def __init__(self, model: Transformer, rows: int, capacity: int, dtype: torch.dtype) -> None:
         self._model = model
         shape = model.shape
+        require_cache_serves(shape)
         size = shape.layers, 2, rows, shape.kv_heads, capacity, shape.head_dim
         self._tensor = torch.zeros(size, dtype=dtype, device=model.device)
 

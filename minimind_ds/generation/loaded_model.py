@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 
 import torch
@@ -15,7 +15,9 @@ from minimind_ds.data.tokenize.chat import ChatFormat
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
+from minimind_ds.generation.cache import require_cache_serves
 from minimind_ds.generation.decoding import Decoder
+from minimind_ds.model import code
 from minimind_ds.model.folder import SavedModel, open_model
 from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.runtime import device as devices
@@ -62,7 +64,9 @@ class LoadedModel:
         thinking: bool | None = None,
         device: torch.device | None = None,
         precision: PrecisionFlag | None = None,
+        model_code: Sequence[str] = (),
     ) -> None:
+        code.allow(model_code)
         self._warn = warn
         self._thinking = thinking
         self.was_cut = False  # whether --max-new-tokens ended the latest text
@@ -83,6 +87,7 @@ class LoadedModel:
         return chat
 
     def decoder(self, sampling: Sampling, stop_ids: list[int]) -> Decoder:
+        require_cache_serves(self.saved.shape)
         return Decoder(self.model, sampling, stop_ids, self.tokenizer.size, self.precision, self._warn)
 
     def continue_text(self, prompt: str, sampling: Sampling, seed: int | None = None) -> Iterator[str]:

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import cast
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +17,7 @@ from torch import Tensor, nn
 from minimind_ds.config.lora import Lora
 from minimind_ds.errors import InputError
 from minimind_ds.files import read_json
-from minimind_ds.model.layers import HEAD, Layer, Linear, Weights
+from minimind_ds.model.layers import EMBEDDING, HEAD, Layer, Linear, Weights
 
 A, B = "lora_A.weight", "lora_B.weight"  # PEFT's names, after a projection's
 
@@ -82,8 +83,14 @@ class Adapter(nn.Module):
 
 def add_adapters(model: nn.Module, lora: Lora) -> None:
     """Freeze `model`, and give each targeted projection an adapter."""
-    model.requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(lora.trains_embeddings and name in (EMBEDDING, HEAD))
     for path, layer in list(model.named_modules()):
+        parent, _, own_name = path.rpartition(".")
+        if type(layer) is nn.Linear and layer.bias is None and own_name in lora.targets:  # from --model-code
+            plain, layer = layer, Linear(layer.in_features, layer.out_features)
+            layer.weight = cast(nn.Parameter, plain.weight)
+            setattr(model.get_submodule(parent), own_name, layer)
         if isinstance(layer, Linear):
             outputs = {name.removesuffix(".weight"): shape[0] for name, shape in layer.saved_shapes(path).items()}
             if adapted := [name for name in outputs if name.rpartition(".")[2] in lora.targets]:
@@ -103,14 +110,19 @@ def adapters_off(model: nn.Module) -> Iterator[None]:
             adapter.enabled = True
 
 
-def only_adapters(weights: Weights) -> Weights:
-    """The A and B among `weights`."""
-    return {name: tensor for name, tensor in weights.items() if name.endswith((A, B))}
+def is_adapter(name: str) -> bool:
+    return name.endswith((A, B))
+
+
+def only_trained(weights: Weights, lora: Lora) -> Weights:
+    """Returns those of `weights` that LoRA trains. PEFT saves whole embeddings under the same names."""
+    whole = (EMBEDDING, HEAD) if lora.trains_embeddings else ()
+    return {name: tensor for name, tensor in weights.items() if is_adapter(name) or name in whole}
 
 
 def merged(weights: Weights, scale: float) -> Weights:
     """A plain model's weights, with the adapters among `weights` added into them."""
-    plain = {name: tensor for name, tensor in weights.items() if not name.endswith((A, B))}
+    plain = {name: tensor for name, tensor in weights.items() if not is_adapter(name)}
     for projection in (name.removesuffix(A) for name in weights if name.endswith(A)):
         change = weights[projection + B].float() @ weights[projection + A].float()
         plain[f"{projection}weight"] = plain[f"{projection}weight"] + scale * change
@@ -169,6 +181,9 @@ def read_adapters(folder: Path) -> Weights:
 def with_adapters_of(folder: Path, base: Weights) -> Weights:
     """`base`, with the folder's adapters merged into it."""
     adapters = read_adapters(folder)
+    for name in (EMBEDDING, HEAD):
+        if name in adapters and name in base and adapters[name].shape == base[name].shape:
+            base = base | {name: adapters.pop(name).float()}
     if HEAD in base:  # a head of its own is a projection like any other. PEFT saves its frozen weight too.
         adapters.pop("lm_head.base_layer.weight", None)
     unmergeable = ["embed_tokens"] if HEAD in base else ["embed_tokens", "lm_head"]

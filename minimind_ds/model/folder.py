@@ -19,11 +19,12 @@ from minimind_ds.config.lora import Lora
 from minimind_ds.config.settings import templates_among
 from minimind_ds.errors import InputError
 from minimind_ds.files import file_digest, json_digest, read_json, require_format, write_json
+from minimind_ds.model import code
 from minimind_ds.model.adapters import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     PREFIX,
-    only_adapters,
+    only_trained,
     peft_config,
     read_scale,
     with_adapters_of,
@@ -105,12 +106,18 @@ class SavedModel:
             return None
         return f"{positions:,} positions are past the {self.context_length:,} that the model was trained on"
 
+    def require_code(self) -> None:
+        """Refuses a changed model whose file the command has not named."""
+        if self.shape.code:
+            code.file_of(self.shape.code, (self.base or self).path)
+
     def weights(self) -> Weights:
         """Returns them in fp32, checked against the shape. Adapters are merged in."""
         if self.base:
             return with_adapters_of(self.path, self.base.weights())
+        self.require_code()
         weights = read_pth(self.path) if self.path.is_file() else from_disk(_read_safetensors(self.path), self.shape)
-        if self.shape.tied_embeddings and HEAD in weights and EMBEDDING in weights:
+        if self.shape.tied_embeddings and HEAD in weights and EMBEDDING in weights and not self.shape.code:
             if not torch.equal(weights[HEAD], weights[EMBEDDING]):
                 raise InputError(f"{self.path}: the config ties the embeddings, but {HEAD} differs from them")
             del weights[HEAD]
@@ -287,12 +294,14 @@ def write_model_folder(
 ) -> None:
     """Write all that transformers needs. Checkpoints, a run's final model and exports are all made here."""
     tokens = {"bos_token_id": tokenizer.bos_id, "eos_token_id": stop_ids[0] if len(stop_ids) == 1 else stop_ids}
-    dtype = str(weights[EMBEDDING].dtype).removeprefix("torch.")
+    dtype = str(next(iter(weights.values())).dtype).removeprefix("torch.")
     ours = {**trained, "format_version": FORMAT_VERSION}
     write_json(folder / "config.json", {**to_config(shape), **tokens, "torch_dtype": dtype, OUR_KEY: ours})
     write_json(folder / "generation_config.json", tokens)
     save_tensors(to_disk(weights, shape), folder / WEIGHTS)
     tokenizer.save(folder, with_template=with_template)
+    if shape.code:
+        (folder / code.COPY).write_text(code.file_of(shape.code).text, encoding="utf-8")
 
 
 def write_adapter_folder(
@@ -301,7 +310,9 @@ def write_adapter_folder(
     """Write all that PEFT needs, for the adapters among `weights`. `base` is the name that it will look for."""
     write_json(folder / ADAPTER_CONFIG, peft_config(lora, base))
     write_json(folder / ADAPTER_NOTES, {**trained, "format_version": FORMAT_VERSION})
-    save_tensors({PREFIX + name: tensor for name, tensor in only_adapters(weights).items()}, folder / ADAPTER_WEIGHTS)
+    save_tensors(
+        {PREFIX + name: tensor for name, tensor in only_trained(weights, lora).items()}, folder / ADAPTER_WEIGHTS
+    )
     tokenizer.save(folder)
 
 

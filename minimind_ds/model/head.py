@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minimind_ds.config.batch import IGNORE, ceil_div
@@ -90,13 +90,12 @@ class ChunkedCrossEntropy(torch.autograd.Function):
         return hidden_gradient.float() * scale, for_weight, None, None
 
 
-class Head(Layer):
+class AnyHead(nn.Module):
     """Hidden states to logits or, given targets, to their summed cross-entropy or another function of each.
 
     All go through `forward`, because that is where ZeRO-3 gathers the weight.
     """
 
-    role = "embeddings"
     # None computes all logits at once with autograd: the plain path, which the chunked one is checked against.
     run_chunk: ChunkFunction | None = None
 
@@ -114,15 +113,8 @@ class Head(Layer):
         if targets is None:
             return self._logits(hidden)
         if per_token:
-            return self._by_chunks(per_token, hidden, targets, *extras)
-        if self.run_chunk is None:
-            return self._cross_entropy(hidden, targets)
-        if not torch.is_grad_enabled():
-            total = hidden.new_zeros((), dtype=torch.float32)
-            for chunk in _chunks(hidden, self.weight_shape[0]):
-                total += self._cross_entropy(hidden[chunk], targets[chunk])
-            return total
-        return ChunkedCrossEntropy.apply(hidden, self.weight, targets, self.run_chunk)
+            return self._each_token(per_token, hidden, targets, *extras)
+        return self._summed_loss(hidden, targets)
 
     def log_probabilities(self, hidden: Tensor, targets: Tensor, temperature: float = 1.0) -> Tensor:
         """[tokens]: of each target, and 0 where there is none."""
@@ -134,11 +126,48 @@ class Head(Layer):
         return self(hidden, targets, of_chunk)
 
     def _logits(self, hidden: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _each_token(self, per_token: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
+        return per_token(self._logits(hidden), *others)
+
+    def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(self._logits(hidden), targets, ignore_index=IGNORE, reduction="sum")
+
+
+class ChangedHead(AnyHead):
+    """It holds the module that --model-code has put in the head's place, which turns hidden states into logits."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+
+    def _logits(self, hidden: Tensor) -> Tensor:
+        logits: Tensor = self.module(hidden)
+        return logits.float()
+
+
+class Head(AnyHead, Layer):
+    """One matrix, which goes through the tokens in chunks."""
+
+    role = "embeddings"
+
+    def _summed_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        if self.run_chunk is None:
+            return super()._summed_loss(hidden, targets)
+        if not torch.is_grad_enabled():
+            total = hidden.new_zeros((), dtype=torch.float32)
+            for chunk in _chunks(hidden, self.weight_shape[0]):
+                total += super()._summed_loss(hidden[chunk], targets[chunk])
+            return total
+        return ChunkedCrossEntropy.apply(hidden, self.weight, targets, self.run_chunk)
+
+    def _logits(self, hidden: Tensor) -> Tensor:
         if not torch.is_autocast_enabled(hidden.device.type):
             hidden = hidden.to(self.weight.dtype)  # a frozen fp32 model may get 16-bit states
         return linear(hidden, self.weight).float()
 
-    def _by_chunks(self, per_token: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
+    def _each_token(self, per_token: Callable[..., Tensor], hidden: Tensor, *others: Tensor) -> Tensor:
         """A token's gradient may depend on later ones, so each chunk's logits are computed again for it."""
 
         def run(states: Tensor, *parts: Tensor) -> Tensor:
@@ -148,6 +177,3 @@ class Head(Layer):
         if len(chunks) > 1 and torch.is_grad_enabled():
             run = partial(checkpoint, run, use_reentrant=False, preserve_rng_state=False)
         return torch.cat([run(hidden[chunk], *(tensor[chunk] for tensor in others)) for chunk in chunks])
-
-    def _cross_entropy(self, hidden: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(F.linear(hidden, self.weight).float(), targets, ignore_index=IGNORE, reduction="sum")

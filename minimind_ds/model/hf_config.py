@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +14,7 @@ import torch
 from minimind_ds.errors import InputError, suggestion
 from minimind_ds.files import read_json
 from minimind_ds.model.layers import Weights
-from minimind_ds.model.shape import ARCHITECTURES, GRANITE_MOE, Experts, ModelShape, RopeScaling
+from minimind_ds.model.shape import ARCHITECTURES, GRANITE_MOE, Experts, ModelCode, ModelShape, RopeScaling
 
 CONFIG_KEYS = {
     "hidden_size": "hidden_size",
@@ -72,10 +72,15 @@ KEYS_OF_FAMILY = {
 # transformers writes these into every config. With these values they ask for nothing.
 IDLE_VALUES = {"attention_dropout": 0, "router_aux_loss_coef": 0.001, "use_mrope": False}
 Config = dict[str, Any]
+# transformers' Auto classes stop at this model type. A class that is named outright stops at the activation.
+CHANGED = {"architectures": ["ChangedByModelCode"], "model_type": "changed_by_model_code", "hidden_act": "model_code"}
 
 
 def to_config(shape: ModelShape) -> Config:
     """The content of config.json."""
+    if shape.code:
+        plain = to_config(shape.unchanged)
+        return plain | CHANGED | {"model_code": asdict(shape.code), "unchanged": {key: plain[key] for key in CHANGED}}
     config = {
         "architectures": [ARCHITECTURES[shape.architecture].transformers_class],
         "model_type": shape.architecture,
@@ -98,6 +103,16 @@ def to_config(shape: ModelShape) -> Config:
 def read_shape(path: Path) -> ModelShape:
     """Where the file leaves a key out, it means what it means to transformers."""
     config = {key: value for key, value in read_json(path).items() if value is not None}
+    if config.get("model_type") != CHANGED["model_type"]:
+        return _unchanged_shape(config, path)
+    try:
+        config, code = config | config["unchanged"], ModelCode(**config["model_code"])
+    except (KeyError, TypeError):
+        raise InputError(f"{path}: its keys model_code and unchanged are damaged") from None
+    return replace(_unchanged_shape(config, path), code=code)
+
+
+def _unchanged_shape(config: Config, path: Path) -> ModelShape:
     family = config.get("model_type", "llama")
     if not isinstance(family, str) or family not in ARCHITECTURES:
         raise InputError(f"{path}: model_type {family} is not supported; only {', '.join(ARCHITECTURES)} are")
@@ -199,7 +214,7 @@ Entry = tuple[str, list[list[str]], bool]
 
 
 def _entries(shape: ModelShape) -> Iterator[Entry]:
-    if shape.architecture != GRANITE_MOE or shape.experts is None:
+    if shape.architecture != GRANITE_MOE or shape.experts is None or shape.code:
         return
     for layer in (f"model.layers.{number}" for number in range(shape.layers)):
         yield f"{layer}.block_sparse_moe.router.layer.weight", [[f"{layer}.mlp.gate.weight"]], False

@@ -6,13 +6,16 @@ for each of its two uses. The master weights, the sums and all other kernels kee
 
 from __future__ import annotations
 
+import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
 LARGEST = 127
-SIZE_MULTIPLE, MIN_TOKENS = 8, 32  # what torch's operator needs on a GPU
+TIMED_TOKENS = {"cpu": 128, "cuda": 8192}
+TIMED_WIDTH, TIMED_CALLS = 512, 8
 
 
 def _rounded(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -55,3 +58,19 @@ def int8_linear(x: Tensor, weight: Tensor) -> Tensor:
     """Returns about what `F.linear` does. It is fast only if the compiler fuses its rounding into other kernels."""
     output: Tensor = _Int8Linear.apply(x.flatten(0, -2), weight)
     return output.unflatten(0, x.shape[:-1])
+
+
+def is_faster_than(dtype: torch.dtype, device: torch.device) -> bool:
+    """Times one bare matmul. Without the units for int8 it is so slow that trying the model would take minutes."""
+
+    def seconds(multiply: Callable[[Tensor, Tensor], Tensor], kind: torch.dtype) -> float:
+        left = torch.ones(TIMED_TOKENS[device.type], TIMED_WIDTH, dtype=kind, device=device)
+        right = torch.ones(2 * TIMED_WIDTH, TIMED_WIDTH, dtype=kind, device=device).T
+        timings = []
+        for _ in range(TIMED_CALLS):
+            began = time.perf_counter()
+            multiply(left, right)[0, 0].item()  # it waits for a GPU
+            timings.append(time.perf_counter() - began)
+        return min(timings)
+
+    return seconds(_product, torch.int8) < seconds(torch.mm, dtype)

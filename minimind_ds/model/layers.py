@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, cast
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from minimind_ds.errors import InputError
 from minimind_ds.model.int8 import int8_linear
 from minimind_ds.model.prepacked import linear
 
 # Muon takes the matrices and AdamW the rest. Norms, which biases count as, get no weight decay.
+# Routers get plain AdamW, and so does any tensor of more than two dimensions.
 Role = Literal["matrices", "embeddings", "norms", "routers"]
 Weights = dict[str, Tensor]
 INIT_STD = 0.02
@@ -116,42 +116,57 @@ class FusedBias(Layer):
 
 @dataclass(frozen=True)
 class SavedTensor:
-    """One tensor of a model file, and where it lies in a layer's weight."""
+    """One tensor of a model file, and where it lies in a parameter."""
 
     name: str
     shape: torch.Size
-    layer: Layer
-    offset: int  # in elements, from the start of the weight
+    role: Role
+    module: nn.Module
+    attribute: str  # the parameter's name in `module`
+    offset: int = 0  # in elements, from the start of the parameter
+
+    @property
+    def parameter(self) -> nn.Parameter:
+        return cast(nn.Parameter, getattr(self.module, self.attribute))
 
     @property
     def trainable(self) -> bool:
         """False for a frozen weight, which gets no gradient and no optimizer state."""
-        return self.layer.weight.requires_grad
+        return self.parameter.requires_grad
 
-    def view(self, like_weight: Tensor) -> Tensor:
-        """This tensor's part of the layer's weight, or of its gradient."""
-        return like_weight.detach().view(-1)[self.offset : self.offset + self.shape.numel()].view(self.shape)
+    def view(self, like_parameter: Tensor) -> Tensor:
+        """This tensor's part of the parameter, or of its gradient."""
+        return like_parameter.detach().view(-1)[self.offset : self.offset + self.shape.numel()].view(self.shape)
 
     def gradient(self) -> Tensor:
-        """Its part of the gradient that autograd has left on the weight."""
-        assert self.layer.weight.grad is not None
-        return self.view(self.layer.weight.grad)
+        """Its part of the gradient that autograd has left on the parameter."""
+        assert self.parameter.grad is not None
+        return self.view(self.parameter.grad)
+
+    def initial_value(self, generator: torch.Generator) -> Tensor:
+        assert isinstance(self.module, Layer)
+        return self.module.initial_value(self.shape, generator)
 
 
 def saved_tensors(model: nn.Module) -> Iterator[SavedTensor]:
-    """Yields them in the model's order. A weight that two layers share is saved once, under the first one's name."""
-    seen: set[int] = set()
-    for path, layer in model.named_modules():
-        for name, _ in layer.named_parameters(recurse=False):
-            if not isinstance(layer, Layer) or name != "weight":
-                raise InputError(
-                    f"{path}.{name} would be neither trained nor saved, since it is not the weight of a Layer. Use "
-                    "Linear, RMSNorm or another subclass of minimind_ds.model.layers.Layer."
-                )
-        if not isinstance(layer, Layer) or id(layer.weight) in seen:
+    """Yields them in the model's order. A parameter that two modules share is saved once, under its first name."""
+    for name, parameter in model.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        module = model.get_submodule(path)
+        if not isinstance(module, Layer) or attribute != "weight":
+            shape = torch.Size(getattr(parameter, "ds_shape", parameter.shape))  # ZeRO-3 empties it between uses
+            yield SavedTensor(name, shape, _role_in_plain_module(module, path, shape), module, attribute)
             continue
-        seen.add(id(layer.weight))
         offset = 0
-        for name, shape in layer.saved_shapes(path).items():
-            yield SavedTensor(name, shape, layer, offset)
+        for saved_name, shape in module.saved_shapes(path).items():
+            yield SavedTensor(saved_name, shape, module.role, module, attribute, offset)
             offset += shape.numel()
+
+
+def _role_in_plain_module(module: nn.Module, path: str, shape: torch.Size) -> Role:
+    """For what --model-code has added."""
+    if sum(side > 1 for side in shape) < 2:
+        return "norms"
+    if isinstance(module, nn.Embedding) or path.startswith("lm_head"):
+        return "embeddings"
+    return "matrices" if len(shape) == 2 else "routers"

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
 from pathlib import Path
 
 from minimind_ds import hub
@@ -28,6 +30,23 @@ DEFAULT_PRESET = "26m"
 def named_shape(name: str) -> ModelShape:
     """A preset, a config.json, or its folder."""
     return PRESETS.get(name.lower()) or read_shape(_config_file(name))
+
+
+def resized(shape: ModelShape, hidden_size: int | None, layers: int | None) -> ModelShape:
+    """As in MiniMind, the number of heads stays, and the feed-forward width is rounded up to a multiple of 64."""
+    shape = replace(shape, layers=layers or shape.layers)
+    if hidden_size in (None, shape.hidden_size):
+        return shape
+    assert hidden_size is not None
+    if hidden_size % (2 * shape.heads):
+        raise InputError(
+            f"--hidden-size {hidden_size} must be a multiple of {2 * shape.heads}, for {shape.heads} heads"
+        )
+    width = hidden_size * math.pi if shape.qk_norm else hidden_size * 8 // 3  # minimind-3's rule, and MiniMind2's
+    width = 64 * math.ceil(width / 64)
+    experts = shape.experts and replace(shape.experts, shared_size=width if shape.experts.shared_size else 0)
+    sizes = {"hidden_size": hidden_size, "head_dim": hidden_size // shape.heads, "intermediate_size": width}
+    return replace(shape, experts=experts, **sizes)  # type: ignore[arg-type]
 
 
 def initializer_range_of(name: str) -> float | None:

@@ -58,6 +58,15 @@ class RopeScaling:
 
 
 @dataclass(frozen=True)
+class ModelCode:
+    """This says that a user's file has changed the model. It is known by its digest, so it may move."""
+
+    digest: str
+    added_parameters: int = 0  # negative if it has taken some away
+    can_decode: bool = True  # whether the key-value cache serves the changed model
+
+
+@dataclass(frozen=True)
 class ModelShape:
     """A new field needs a default that is true of the checkpoints that lack it."""
 
@@ -75,6 +84,16 @@ class ModelShape:
     max_positions: int = 32768
     experts: Experts | None = None
     rope_scaling: RopeScaling | None = None
+    code: ModelCode | None = None
+
+    @property
+    def unchanged(self) -> ModelShape:
+        """This is the model that --model-code is given."""
+        return replace(self, code=None)
+
+    @property
+    def _added_parameters(self) -> int:
+        return self.code.added_parameters if self.code else 0
 
     @property
     def qk_norm(self) -> bool:
@@ -119,7 +138,7 @@ class ModelShape:
         if self.experts:
             block += self.experts.count * self.hidden_size
         embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
-        return self.layers * block + embeddings + self.hidden_size
+        return self.layers * block + embeddings + self.hidden_size + self._added_parameters
 
     @property
     def active_parameters(self) -> int:
@@ -127,12 +146,13 @@ class ModelShape:
         return self.parameters - self.layers * self._idle_block_parameters
 
     def adapter_parameters(self, lora: Lora) -> int:
-        """Counts those in all of the model's adapters."""
+        """Counts those that LoRA trains, as if --model-code had changed no projection."""
         queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
         # Each projection has the hidden size on one side, and this on the other.
         widths = {"q_proj": queries, "k_proj": keys, "v_proj": keys, "o_proj": queries}
         sides = sum(self.hidden_size + widths.get(name, self.intermediate_size) for name in lora.targets)
-        return self.layers * lora.rank * sides
+        embeddings = self.vocab_size * self.hidden_size * (1 if self.tied_embeddings else 2)
+        return self.layers * lora.rank * sides + (embeddings if lora.trains_embeddings else 0)
 
     @property
     def cache_bytes_per_token(self) -> int:
@@ -144,6 +164,7 @@ class ModelShape:
         weights = (
             self.layers * (self.block_matrix_parameters - self._idle_block_parameters)
             + self.vocab_size * self.hidden_size
+            + self._added_parameters
         )
         return 6 * weights + 12 * self.layers * self.heads * self.head_dim * context
 

@@ -14,12 +14,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from minimind_ds.config.lora import Lora
-from minimind_ds.model import attention
-from minimind_ds.model.adapters import add_adapters
+from minimind_ds.errors import InputError
+from minimind_ds.model import attention, code
+from minimind_ds.model.adapters import add_adapters, is_adapter
 from minimind_ds.model.attention import DocumentBounds, Kernel
 from minimind_ds.model.dropout import Dropout, multipliers
 from minimind_ds.model.feed_forward import FeedForward, MixtureOfExperts
-from minimind_ds.model.head import Head, chunk_losses_and_gradients
+from minimind_ds.model.head import AnyHead, ChangedHead, Head, chunk_losses_and_gradients
 from minimind_ds.model.layers import (
     INIT_STD,
     Embedding,
@@ -33,7 +34,7 @@ from minimind_ds.model.layers import (
 )
 from minimind_ds.model.prepacked import prepacked
 from minimind_ds.model.rope import Rotation, rotate, rotation_for
-from minimind_ds.model.shape import ModelShape
+from minimind_ds.model.shape import ModelCode, ModelShape
 
 MAX_BLOCKS_PER_GRAPH = 8
 MAX_BLOCKS_PER_OVERLAPPED_GRAPH = 2  # a graph needs all its weights at its start, and gives its gradients at its end
@@ -114,8 +115,8 @@ class Block(nn.Module):
         """[rows, length, hidden size] to the same."""
         attended = self.self_attn(self.input_layernorm(x), rotation, bounds, kernel)
         x = x + (dropout.applied(attended, 0) if dropout else attended)
-        normed = self.post_attention_layernorm(x)
-        change, *routings = [self.mlp(normed)] if isinstance(self.mlp, FeedForward) else self.mlp(normed)
+        output = self.mlp(self.post_attention_layernorm(x))
+        change, *routings = output if isinstance(output, tuple) else [output]
         return x + (dropout.applied(change, 1) if dropout else change), routings
 
 
@@ -143,21 +144,41 @@ class Transformer(nn.Module):
         self._recorded_routings: Routings | None = None
         # Called with a layer's number before it is used, while the last update may still be on its way.
         self.await_weights: Callable[[int], None] = lambda layer: None
-        with torch.device(device):
+        # A user's code may read values, and keeps its constants in buffers. So it gets a model on the CPU.
+        with torch.device("cpu" if shape.code else device):
             self.model = Backbone(shape)
-            self.lm_head = Head(shape.vocab_size, shape.hidden_size)
+            self.lm_head: AnyHead = Head(shape.vocab_size, shape.hidden_size)
+            if shape.tied_embeddings:
+                self.lm_head.weight = self.model.embed_tokens.weight
+            if shape.code:
+                self.change(shape.code, seed=0)
             if lora:
                 add_adapters(self, lora)
-        if shape.tied_embeddings:
-            self.lm_head.weight = self.model.embed_tokens.weight
+        if shape.code and device != "meta":
+            self.to(device)
         if weights is not None:
             for saved in saved_tensors(self):
-                saved.view(saved.layer.weight).copy_(weights[saved.name])
+                saved.view(saved.parameter).copy_(weights[saved.name])
         self.use(ComputePath())
 
     @property
     def device(self) -> torch.device:
-        return self.lm_head.weight.device
+        return next(self.parameters()).device
+
+    def change(self, by: ModelCode, seed: int) -> None:
+        """Lets a user's file change the modules. What it draws at random goes by `seed`."""
+        file = code.file_of(by)
+        with code.blamed_on(file.path), torch.random.fork_rng(devices=[]), torch.no_grad():
+            torch.default_generator.manual_seed(seed)
+            returned = file.modify(self)
+            if returned is not None and returned is not self:
+                raise InputError(f"modify(model) in {file.path} must change the model that it is given, in place")
+            if len(self.model.layers) != self.shape.layers:
+                raise InputError(f"{file.path} changes the number of layers; --num-hidden-layers does that")
+        if not isinstance(self.lm_head, AnyHead):
+            self.lm_head = ChangedHead(self.lm_head)
+        for parameter in self.parameters():
+            parameter.data = parameter.data.contiguous()
 
     def use(self, path: ComputePath) -> None:
         """Compute by `path` from now on."""
@@ -252,21 +273,27 @@ class Transformer(nn.Module):
         self.await_weights(self.shape.layers)
         x, rotation = self._embed(inputs, positions)
         for block, kernel in zip(self.model.layers, kernels, strict=True):
-            assert isinstance(block, Block)
-            if only_attention and kernel is kernels[-1]:
+            if only_attention and kernel is kernels[-1] and type(block) is Block:
                 return block.self_attn(block.input_layernorm(x), rotation, DocumentBounds(positions), kernel)
             x, _ = block(x, rotation, DocumentBounds(positions), kernel)
         return self.model.norm(x)
 
+    def sharing_copy(self) -> Transformer:
+        """Returns a model on the plain path, whose weights share their memory with these."""
+        copy = Transformer(self.shape, None, "meta", self.lora)
+        copy.load_state_dict(self.state_dict(), assign=True)
+        return copy.to(self.device)
+
     def for_decoding(self, dtype: torch.dtype) -> Transformer:
         """A copy whose matrices are cast and prepacked already. Otherwise that would be done for each token."""
-        copy = Transformer(self.shape, None, "meta", self.lora)
-        for own, theirs in zip(self.modules(), copy.modules(), strict=True):
-            if isinstance(own, Layer):
-                weight = own.weight.detach()
-                weight = weight.to(dtype) if own.role in ("matrices", "embeddings") else weight
-                weight = prepacked(weight) if isinstance(own, Linear | Head) else weight
-                theirs.weight = nn.Parameter(weight, requires_grad=False)
+        copy = self.sharing_copy()
+        for layer in copy.modules():
+            if isinstance(layer, Layer):
+                weight = layer.weight.detach()
+                weight = weight.to(dtype) if layer.role in ("matrices", "embeddings") else weight
+                if isinstance(layer, Linear | Head) and not self.shape.code:  # a user's code may read the weight
+                    weight = prepacked(weight)
+                layer.weight = nn.Parameter(weight, requires_grad=False)
         return copy
 
     def _marked(self, tensor: Tensor) -> Tensor:
@@ -327,17 +354,26 @@ def initial_weights(
     A head that is the embedding begins by predicting each token to follow itself. Signs in the last norm cancel that.
     """
     generator = torch.Generator().manual_seed(seed)
-    tensors = list(saved_tensors(Transformer(shape, None, "meta")))
+    tensors = list(saved_tensors(Transformer(shape.unchanged, None, "meta")))
     weights = {}
     for saved in sorted(tensors, key=lambda saved: _is_beyond_dense(saved.name, shape)):
-        weights[saved.name] = saved.layer.initial_value(saved.shape, generator)
-        if isinstance(saved.layer, Embedding):
+        weights[saved.name] = saved.initial_value(generator)
+        if isinstance(saved.module, Embedding):
             weights[saved.name] *= embedding_std / INIT_STD
-        if saved.layer.role != "norms":
+        if saved.role != "norms":
             weights[saved.name] *= initializer_range / INIT_STD
     if signed_norm and shape.tied_embeddings:
         weights["model.norm.weight"][::2] *= -1
-    return {saved.name: weights[saved.name] for saved in tensors}
+    return changed_weights(shape, {saved.name: weights[saved.name] for saved in tensors}, seed)
+
+
+def changed_weights(shape: ModelShape, unchanged: Weights, seed: int) -> Weights:
+    """Returns what the shape's code makes of a model with those weights. So the code decides how its modules start."""
+    if shape.code is None:
+        return unchanged
+    model = Transformer(shape.unchanged, unchanged)
+    model.change(shape.code, seed)
+    return {saved.name: saved.view(saved.parameter) for saved in saved_tensors(model)}
 
 
 def _is_beyond_dense(name: str, shape: ModelShape) -> bool:
@@ -354,4 +390,4 @@ def initial_adapters(shape: ModelShape, lora: Lora, seed: int) -> Weights:
     """Adapters that change nothing yet, the same on every machine."""
     generator = torch.Generator().manual_seed(seed)
     tensors = saved_tensors(Transformer(shape, None, "meta", lora))
-    return {saved.name: saved.layer.initial_value(saved.shape, generator) for saved in tensors if saved.trainable}
+    return {saved.name: saved.initial_value(generator) for saved in tensors if is_adapter(saved.name)}

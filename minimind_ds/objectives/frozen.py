@@ -42,7 +42,7 @@ class SeparateModel(FrozenModel):
         """Only rank 0's disk needs the weights."""
         model = Transformer(shape, cluster.run_on_all(lambda: read() if cluster.is_leader else None))
         for saved in saved_tensors(model):
-            cluster.broadcast(saved.view(saved.layer.weight))
+            cluster.broadcast(saved.view(saved.parameter))
         return cls(model)
 
     @torch.no_grad()

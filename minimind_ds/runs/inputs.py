@@ -5,23 +5,28 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import torch
+
 from minimind_ds.config.settings import JobSettings
-from minimind_ds.data.store.cache import Cache
+from minimind_ds.data.store.cache import Cache, prepared_store_path
+from minimind_ds.data.tokenize.new_tokens import spellings, with_new_tokens
 from minimind_ds.data.tokenize.tokenizer import Tokenizer
 from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError, RunError
 from minimind_ds.generation.loaded_model import tokenizer_of
 from minimind_ds.hub import is_hub_name
+from minimind_ds.model import code
 from minimind_ds.model.folder import BASE, START, SavedModel, open_model
-from minimind_ds.model.layers import Weights
-from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, initializer_range_of, named_shape
-from minimind_ds.model.shape import ModelShape
-from minimind_ds.model.transformer import initial_weights
+from minimind_ds.model.layers import EMBEDDING, HEAD, Weights
+from minimind_ds.model.presets import DEFAULT_PRESET, PRESETS, initializer_range_of, named_shape, resized
+from minimind_ds.model.shape import ModelCode, ModelShape
+from minimind_ds.model.transformer import changed_weights, initial_weights
 from minimind_ds.paths import is_in_bucket
 from minimind_ds.recipe.recipe import Recipe
+from minimind_ds.runs.changed_model import checked
 from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.merge import Merged, recorded_in
 from minimind_ds.runs.method import Method
@@ -38,14 +43,25 @@ class StartingModel:
     initializer_range: float | None = None  # that a new model's config.json states
     teacher: SavedModel | None = None
     teacher_digest: str | None = None
+    spellings: list[list[int]] = field(default_factory=list)  # of the tokens that `base` lacks, by its own tokens
 
     def weights(self, seed: int, recipe: Recipe) -> Weights:
         """The weights before step 1, without adapters."""
         if self.base:
-            return self.base.weights()
+            weights = self._with_new_tokens(self.base.weights())
+            return weights if self.base.shape.code else changed_weights(self.shape, weights, seed)
         if self.base_digest:
             raise RunError("the run must go back to the model of --init-from, which is gone. Restore it, and name it.")
         return initial_weights(self.shape, seed, recipe.embedding_std, recipe.signed_norm, recipe.initializer_range)
+
+    def _with_new_tokens(self, weights: Weights) -> Weights:
+        """Each starts as the mean of the tokens that spelt it."""
+        first = self.tokenizer.size - len(self.spellings)
+        for name in weights.keys() & {EMBEDDING, HEAD} if self.spellings else ():
+            old = weights[name]
+            new = torch.stack([old[spelling].mean(0) for spelling in self.spellings])
+            weights[name] = torch.cat([old[:first], new, old[self.tokenizer.size :]])
+        return weights
 
     def warnings(self) -> list[str]:
         """What the user should know of the models."""
@@ -81,15 +97,14 @@ def find_starting_model(
     else:
         base = open_model(settings.init_from) if settings.init_from else None
 
-    shape = base.shape if base else named_shape(model) if model else saved.shape if saved else PRESETS[DEFAULT_PRESET]
+    shape = stated_shape(settings, model, base, saved.shape if saved else None)
     check_shape(shape)
     initializer_range = initializer_range_of(model) if model and not base and not saved else None
-    if base and model and named_shape(model).with_vocabulary(shape.vocab_size) != shape:
-        raise InputError(f"--model {model} is not the shape of {settings.init_from}. Leave --model out.")
-    if resumed and not named_tokenizer:
+    if resumed and (not named_tokenizer or settings.add_tokens):
         tokenizer = load_tokenizer(resumed.path)
     elif base:
         tokenizer = tokenizer_of(base, named_tokenizer)
+        tokenizer = _extended(tokenizer, settings, cache) if settings.add_tokens else tokenizer
     elif named_tokenizer:
         tokenizer = load_tokenizer(named_tokenizer)
     elif teacher:
@@ -109,11 +124,65 @@ def find_starting_model(
         )
 
     digest = _digest(base) if base else saved.initial_weights if saved else None
-    start = StartingModel(shape.with_vocabulary(tokenizer.size), tokenizer, base, digest, initializer_range)
+    shape = with_code(shape.with_vocabulary(tokenizer.size), settings, base, saved.shape if saved else None)
+    start = StartingModel(shape, tokenizer, base, digest, initializer_range)
+    if base and settings.add_tokens:
+        old = load_tokenizer(base.tokenizer_folder or str(settings.tokenizer))
+        start = replace(start, spellings=spellings(old, tokenizer))
     if teacher is None:
         return start
+    teacher.require_code()
     _require_same_tokens(teacher, teachers_tokenizer, tokenizer, settings)
     return replace(start, teacher=teacher, teacher_digest=teacher.digest())
+
+
+def stated_shape(
+    settings: JobSettings, model: str | None, base: SavedModel | None, saved: ModelShape | None
+) -> ModelShape:
+    """Returns the sizes that --init-from, `model` and the flags for sizes give. `saved` is a resumed run's shape."""
+    known = base.shape if base else saved
+    shape = named_shape(model) if model else known or PRESETS[DEFAULT_PRESET]
+    shape = resized(shape.unchanged, settings.hidden_size, settings.num_hidden_layers)
+    if base and shape.with_vocabulary(base.shape.vocab_size) != base.shape.unchanged:
+        stated = f"--model {model}" if model else "--hidden-size or --num-hidden-layers"
+        raise InputError(f"{stated} is not the shape of {settings.init_from}. Leave it out.")
+    return base.shape.unchanged if base else shape
+
+
+def with_code(
+    shape: ModelShape, settings: JobSettings, base: SavedModel | None, saved: ModelShape | None = None
+) -> ModelShape:
+    """Returns the shape as --model-code changes it. A `base` that was changed must have been so by that file."""
+    given = allow_code(settings)
+    if base:
+        base.require_code()
+    if given is None:
+        return shape
+    if base and base.shape.code and shape != base.shape.unchanged:
+        raise InputError("--add-tokens needs a model that is not changed yet. Give it together with --model-code.")
+    if base and not base.shape.code and settings.lora_rank:
+        raise InputError(f"--lora-rank would leave what --model-code adds to {settings.init_from} untrained")
+    for known in filter(None, (saved, base.shape if base else None)):
+        if known.code and known.code.digest == given.digest and known.unchanged == shape:
+            return known
+    return checked(shape, given)
+
+
+def allow_code(settings: JobSettings) -> ModelCode | None:
+    """Every process that builds the model calls this."""
+    return next(iter(code.allow([settings.model_code] if settings.model_code else [])), None)
+
+
+def _extended(tokenizer: Tokenizer, settings: JobSettings, cache: Cache) -> Tokenizer:
+    sources, wanted = source_files(settings), settings.add_tokens or 0
+    if any(map(prepared_store_path, sources)):
+        raise InputError("--add-tokens learns from text, and a prepared store has only the old tokens. Name its files.")
+    corpora = map(cache.for_purpose("train", settings.valid).corpus, sources)
+    documents = (document for corpus in corpora for _, document in corpus.documents("sampling"))
+    extended = with_new_tokens(tokenizer, documents, wanted)
+    added = extended.size - tokenizer.size
+    cache.say(f"added {added:,} tokens" + (f"; the data has no use for {wanted:,}" if added < wanted else ""))
+    return extended
 
 
 def _digest(base: SavedModel) -> str:

@@ -40,7 +40,7 @@ SHAPE_OF_CURVE = ("warmup_type", "warmup_min_lr", "warmup_min_ratio", "warmup_st
 MAY_BE_AUTO = ("weight_decay", "dropout", "bpe_dropout", "word_dropout", "fragment_length", "epochs", "task")
 # What a run may have chosen for itself, and by which flags. A repeat that changes one of those chooses again.
 CHOSEN_BY = {"task": {"data"}, "fragment_length": {"data", "max_seq_len", "optimizer", "target_perplexity"}}
-PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir", "teacher")
+PATHS = ("data", "valid", "deepspeed_config", "model", "init_from", "tokenizer", "cache_dir", "teacher", "model_code")
 # A layer that states the key also voids these in the layers beneath it.
 VOIDS: dict[str, Sequence[str]] = {
     **{name: rivals for rivals in RIVALS for name in rivals},
@@ -73,6 +73,7 @@ class Invocation:
     flags: dict[str, Any]  # as they were typed, for run.json
     out: Path  # the run folder on this machine
     address: Address | None  # of the run, if it lives in a bucket
+    branch_from: str | None
     resume: str
     stop_after: int | None
     time_limit: float | None
@@ -89,7 +90,7 @@ class Invocation:
             cache = Path(given.get("cache_dir") or default_cache_dir()).expanduser().absolute()
             out = cache / "runs" / json_digest(str(address))[:12] / address.name
             typed["out"] = str(address)
-        return cls(given, typed, out, address, own.resume, own.stop_after, own.time_limit)
+        return cls(given, typed, out, address, own.branch_from, own.resume, own.stop_after, own.time_limit)
 
     @property
     def place(self) -> Path | str:

@@ -51,7 +51,7 @@ class Method:
         values, lora = _given(settings), None
         if rank := values.get("lora_rank"):
             targets = tuple(name for name in PROJECTIONS if name in values.get("lora_targets", PROJECTIONS))
-            lora = Lora(rank, float(values.get("lora_alpha", 2 * rank)), targets)
+            lora = Lora(rank, float(values.get("lora_alpha", 2 * rank)), targets, bool(values.get("add_tokens")))
         if own is not None:
             _require_usable(own)
             return cls(own, lora, is_the_users=True)

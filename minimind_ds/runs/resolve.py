@@ -125,6 +125,10 @@ def resolve(rules: Rules, hardware: Hardware, saved: RunState | None = None) -> 
     can_emulate = hardware.device_type == "cpu"
     arithmetic, notice = precision.choose(settings.precision, file, hardware.native_formats, can_emulate)
     zero_stage = engine_config.effective_stage(file, arithmetic)
+    if settings.matmul == "int8" and (arithmetic == "fp32" or zero_stage == 3):
+        cause = "computes in fp32" if arithmetic == "fp32" else "has ZeRO stage 3, which is not compiled"
+        raise InputError(f"--matmul int8 needs a compiled run in bf16 or fp16, and this one {cause}")
+    is_own_reference = method.lora and not method.lora.trains_embeddings  # with its adapters turned off
     memory_estimate = MemoryEstimate(
         shape,
         epoch.max_seq_len,
@@ -134,7 +138,7 @@ def resolve(rules: Rules, hardware: Hardware, saved: RunState | None = None) -> 
         recipe.optimizer,
         file.offloads_optimizer,
         lora=method.lora,
-        frozen=shape if objective.has_reference and not method.lora else stats.teacher,
+        frozen=shape if objective.has_reference and not is_own_reference else stats.teacher,
         loss_by_token=objective.loss_by_token,
         average_weights=recipe.average_weights,
     )

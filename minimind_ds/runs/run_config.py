@@ -10,6 +10,7 @@ from pydantic import BaseModel, ConfigDict
 
 from minimind_ds.config.precision import Precision
 from minimind_ds.config.settings import RunSettings
+from minimind_ds.model.code import COPY
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.recipe.recipe import Length, Recipe
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
@@ -90,7 +91,7 @@ class RunConfig(BaseModel):
         """What a resume may not change, by the names that messages give it."""
         fixed = {name: getattr(self, name) for name, info in type(self).model_fields.items() if FIXED in info.metadata}
         shape = {f"model {name}": value for name, value in fixed.pop("shape").to_dict().items()}
-        options = fixed.pop("method")
+        options = fixed.pop("method") | {"--add-tokens": self.settings.add_tokens}
         of_recipe = (*FIXED_IN_RECIPE, "bpe_dropout") if self.task == "labels" else FIXED_IN_RECIPE
         return fixed | shape | {name: getattr(self.recipe, name) for name in of_recipe} | options
 
@@ -100,6 +101,10 @@ class RunConfig(BaseModel):
             if earlier.initial_weights is None:
                 return ["it began from random weights, and --init-from is new"]
             return ["--init-from has other initial weights than the run began with"]
+        if self.shape.code != earlier.shape.code and self.shape.unchanged == earlier.shape.unchanged:
+            if earlier.shape.code is None:
+                return ["it began without --model-code"]
+            return [f"--model-code is not the file that it began with, of which its checkpoints have a copy, {COPY}"]
         if self.objective != earlier.objective:
             return [f"objective was {earlier.objective} and is now {self.objective}"]
         if bool(self.data_weights) != bool(earlier.data_weights):

@@ -15,6 +15,7 @@ from minimind_ds.data.sample.sampler import RowOrder
 from minimind_ds.data.store.cache import Cache
 from minimind_ds.errors import InputError
 from minimind_ds.files import json_digest
+from minimind_ds.generation.cache import require_cache_serves
 from minimind_ds.model.folder import STAGES
 from minimind_ds.model.layers import Weights
 from minimind_ds.model.transformer import initial_adapters
@@ -26,7 +27,7 @@ from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.data import Data
 from minimind_ds.runs.divergence import DivergenceGuard
 from minimind_ds.runs.few_records import with_replay_if_needed
-from minimind_ds.runs.inputs import StartingModel, find_starting_model
+from minimind_ds.runs.inputs import StartingModel, allow_code, find_starting_model
 from minimind_ds.runs.loading import load_data
 from minimind_ds.runs.memory_estimate import require_host_memory
 from minimind_ds.runs.merge import Merged
@@ -46,6 +47,8 @@ LOOP_SETTINGS = {
     "batching",
     "compression",
     "save_every",
+    "keep_every",
+    "matmul",
     "eval_every",
     "target_perplexity",
     "stop_at_target",
@@ -77,8 +80,12 @@ class RunSpec:
 
     @property
     def shares_prompts(self) -> bool:
-        """Whether replies follow one copy of their prompt. Not with experts, whose balance loss counts each copy."""
-        return self.job.method.objective.repacks_steps and self.start.shape.experts is None
+        """Whether replies follow one copy of their prompt.
+
+        Not with experts, whose balance loss counts each copy. Nor with a user's code, which may look at neighbours.
+        """
+        shape = self.start.shape
+        return self.job.method.objective.repacks_steps and not shape.experts and not shape.code
 
     def going_on_from(self, saved: RunState) -> RunState:
         """A checkpoint's state, under this config."""
@@ -103,7 +110,7 @@ class RunSpec:
         frozen: FrozenModel | None = None
         if start.teacher:
             frozen = SeparateModel.on_every_rank(start.teacher.shape, start.teacher.weights, cluster)
-        elif objective.has_reference and job.method.lora:
+        elif objective.has_reference and job.method.lora and not job.method.lora.trains_embeddings:
             frozen = WithoutAdapters()
         elif objective.has_reference:
             frozen = SeparateModel.on_every_rank(start.shape, self.first_weights, cluster)
@@ -138,6 +145,8 @@ def read_and_resolve(
     sampler = data.sampler(settings.seed or 0)
     if rows := data.labelled_rows:
         merged, sampler = with_prompt_noise(merged, sampler, rows, from_model)
+    if rows or settings.log_samples or method.objective.reply_budget:
+        require_cache_serves(start.shape)
     method = method.for_data(data.kinds, settings, from_model)
     if saved is None and settings.replay_weight is None:
         method = with_replay_if_needed(method, data, start)
@@ -181,6 +190,7 @@ def specify_run(
     on_prompts = cluster.run_on_leader(lambda: trains_on_prompts(merged.settings, cache))
     method = Method.choose(merged.settings, own_objective, on_prompts)
     cluster.run_on_all(method.objective.code_digest)  # a file that is missing is found before any slow work
+    cluster.require_same({"--model-code": str(cluster.run_on_all(lambda: allow_code(merged.settings)))})
     start = cluster.run_on_leader(lambda: find_starting_model(merged, cache, resumed, method, check_shape))
 
     limit = merged.settings.memory_limit  # up to 1, it is a share of the device

@@ -28,6 +28,8 @@ class RunState(BaseModel):
     plan_hash: str = ""  # filled in only when saving
     loss_scaler: dict[str, float] = {}  # filled in only when saving
     compression: Choice | None = None  # filled in only when saving
+    int8_on: dict[str, bool] = {}  # what --matmul auto has found, by the device's name; filled in only when saving
+    kept_step: int = 0  # the latest step whose checkpoint is kept for good; filled in only when saving
     guard: DivergenceGuard = DivergenceGuard()
     first_loss: float = 0.0  # the watched figure of the first update
     idle_steps: int = 0  # those that the objective says taught nothing
@@ -99,9 +101,18 @@ class RunState(BaseModel):
         loss = self.start_figures.get("loss")
         return self._with(best_step=None if loss is None else 0, best_valid_loss=loss)
 
-    def for_checkpoint(self, plan_hash: str, loss_scaler: dict[str, float], compression: Choice) -> RunState:
+    def for_checkpoint(
+        self, plan_hash: str, loss_scaler: dict[str, float], compression: Choice, int8_on: dict[str, bool]
+    ) -> RunState:
         """Returns the state with what only a resume needs."""
-        return self._with(plan_hash=plan_hash, loss_scaler=loss_scaler, compression=compression)
+        every = self.config.settings.keep_every
+        state = self._with(kept_step=self.step) if every and self.step % every == 0 else self
+        return state._with(plan_hash=plan_hash, loss_scaler=loss_scaler, compression=compression, int8_on=int8_on)
+
+    def for_a_branch(self) -> RunState:
+        """A branch has none of the trunk's earlier checkpoints, and keeps only what its own flags say."""
+        state = self._with(kept_step=0)
+        return state if self.best_step == self.step else state.without_best()
 
     def describe_changes(self, now: RunConfig) -> list[str]:
         """What `resumed_with` would change, in words."""

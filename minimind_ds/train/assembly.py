@@ -84,7 +84,7 @@ class Assembly:
         preflight = Preflight(
             job.memory_estimate, objective, self.memory, cluster, self._console.say, self._warn_of_fallback, self._stop
         )
-        model = self._ready_model(preflight)
+        model, int8_on = self._ready_model(preflight, state.int8_on)
         compression = job.compression or self._timed_compression(preflight, model, resumed)
         warm_up_seconds = round(time.monotonic() - began, 1)
 
@@ -107,7 +107,7 @@ class Assembly:
         )
         self.memory.recompiles = model.path.compiled and model.path.fixed_shape
         self._cleanup.callback(engine.close)
-        saver = self._saver(engine, compression)
+        saver = self._saver(engine, compression, int8_on)
         saver.load(resumed)
         saver.save_base()
 
@@ -169,8 +169,12 @@ class Assembly:
         path = self._call.out / "logs" / f"rank-{self._cluster.rank}.log"
         self._cleanup.enter_context(deepspeed_log(path, self._console))
 
-    def _ready_model(self, preflight: Preflight) -> Transformer:
+    def _ready_model(self, preflight: Preflight, int8_on: dict[str, bool]) -> tuple[Transformer, dict[str, bool]]:
+        """`int8_on` is what --matmul auto has found on each kind of device so far. It is returned up to date."""
         config, compiled = self._spec.config, self._spec.config.settings.compile
+        devices_name = ", ".join(sorted(set(self._cluster.gather(devices.name(self._cluster.device)))))
+        is_auto = config.settings.matmul == "auto" and config.precision != "fp32"
+        wants_int8 = int8_on.get(devices_name, False) if is_auto else config.settings.matmul == "int8"
         if compiled and config.zero_stage == 3:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
             compiled = False
@@ -179,12 +183,16 @@ class Assembly:
             compiled=compiled,
             fixed_shape=fixed_shape,
             overlaps=self._cluster.size > 1 and not engine_config.why_no_exchange(config.file, config.precision),
-            int8=compiled and config.settings.matmul == "int8",
+            int8=compiled and wants_int8,
             cuda_graphs=config.settings.cuda_graphs and fixed_shape and self._suits_cuda_graphs(),
         )
         paths = paths_to_try(wanted, self._cluster.device, config.precision, config.shape.head_dim)
         with self.memory.quietly() if self._spec.job.fits_micro_batch else nullcontext():
-            return preflight.ready_model(paths, self._styles())
+            model = preflight.ready_model(paths, self._styles())
+        if is_auto and devices_name not in int8_on:
+            preflight.take_int8_if_faster(model)
+            int8_on = int8_on | {devices_name: model.path.int8}
+        return model, int8_on
 
     def _suits_cuda_graphs(self) -> bool:
         """A graph holds neither hooks, nor a loss scale, nor whatever another objective does on the host.
@@ -194,7 +202,8 @@ class Assembly:
         """
         config, estimate, device = self._spec.config, self._spec.job.memory_estimate, self._cluster.device
         has_hooks = self._cluster.size > 1 or engine_config.why_no_exchange(config.file, config.precision)
-        if device.type != "cuda" or has_hooks or type(self._objective) is not NextToken or self.memory.checkpointing:
+        is_usual = type(self._objective) is NextToken and not self.memory.checkpointing
+        if device.type != "cuda" or has_hooks or not is_usual:
             return False
         activations = estimate.activation_bytes(self.memory.size.micro_batch_size, False, device.type)
         return 2 * (activations + sum(estimate.state_bytes().values())) < self.memory.limit
@@ -214,7 +223,7 @@ class Assembly:
         recipe, shares = self._spec.config.recipe, self._spec.shares_prompts
         return [Style(span, recipe.dropout, shares) for span in dict.fromkeys([0, recipe.fragment_length])]
 
-    def _saver(self, engine: Engine, compression: Choice) -> Saver:
+    def _saver(self, engine: Engine, compression: Choice, int8_on: dict[str, bool]) -> Saver:
         spec = self._spec
         return Saver(
             self._checkpoints,
@@ -225,7 +234,9 @@ class Assembly:
             sampler=spec.sampler,
             first_weights=spec.first_weights,
             model_files=ModelFiles(spec, self._call.out, self._call.address),
+            keep_every=spec.config.settings.keep_every,
             compression=compression,
+            int8_on=int8_on,
         )
 
     def _evaluator(self, engine: Engine, objective: Objective) -> Evaluator:

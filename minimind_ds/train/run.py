@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from minimind_ds.objectives.objective import Objective
 from minimind_ds.privacy import as_private_as, keep_private
 from minimind_ds.run_files import METRICS, RUN, as_columns, each_record, series
 from minimind_ds.runs.checkpoint import Checkpoint
+from minimind_ds.runs.inputs import lasting_name
 from minimind_ds.runs.merge import Invocation, Stated, merge, records_of
 from minimind_ds.runs.spec import RunSpec, specify_run
 from minimind_ds.runs.state import RunState
@@ -27,6 +29,7 @@ from minimind_ds.runtime.device import is_out_of_memory
 from minimind_ds.runtime.signals import StopRequest
 from minimind_ds.terminal import masked
 from minimind_ds.train.assembly import Assembly
+from minimind_ds.train.checkpoint.branch import copy_curves, open_branch_point
 from minimind_ds.train.checkpoint.bucket_run import BucketRun
 from minimind_ds.train.checkpoint.folders import Checkpoints
 from minimind_ds.train.evaluator import Outcome
@@ -77,7 +80,7 @@ class Run:
         with self._cleanup:
             resumed, records = cluster.run_on_leader(self._claim_folder)
             merged = cluster.run_on_all(lambda: merge(call.given, records))
-            self._cleanup.enter_context(as_private_as(merged.settings.inputs()))
+            self._cleanup.enter_context(as_private_as([*merged.settings.inputs(), *filter(None, [call.branch_from])]))
             for finding in merged.findings:
                 if finding.level == "warning":
                     console.warn(f"{merged.file.path}: {finding.message}")
@@ -91,6 +94,8 @@ class Run:
                     keep_private(call.out)
                 if spec.job.precision_notice:
                     console.say(f"note: {spec.job.precision_notice}")
+                if resumed and call.branch_from:
+                    resumed = cluster.run_on_leader(partial(self._branched, resumed, spec))
                 if resumed and (result := self._nothing_to_do(spec, resumed.state)):
                     return result
                 return self._train(spec, resumed)
@@ -129,9 +134,37 @@ class Run:
                 f"{place} holds a trained model but no checkpoint to go on from. "
                 f"Choose another --out, and pass --init-from {place} to start from that model."
             )
+        if branch_from := self._call.branch_from:
+            if resumed is None:
+                trunk = open_branch_point(branch_from)
+                return trunk, records_of(out, trunk.state.config, self._call.given)
+            if self._folder.info.get("branched_from") != lasting_name(branch_from):
+                raise InputError(
+                    f"{place} holds a run that did not branch from {branch_from}. Choose another --out or, to resume "
+                    "that run, leave --branch-from out."
+                )
         if address and not (out / RUN).is_file() and not self._call.given.get("data"):
             raise InputError(f"--data is required, since {address} holds no run to resume")
         return resumed, records_of(out, resumed.state.config if resumed else None, self._call.given)
+
+    def _branched(self, resumed: Checkpoint, spec: RunSpec) -> Checkpoint:
+        """Returns the run's own copy of its trunk's checkpoint. It is made only now, so a refusal leaves nothing."""
+        assert self._folder is not None and self._call.branch_from
+        if resumed.run == self._call.out:
+            return resumed
+        self._require_room_to_end(spec, resumed.state)
+        self._folder.update(branched_from=lasting_name(self._call.branch_from))
+        copy_curves(resumed, self._call.out)
+        return self._checkpoints.adopt(resumed)
+
+    def _require_room_to_end(self, spec: RunSpec, saved: RunState) -> None:
+        schedule = spec.job.schedule
+        if schedule.is_over(saved) and schedule.would_end_badly_at(saved) and spec.config.recipe != saved.config.recipe:
+            raise InputError(
+                f"{self._call.place} is at step {saved.step}, at or past the length that is now asked for, so it would "
+                f"end at a high learning rate. To end early, give a length a little beyond that, such as --steps "
+                f"{saved.step + max(1, saved.step // 4)}: it then falls over the steps that are left."
+            )
 
     def _nothing_to_do(self, spec: RunSpec, saved: RunState) -> RunResult | None:
         out, stop_after, schedule = self._call.place, self._call.stop_after, spec.job.schedule
@@ -143,12 +176,7 @@ class Run:
 
         now, then = spec.config, saved.config
         if not self._cluster.run_on_leader(self._has_final_model):
-            if schedule.would_end_badly_at(saved) and now.recipe != then.recipe:
-                raise InputError(
-                    f"{out} is at step {saved.step}, at or past the length that is now asked for, so it would end at a "
-                    f"high learning rate. To end early, give a length a little beyond that, such as --steps "
-                    f"{saved.step + max(1, saved.step // 4)}: it then falls over the steps that are left."
-                )
+            self._require_room_to_end(spec, saved)
             return None
         # After an upgrade, the same flags may give another validation set.
         changes = saved.describe_changes(now) if now.reader_version == then.reader_version else now.recipe_changes(then)

@@ -52,8 +52,8 @@ def build(
     if not why_no_exchange(file, precision):  # the shards are laid out for our own exchange, which always overlaps
         zero |= {key: False for key in ("round_robin_gradients", "parameter_alignment", "overlap_comm") if key in zero}
     for key in ("reduce_bucket_size", "allgather_bucket_size"):
-        # Buckets are allocated whole, and DeepSpeed's default is 5e8 elements for any model.
-        zero[key] = min(int(zero.get(key, MAX_BUCKET_ELEMENTS)), parameters)
+        # Buckets are allocated whole, and DeepSpeed's default is 5e8 elements for any model. It wants an even size.
+        zero[key] = min(int(zero.get(key, MAX_BUCKET_ELEMENTS)), parameters + parameters % 2)
     return config
 
 

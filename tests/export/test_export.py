@@ -1,4 +1,5 @@
 import json
+import random
 import shutil
 import subprocess
 from dataclasses import replace
@@ -9,6 +10,7 @@ from helpers import final_weights, lively, metrics, sentences, train
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from minimind_ds.config.replies import Sampling
+from minimind_ds.data.tokenize.new_tokens import with_new_tokens
 from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.generation.loaded_model import LoadedModel
@@ -117,6 +119,22 @@ def test_llama_cpp_splits_words_as_these_tokenizers_do(digits, ignore_merges, tm
     ids = json.loads(llama("llama-tokenize", tmp_path / "model.gguf", text, "--ids", "--no-bos"))
     assert ids == tokenizer.encode(text)
     assert (engine.get_vocab_size() in ids) == ignore_merges
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("kind", ["tokenizer", "byte_level_tokenizer"])
+def test_llama_cpp_gives_the_same_ids_for_added_tokens(request, kind, cli, tmp_path):
+    chance = random.Random(0)
+    words = ["".join(chance.choices("床前明月光模型学习привет", k=chance.randint(1, 5))) for _ in range(40)]
+    texts = ["".join(chance.choices([*words, *" ，\n", " the", "  "], k=60)) for _ in range(40)]
+    tokenizer = with_new_tokens(request.getfixturevalue(kind), texts[:30], 100)
+    shape = PRESETS["tiny"].with_vocabulary(tokenizer.size)
+    (tmp_path / "model").mkdir()
+    write_model_folder(tmp_path / "model", shape, lively(shape), tokenizer, [1], {})
+    cli("export", tmp_path / "model", "--out", tmp_path / "model.gguf")
+    text = "".join([*texts, *TEXTS])
+    ids = json.loads(llama("llama-tokenize", tmp_path / "model.gguf", text, "--ids", "--no-bos"))
+    assert ids == tokenizer.with_specials.encode(text).ids
 
 
 @needs_llama_cpp

@@ -87,7 +87,7 @@ def test_a_top_1_router_learns_from_the_text_and_padding_counts_for_nothing(toke
     torch.testing.assert_close(tight["router_entropy"] / 20, sum(entropies) / 2)
 
     tight["loss"].backward()
-    routers = [saved for saved in saved_tensors(model) if saved.layer.role == "routers"]
+    routers = [saved for saved in saved_tensors(model) if saved.role == "routers"]
     assert all(router.gradient().norm() / STRAIGHT_THROUGH_SHARE > 0.1 for router in routers)
 
 

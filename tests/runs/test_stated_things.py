@@ -9,7 +9,6 @@ from helpers import parsed, resolved, saved_steps, train
 
 from minimind_ds import TrainSettings, hub, run_training
 from minimind_ds.errors import InputError
-from minimind_ds.model import transformer
 from minimind_ds.model.hf_config import to_config
 from minimind_ds.model.presets import PRESETS
 from minimind_ds.rewards import answer
@@ -96,17 +95,6 @@ def test_the_initializer_range_is_applied_and_all_that_transformers_writes_is_ta
     wide = new_model(corpus, tmp_path, preset, **written | {"initializer_range": 0.5}).first_weights()
     for name, tensor in usual.items():
         assert torch.allclose(wide[name], tensor * (1 if "norm" in name else 25)), name
-
-
-def test_a_parameter_that_would_not_be_trained_is_refused(corpus, tmp_path, monkeypatch):
-    class Gated(transformer.Attention):
-        def __init__(self, shape):
-            super().__init__(shape)
-            self.gate = torch.nn.Linear(4, 4)
-
-    monkeypatch.setattr(transformer, "Attention", Gated)
-    with pytest.raises(InputError, match=r"self_attn\.gate\.weight would be neither trained nor saved"):
-        train(corpus, tmp_path, steps=1)
 
 
 def test_a_folder_named_like_an_owner_hides_no_model_on_the_hub(tmp_path, monkeypatch, trained_run):

@@ -180,6 +180,10 @@ class Tokenizer:
         """The text, special tokens included."""
         return str(self.with_specials.decode(list(ids), skip_special_tokens=False))
 
+    def is_part_of_a_character(self, token: int) -> bool:
+        """Whether the token has bytes that make a character only with those of its neighbours."""
+        return "\ufffd" in self.decode([token])
+
     def decode_stream(self, ids: Iterable[int]) -> Iterator[str]:
         """Text as its tokens arrive. A character of several tokens is held back until it is whole."""
 

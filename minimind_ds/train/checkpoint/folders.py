@@ -41,23 +41,33 @@ def _damage_of(path: Path) -> str | None:
     return None
 
 
-def is_healthy(manifest: dict[str, Any]) -> bool:
-    """Whether the state.json with that content is whole, and is that of a good step."""
+def is_kept_for_good(manifest: dict[str, Any]) -> bool:
+    """Whether the state.json with that content is of a step that --keep-every has named."""
+    state = manifest.get("state", {})
+    return bool(state.get("kept_step")) and state["kept_step"] == state.get("step")
+
+
+def _is_healthy(manifest: dict[str, Any]) -> bool:
     try:
         return state_in(manifest).guard.healthy
     except Damaged:
         return False
 
 
-def steps_to_keep(health: dict[int, bool], best_step: int | None, keep: int = KEPT) -> set[int]:
-    """Returns the newest `keep` of those steps, the best, and the last healthy ones."""
-    steps = sorted(health, reverse=True)
+def steps_to_keep(manifests: dict[int, dict[str, Any]], best_step: int | None, keep: int = KEPT) -> set[int]:
+    """Returns the newest `keep` of those steps, the best, the last healthy ones, and those that are kept for good."""
+    steps = sorted(manifests, reverse=True)
     # Two, since the update just before the newest may prove to be the one that did the damage.
-    healthy = [step for step in steps if health[step]][: min(2, keep)]
-    return {*steps[:keep], *healthy, *(step for step in steps if step == best_step)}
+    healthy = itertools.islice((step for step in steps if _is_healthy(manifests[step])), min(2, keep))
+    return {
+        *steps[:keep],
+        *healthy,
+        *(step for step in steps if step == best_step or is_kept_for_good(manifests[step])),
+    }
 
 
-def _manifest(path: Path) -> dict[str, Any]:
+def manifest_of(path: Path) -> dict[str, Any]:
+    """Returns the content of a checkpoint's state.json, or nothing if that cannot be read."""
     with suppress(InputError):
         return files.read_json(path / CHECKPOINT_STATE)
     return {}
@@ -144,6 +154,15 @@ class Checkpoints:
             save_tensors(moments, folder / OPTIMIZER)
             _write_state(folder, state, {file.name: files.file_digest(file) for file in sorted(folder.iterdir())})
 
+    def adopt(self, other: Checkpoint) -> Checkpoint:
+        """Copy another run's checkpoint into this run, with the state that `other` has in memory."""
+        digests = manifest_of(other.path)["files"]
+        with files.atomic_folder(path := self.path(other.state.step)) as folder:
+            for name in digests:
+                shutil.copyfile(other.path / name, folder / name)
+            _write_state(folder, other.state, digests)
+        return Checkpoint(path, other.state)
+
     def replace_state(self, state: RunState) -> None:
         """Replace the state of a saved step whose tensors have not changed."""
         folder = self.path(state.step)
@@ -153,7 +172,7 @@ class Checkpoints:
     def prune(self, best_step: int | None, keep: int = KEPT) -> None:
         """Removes those that `steps_to_keep` does not name."""
         paths = numbered_checkpoints(self.run)
-        kept = steps_to_keep({_step(path): is_healthy(_manifest(path)) for path in paths}, best_step, keep)
+        kept = steps_to_keep({_step(path): manifest_of(path) for path in paths}, best_step, keep)
         self._remove([path for path in paths if _step(path) not in kept])
         if best_step:
             shutil.rmtree(self.run / START, ignore_errors=True)

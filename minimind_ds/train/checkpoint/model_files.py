@@ -92,7 +92,7 @@ class ModelFiles:
         with suppress(InputError):
             if open_model(path).trained.get("copy_of") == start.base_digest:
                 return
-        weights = base.weights()
+        weights = start.weights(self.spec.config.seed, self.spec.config.recipe)
         if all(torch.equal(tensor, tensor.bfloat16().float()) for tensor in weights.values()):
             weights = {name: tensor.bfloat16() for name, tensor in weights.items()}  # as most published models are
         origin = {"copy_of": start.base_digest, "copied_from": lasting_name(str(self.spec.config.settings.init_from))}
@@ -105,7 +105,8 @@ class ModelFiles:
     def _base_name(self) -> str:
         """This name is for PEFT. A hub name means the same on any machine; a local model may move or be trained on."""
         base, name = self.spec.start.base, self.spec.config.settings.init_from
-        if base and not base.base and not base.trained.get("merged"):  # else the name is that of another adapter
+        # Else the name is that of another adapter, or of a model with fewer tokens.
+        if base and not base.base and not base.trained.get("merged") and not self.spec.config.settings.add_tokens:
             origin = base.trained.get("copied_from") or lasting_name(str(name))
             if not Path(origin).is_absolute() and not is_address(origin):
                 return str(origin)

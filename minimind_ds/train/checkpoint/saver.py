@@ -60,10 +60,14 @@ class Saver:
         sampler: RowOrder,
         first_weights: Callable[[], Weights],
         model_files: ModelFiles,
+        keep_every: int | None,
         compression: Choice,
+        int8_on: dict[str, bool],
     ) -> None:
         self._out = checkpoints.run
         self._save_every = save_every
+        self._keep_every = keep_every
+        self._int8_on = int8_on
         self._engine = engine
         self._cluster = cluster
         self._logger = logger
@@ -77,6 +81,8 @@ class Saver:
 
     def is_due(self, step: int) -> bool:
         """Whether this rank wants a save after `step`. By the clock, only rank 0 decides."""
+        if self._keep_every and step % self._keep_every == 0:
+            return True
         if isinstance(self._save_every, int):
             return step % self._save_every == 0
         seconds = parse_seconds(self._save_every or SAVE_SECONDS)
@@ -116,7 +122,7 @@ class Saver:
         plan_hash = ""
         with suppress(StoreDamaged):  # then the resume has only the store's fingerprint to go by
             plan_hash = self._sampler.digest(state.position)
-        saved = state.for_checkpoint(plan_hash, self._engine.loss_scaler(), self._compression)
+        saved = state.for_checkpoint(plan_hash, self._engine.loss_scaler(), self._compression, self._int8_on)
         if state.best_step == 0:
             with suppress(MinimindError):  # the checkpoint matters more than RUN/best
                 self._write(self._model_files.keep_start)

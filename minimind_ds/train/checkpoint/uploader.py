@@ -24,7 +24,7 @@ from minimind_ds.config.units import show_seconds
 from minimind_ds.errors import RunError, first_line
 from minimind_ds.model.folder import BASE, CHECKPOINT_STATE, CHECKSUMS, START, folder_of_step, numbered_checkpoints
 from minimind_ds.run_files import ABANDONED, EVENTS, METRICS, RUN
-from minimind_ds.train.checkpoint.folders import is_healthy, steps_to_keep
+from minimind_ds.train.checkpoint.folders import is_kept_for_good, manifest_of, steps_to_keep
 
 # The folders of W&B and SwanLab are left out, since they may hold keys.
 LOGS = (METRICS, EVENTS, ABANDONED, "report.html", "tensorboard/*", "logs/rank-*.log")
@@ -190,6 +190,10 @@ class Uploader:
         if self._sent > self._sent_in_vain:
             self._last_progress = time.monotonic()
 
+    def _note_progress_of_logs(self, count: int) -> None:
+        if self._problem is None:  # else they have grown by our own warnings
+            self._last_progress = time.monotonic()
+
     def _upload(self) -> float:
         """Brings the bucket up to date. Returns the seconds that the logs took."""
         if not (self._folder / RUN).is_file():
@@ -226,7 +230,11 @@ class Uploader:
         newest = opened(*(f"checkpoints/{path.name}" for path in numbered_checkpoints(self._folder)[:1]))
         for name, sources in newest.items():
             self._best_step = _manifest_of(name, sources).get("state", {}).get("best_step")
-        folders = opened(BASE, START, f"checkpoints/step-{self._best_step}") | newest | opened(*LATER_FOLDERS)
+        unsent = [
+            path for path in numbered_checkpoints(self._folder) if f"checkpoints/{path.name}" not in self._manifests
+        ]
+        kept = [f"checkpoints/{path.name}" for path in reversed(unsent) if is_kept_for_good(manifest_of(path))]
+        folders = opened(BASE, START, f"checkpoints/step-{self._best_step}", *kept) | newest | opened(*LATER_FOLDERS)
         return {name: one for name, one in folders.items() if _manifest_of(name, one) != self._manifests.get(name)}
 
     def _upload_logs(self) -> None:
@@ -234,7 +242,7 @@ class Uploader:
             name, stamp = path.relative_to(self._folder).as_posix(), _stamp(path)
             if self._stamps.get(name) != stamp:
                 self._there.add(name)
-                client.upload(path, self._address / name, self._note_progress)
+                client.upload(path, self._address / name, self._note_progress_of_logs)
                 self._stamps[name] = stamp
 
     def _upload_folder(self, name: str, sources: dict[str, Path]) -> None:
@@ -262,12 +270,12 @@ class Uploader:
     def _delete_old_checkpoints(self) -> None:
         """The bucket keeps what a disk would, among the checkpoints that have reached it."""
         ruined = [one.get("files") for name, one in self._manifests.items() if ".ruined" in name]
-        health = {
-            step: is_healthy(manifest)
+        sound = {
+            step: manifest
             for step, manifest in self._whole_steps().items()
             if manifest.get("files") not in ruined or folder_of_step(self._folder, step).is_dir()
         }
-        kept = {f"checkpoints/step-{step}" for step in steps_to_keep(health, self._best_step)}
+        kept = {f"checkpoints/step-{step}" for step in steps_to_keep(sound, self._best_step)}
         folders = {name.rpartition("/")[0] for name in self._there}
         doomed = {name for name in folders if name == f"checkpoints/step-{step_of(name)}"} - kept
         for name in sorted(doomed | (folders & {START} if self._best_step else set())):

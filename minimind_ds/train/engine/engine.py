@@ -182,7 +182,7 @@ class Engine:
             return
         self.await_weights()
         for saved, part in zip(self._trainable, self._slices, strict=True):
-            saved.view(saved.layer.weight).copy_(self._whole(part, part.shard))
+            saved.view(saved.parameter).copy_(self._whole(part, part.shard))
 
     def loss_scaler(self) -> dict[str, float]:
         """The state of fp16's loss scale. Empty unless the scale is dynamic."""
@@ -198,14 +198,14 @@ class Engine:
 
     def weights(self) -> Weights:
         """The fp32 weights, trainable and frozen, on every rank's host."""
-        frozen = self._frozen_weights or {saved.name: saved.view(saved.layer.weight).cpu() for saved in self._frozen}
+        frozen = self._frozen_weights or {saved.name: saved.view(saved.parameter).cpu() for saved in self._frozen}
         return self.trainable_weights() | frozen
 
     def trainable_weights(self) -> Weights:
         """Returns what `weights` does, without the frozen ones."""
         if self._exchange:
             self.await_weights()
-            return {saved.name: saved.view(saved.layer.weight).to("cpu", copy=True) for saved in self._trainable}
+            return {saved.name: saved.view(saved.parameter).to("cpu", copy=True) for saved in self._trainable}
         return {part.name: self._whole(part, part.shard).cpu() for part in self._slices}
 
     def tensor_names(self) -> list[str]:
@@ -215,13 +215,11 @@ class Engine:
 
     def model_copy(self) -> Transformer:
         """The whole model in fp32, which each rank can run by itself at any stage. Every rank must call."""
-        shape, lora = self._model.shape, self._model.lora
         self.await_weights()
         if self.ranks_run_freely:  # each rank holds all weights in fp32, so the copy can share them
-            model = Transformer(shape, None, "meta", lora)
-            model.load_state_dict(self._model.state_dict(), assign=True)
+            model = self._model.sharing_copy()
         else:  # by way of the host, so that the device never holds two copies
-            model = Transformer(shape, self.weights(), self._cluster.device, lora)
+            model = Transformer(self._model.shape, self.weights(), self._cluster.device, self._model.lora)
         # The checked kernel, but not compiled: the copy runs too little to repay a second compilation.
         model.use(self._model.path.uncompiled())
         return model
@@ -255,7 +253,7 @@ class Engine:
             if self._rounds_weights and exact != part.name:
                 whole = self._from_leader(tensors.get(part.name), part.shape)
             if self._exchange:
-                saved.view(saved.layer.weight).copy_(whole)
+                saved.view(saved.parameter).copy_(whole)
         for name, part, like_shard in self._moments():
             if name in present:
                 part.in_shard(like_shard).copy_(part.in_whole(self._from_leader(tensors.get(name), part.shape)))
@@ -265,8 +263,8 @@ class Engine:
             whole = self._from_leader(tensors.get(saved.name), saved.shape)
             if not self.ranks_run_freely:
                 self._frozen_weights[saved.name] = whole.cpu()
-            with deepspeed.zero.GatheredParameters(saved.layer.weight, modifier_rank=0):
-                saved.view(saved.layer.weight).copy_(whole)
+            with deepspeed.zero.GatheredParameters(saved.parameter, modifier_rank=0):
+                saved.view(saved.parameter).copy_(whole)
         if not self._exchange:
             zero_internals.publish_masters(self._deepspeed)
         self.restore_loss_scaler(loss_scaler)

@@ -224,16 +224,16 @@ def _cut_into_buckets(model: Transformer, shards: Shards) -> list[_Bucket]:
     The first has the embedding, and all that is too small to travel by itself.
     """
     trainable = [saved for saved in saved_tensors(model) if saved.trainable and saved.offset == 0]
-    in_layers = sum(saved.layer.weight.numel() for saved in trainable if saved.layer.role == "matrices")
+    in_layers = sum(saved.parameter.numel() for saved in trainable if saved.role == "matrices")
     layers = model.shape.layers
     count = buckets_for(layers, in_layers)
     buckets: dict[int, _Bucket] = {}
     for saved in trainable:
         layer = layers - 1 if saved.name == HEAD else layer_of(saved.name)
-        number = layer * count // layers if saved.layer.role == "matrices" or saved.name == HEAD else BEFORE_LAYERS
+        number = layer * count // layers if saved.role == "matrices" or saved.name == HEAD else BEFORE_LAYERS
         bucket = buckets.setdefault(number, _Bucket(BEFORE_LAYERS if number == BEFORE_LAYERS else layer))
-        bucket.roles.add(saved.layer.role)
-        bucket.parameters.append(saved.layer.weight)
-        for owner, piece in shards.pieces_of(saved.layer.weight):
+        bucket.roles.add(saved.role)
+        bucket.parameters.append(saved.parameter)
+        for owner, piece in shards.pieces_of(saved.parameter):
             bucket.pieces[owner].append(piece)
     return [buckets[number] for number in sorted(buckets)]

@@ -22,9 +22,9 @@ Groups = dict[Role, list[nn.Parameter]]
 def parameter_groups(model: Transformer) -> Groups:
     """The trainable parameters by their role. The matrices come last, since their update takes longest."""
     groups: Groups = defaultdict(list)
-    for saved in sorted(saved_tensors(model), key=lambda saved: saved.layer.role == "matrices"):
+    for saved in sorted(saved_tensors(model), key=lambda saved: saved.role == "matrices"):
         if saved.trainable and saved.offset == 0:  # a fused weight once
-            groups[saved.layer.role].append(saved.layer.weight)
+            groups[saved.role].append(saved.parameter)
     return dict(groups)
 
 
@@ -43,7 +43,7 @@ def dealt_out(model: Transformer, ranks: list[int]) -> tuple[Groups, list[nn.Par
         return _size(shard), _size([matrix for matrix in shard if layers[matrix] == layer])
 
     groups = parameter_groups(model)
-    layers = {saved.layer.weight: layer_of(saved.name) for saved in saved_tensors(model)}
+    layers = {saved.parameter: layer_of(saved.name) for saved in saved_tensors(model)}
     for role, parameters in groups.items():
         if role != "matrices":
             groups[role] = padded(parameters, _rounded_up(_size(parameters), BLOCK * len(ranks)))

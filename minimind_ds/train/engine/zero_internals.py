@@ -75,14 +75,14 @@ def shard_slices(engine: Any, tensors: Iterable[SavedTensor]) -> list[ShardSlice
     owned_range = _stage3_range if engine.zero_optimization_stage() == 3 else _stage2_range
     slices = []
     for saved in tensors:
-        owned = owned_range(engine.optimizer, saved.layer.weight, engine.global_rank)
+        owned = owned_range(engine.optimizer, saved.parameter, engine.global_rank)
         first = max(owned.first, saved.offset)
         count = max(0, min(owned.end, saved.offset + saved.shape.numel()) - first)
         slices.append(
             ShardSlice(
                 name=saved.name,
                 shape=saved.shape,
-                role=saved.layer.role,
+                role=saved.role,
                 shard=owned.shard,
                 shard_start=owned.origin + first,
                 tensor_start=first - saved.offset,

@@ -18,12 +18,11 @@ from torch import Tensor
 
 from minimind_ds.config.lora import Lora
 from minimind_ds.config.precision import Precision, has_fp32_weights, number_format
-from minimind_ds.config.replies import Sampling
 from minimind_ds.data.sample.collate import batch_of
 from minimind_ds.data.sample.examples import USUAL, Segment, Style
 from minimind_ds.errors import RunError, first_line
-from minimind_ds.generation.decoding import Batch, Decoder, SequenceState
-from minimind_ds.model import adapters, attention
+from minimind_ds.generation.agreement import decoding_disagreement
+from minimind_ds.model import adapters, attention, int8
 from minimind_ds.model.layers import EMBEDDING, INIT_STD, Weights, saved_tensors
 from minimind_ds.model.shape import ModelShape
 from minimind_ds.model.transformer import ComputePath, Transformer, initial_adapters, initial_weights
@@ -40,8 +39,8 @@ from minimind_ds.train.memory import NOTHING_LEFT, MemoryGuard
 SMALL_BATCH_TOKENS = 512
 # On 30 layers, rounding alone gives 5e-6, 0.009 and 0.08. Attention that leaks between documents gives over 0.8.
 TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.25}
-DECODED_TOKENS = 4
 TIMED_PASSES = 2
+MIN_INT8_GAIN = 0.05  # of a pass. Less could be the noise of the timing
 LOSS_SCALE = 4096.0  # keeps fp16's small gradients from vanishing
 
 
@@ -51,7 +50,7 @@ def trial_weights(shape: ModelShape, lora: Lora | None) -> Weights:
     for name, adapter in (initial_adapters(shape, lora, seed=0) if lora else {}).items():
         weights[name] = torch.randn(adapter.shape, generator=generator) * INIT_STD
     for name, tensor in weights.items():
-        if name.endswith(".bias"):
+        if name.endswith(".bias") or not tensor.any():
             tensor.normal_(std=INIT_STD, generator=generator)
     if shape.experts:
         _fix_routing(weights, shape.experts.count)
@@ -141,36 +140,13 @@ class PathCheck:
             with devices.autocast(model.device, precision if precision == "bf16" else "fp32"):
                 loss = self._objective.trial_loss(model, batch) * (LOSS_SCALE / (rows * repeats * self._tokens))
             loss.backward()
-            gradients = [saved.gradient() for saved in saved_tensors(model) if saved.trainable]
-            return [loss.detach(), *gradients]
+            tensors = [saved for saved in saved_tensors(model) if saved.trainable]
+            # A user's scalar or bias may have a gradient that all but cancels, so those are judged together.
+            together = [saved for saved in tensors if model.shape.code and saved.role == "norms"]
+            joined = [torch.cat([saved.gradient().flatten() for saved in together])] if together else []
+            return [loss.detach(), *joined, *(saved.gradient() for saved in tensors if saved not in together)]
         finally:
             model.zero_grad()
-
-
-def decoding_disagreement(model: Transformer, precision: Precision) -> str | None:
-    """In words, if decoding with the cache gives other probabilities than the whole sequences do in training."""
-    chance, vocabulary = np.random.default_rng(0), model.shape.vocab_size
-    sequences = [
-        SequenceState.of(chance.integers(vocabulary, size=length).tolist(), 0, DECODED_TOKENS) for length in (1, 5, 19)
-    ]
-    batch = Batch(
-        Decoder(model, Sampling(DECODED_TOKENS, 1.0, 0, 1.0), (), vocabulary, precision),
-        len(sequences),
-        sequences[-1].end,
-    )
-    batch.add(sequences)
-    while sequences[0].is_running:
-        batch.advance()
-    for sequence in sequences:
-        tokens = torch.tensor([sequence.tokens], device=model.device)
-        positions = torch.arange(tokens.shape[1], device=model.device)[None]
-        with torch.no_grad(), devices.autocast(model.device, precision):
-            hidden = model.with_kernels(tokens, positions, [attention.plain] * model.shape.layers)
-            whole = model.lm_head.log_probabilities(hidden[0, -DECODED_TOKENS - 1 : -1], tokens[0, -DECODED_TOKENS:])
-        error = abs(float(whole.sum()) - sequence.log_probability) / DECODED_TOKENS
-        if not error < TOLERANCE[number_format(precision)] / 5:
-            return f"differ by {error:.2g} a token"
-    return None
 
 
 def paths_to_try(wanted: ComputePath, device: torch.device, precision: Precision, head_dim: int) -> list[ComputePath]:
@@ -179,6 +155,7 @@ def paths_to_try(wanted: ComputePath, device: torch.device, precision: Precision
     fastest = replace(wanted, kernel=kernel, chunked_head=True)
     paths = [
         fastest,
+        replace(fastest, int8=False),
         fastest.uncompiled(),
         replace(fastest.uncompiled(), kernel=attention.plain),
         ComputePath(fixed_shape=wanted.fixed_shape, overlaps=wanted.overlaps),
@@ -208,7 +185,7 @@ class Preflight:
         checks = [
             PathCheck(model, self.objective, self.memory_estimate.max_seq_len, precision, style) for style in styles
         ]
-        self._checks[:] = checks[-1:]
+        self._checks[:] = checks
         model.to(self.cluster.device, torch.float32 if has_fp32_weights(precision) else devices.DTYPES[precision])
         if isinstance(frozen := self.objective.frozen, SeparateModel):
             frozen.model.to(self.cluster.device)  # now, so that the memory in use before the first trial includes it
@@ -225,8 +202,25 @@ class Preflight:
     def step_seconds(self, model: Transformer) -> float:
         """How long the slowest rank computes in a step, for the model that `ready_model` gave."""
         size = self.memory.size
-        one_pass = min(self._checks[0].seconds(model, size.micro_batch_size) for _ in range(TIMED_PASSES))
+        one_pass = min(self._checks[-1].seconds(model, size.micro_batch_size) for _ in range(TIMED_PASSES))
         return max(self.cluster.gather(one_pass)) * size.accumulation_steps
+
+    def take_int8_if_faster(self, model: Transformer) -> None:
+        """For --matmul auto. All ranks take it, or none."""
+        plain, cluster = model.path, self.cluster
+        dtype = devices.DTYPES[self.memory_estimate.precision]
+        if not all(cluster.gather(plain.compiled and int8.is_faster_than(dtype, cluster.device))):
+            return
+        self.say("timing int8 matmuls (--matmul plain skips this)")
+        before = self.step_seconds(model)
+        model.use(replace(plain, int8=True))
+        rows = self.memory.size.micro_batch_size
+        try:
+            is_sound = not any(check.disagreement(model, rows) for check in self._checks)
+        except Exception:  # whatever stops them, the plain ones work
+            is_sound = False
+        if not all(cluster.gather(is_sound)) or self.step_seconds(model) > before * (1 - MIN_INT8_GAIN):
+            model.use(plain)
 
     def muon_dtype(self) -> torch.dtype:
         """The type for Muon's matmuls: the run's own, if it passes the check."""
@@ -255,7 +249,9 @@ class Preflight:
                 return
             if fallback is None:
                 raise RunError(f"even the plain path {problem}. `minimind-ds doctor` may name the cause.")
-            if path.compiled:
+            if path.int8:
+                warning = f"the int8 matmuls {problem}; using plain ones"
+            elif path.compiled:
                 warning = f"torch.compile {problem}; going on uncompiled. `minimind-ds doctor` may have the fix."
             elif path.kernel is not fallback.kernel:
                 warning = f"the {path.kernel.__name__} attention kernel {problem}; using the plain kernel"

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from dataclasses import dataclass
 from importlib.metadata import version
 from typing import Any
 
 from minimind_ds import __version__
-from minimind_ds.config.batch import BatchSize
+from minimind_ds.config.batch import IGNORE, BatchSize
 from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.units import counted, show_count
 from minimind_ds.data.sample.examples import Readable
+from minimind_ds.data.sample.packing import each_piece
+from minimind_ds.data.sample.sampler import Position
 from minimind_ds.model.transformer import ComputePath
 from minimind_ds.recipe.recipe import Recipe
 from minimind_ds.runs.compression import Choice
@@ -19,6 +22,7 @@ from minimind_ds.runs.spec import RunSpec
 from minimind_ds.zero.precision import low_precision_sum_warning
 
 MANY_PASSES = 10
+SAMPLED_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,8 @@ class Overview:
             model += f", {shape.experts.active} of {shape.experts.count} experts ({shape.active_parameters:,} active)"
         if config.settings.init_from:
             model += f", from {config.settings.init_from}"
+        if shape.code:
+            model += f"\nchanged by {config.settings.model_code}: {shape.code.added_parameters:+,} parameters"
         if lora := job.method.lora:
             model += f"\nonly adapters are trained: {job.memory_estimate.trainable:,} parameters, {lora}"
         about = "" if recipe.length_unit == "steps" else "about "
@@ -119,8 +125,25 @@ class Overview:
             if (passes := self._passes(source) / source.distinct_share) > MANY_PASSES
         ]
         low_precision = low_precision_sum_warning(config.file, config.precision, self.size.accumulation_steps)
-        others = [low_precision, self._no_base_warning(), *self.spec.start.warnings()]
+        others = [low_precision, self._no_base_warning(), self._bytes_warning(), *self.spec.start.warnings()]
         return [*self.spec.data.warnings, *repeats, *job.warnings, *filter(None, others)]
+
+    def _bytes_warning(self) -> str | None:
+        """Only for --init-from, since a new model's tokenizer is made for its data."""
+        if not self.spec.start.base_digest or self.steps_done or self.spec.job.method.objective.reply_budget:
+            return None
+        step = next(iter(self.spec.sampler.steps(Position(), SAMPLED_ROWS)))
+        segments = [segment for piece in each_piece(step.pieces) for segment in step.readable.read(piece)]
+        counts = Counter(token for one in segments for token in one.targets[one.targets != IGNORE].tolist())
+        is_part = self.spec.start.tokenizer.is_part_of_a_character
+        share = sum(count for token, count in counts.items() if is_part(token)) / max(1, counts.total())
+        if share <= 0.5:
+            return None
+        more = "A greater --add-tokens" if self.spec.config.settings.add_tokens else "--add-tokens 512, or more,"
+        return (
+            f"{share:.0%} of this data's tokens are bytes of characters that the tokenizer lacks, which the model "
+            f"learns slowly. {more} gives the common ones tokens of their own; use it with another --out."
+        )
 
     def _no_base_warning(self) -> str | None:
         settings = self.spec.config.settings
@@ -148,6 +171,7 @@ class Overview:
             "precision": config.precision,
             "compression": self.compression.level or "none",
             "compile": self.path.compiled,
+            "matmul": "int8" if self.path.int8 else "plain",
             "gradient_checkpointing": self.checkpointing,
         }
         return {

@@ -112,6 +112,14 @@ def test_every_command_reads_from_a_bucket(place, corpus, chats, cli, tmp_path, 
     assert not list(tmp_path.glob("s3:*"))
 
 
+def test_kept_checkpoints_reach_the_bucket_and_can_be_branched_from(place, corpus, tmp_path):
+    train(corpus, place.run, steps=12, save_every=1, keep_every=3)
+    assert {3, 6, 9, 12} <= set(place.saved_steps())
+    place.wipe()
+    train(corpus, tmp_path / "branch", branch_from=f"{place.run}/checkpoints/step-3")
+    assert metrics(tmp_path / "branch", "loss") == metrics(place.download(tmp_path / "copy"), "loss")
+
+
 def test_a_live_writer_keeps_others_out_and_a_dead_one_does_not(place, corpus, tmp_path):
     with place.training(corpus, tmp_path / "another disk") as job:
         wait_for(place.saved_steps)

@@ -33,7 +33,7 @@ def internals_match_the_public_api():
             wanted = initial_weights(SHAPE, 1)
             engine.load(wanted if cluster.is_leader else {}, {"cur_scale": 1.0})
             for saved in saved_tensors(model):
-                parameter = saved.layer.weight
+                parameter = saved.parameter
                 master = deepspeed.utils.safe_get_full_fp32_param(parameter)
                 assert round_robin or torch.equal(saved.view(master), wanted[saved.name])
                 with deepspeed.zero.GatheredParameters(parameter):
