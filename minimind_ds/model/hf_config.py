@@ -79,8 +79,7 @@ CHANGED = {"architectures": ["ChangedByModelCode"], "model_type": "changed_by_mo
 def to_config(shape: ModelShape) -> Config:
     """The content of config.json."""
     if shape.code:
-        plain = to_config(shape.unchanged)
-        return plain | CHANGED | {"model_code": asdict(shape.code), "unchanged": {key: plain[key] for key in CHANGED}}
+        return to_config(shape.unchanged) | CHANGED | {"model_code": asdict(shape.code), "family": shape.architecture}
     config = {
         "architectures": [ARCHITECTURES[shape.architecture].transformers_class],
         "model_type": shape.architecture,
@@ -106,9 +105,10 @@ def read_shape(path: Path) -> ModelShape:
     if config.get("model_type") != CHANGED["model_type"]:
         return _unchanged_shape(config, path)
     try:
-        config, code = config | config["unchanged"], ModelCode(**config["model_code"])
+        code = ModelCode(**config["model_code"])
+        config |= {"model_type": config["family"], "hidden_act": REQUIRED_VALUES["hidden_act"]}
     except (KeyError, TypeError):
-        raise InputError(f"{path}: its keys model_code and unchanged are damaged") from None
+        raise InputError(f"{path}: its keys model_code and family are damaged") from None
     return replace(_unchanged_shape(config, path), code=code)
 
 
