@@ -27,7 +27,7 @@ def plot(suites: dict[str, Any], title: str, path: Path) -> None:
     tables = {name: suite["table"] for name, suite in suites.items() if "table" in suite}
     curves = suites.get("convergence", {}).get("curves")
     hosts = suites.get("scaling", {}).get("hosts")
-    count = max(1, len(tables) + 2 * bool(curves) + bool(hosts))
+    count = max(1, len(tables) + (2 if curves else 0) + (1 if hosts else 0))
     figure = Figure(figsize=(5.2 * count, 3.8), layout="constrained")
     figure.suptitle(title, parse_math=False)
     panels = iter(figure.subplots(1, count, squeeze=False)[0])

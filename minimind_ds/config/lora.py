@@ -25,4 +25,5 @@ class Lora:
 
     def __str__(self) -> str:
         targets = "all projections" if self.targets == PROJECTIONS else " ".join(self.targets)
-        return f"rank {self.rank}, alpha {self.alpha:g}, on {targets}" + ", and the embeddings" * self.trains_embeddings
+        embeddings = ", and the embeddings" if self.trains_embeddings else ""
+        return f"rank {self.rank}, alpha {self.alpha:g}, on {targets}{embeddings}"

@@ -48,7 +48,7 @@ def test_documented_commands_parse_and_links_lead_somewhere(path, trained_run, t
     for name in ("runs/first", "runs/mixed", "their-run"):  # some commands take their flags from a run
         (tmp_path / name).symlink_to(trained_run)
     (tmp_path / "mixture.toml").write_text("".join(re.findall(r"```toml\n(.*?)```", path.read_text(), re.DOTALL)))
-    assert all(parsed(line) for line in documented_commands(path))
+    assert all(parsed(line.replace("$seed", "0").replace("$rate", "1")) for line in documented_commands(path))
     for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", path.read_text()):
         target = path.parent / file if file else path
         assert target.exists(), file

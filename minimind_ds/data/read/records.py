@@ -181,6 +181,8 @@ class RecordStyle(NamedTuple):
 
 # The first that matches reads the record.
 STYLES = (
+    # Most records of most corpora are just this, so it spares them all the other questions.
+    RecordStyle(lambda r: list(r.names) == ["text"] and r.has("text"), lambda r: _text(r, "text")),
     RecordStyle(side_fields, _preference_pair),
     RecordStyle(lambda r: r.has(*CHAT_FIELDS), _conversation),
     RecordStyle(lambda r: r.has("instruction"), _exchange),

@@ -11,6 +11,7 @@ import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path, PurePosixPath
 from tempfile import TemporaryFile
 from typing import IO, TextIO
@@ -62,7 +63,7 @@ class DataFile:
     def __str__(self) -> str:
         return f"{self.name}/{self.sheet}" if self.sheet else self.name
 
-    @property
+    @cached_property
     def suffix(self) -> str:
         return data_suffix(self.name)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, Literal
 
@@ -32,8 +34,12 @@ Encoded = tuple[NDArray[np.int32], NDArray[np.bool_]]  # a document's ids, and w
 Encoder = Callable[[Batch], list[Encoded]]
 
 
-def _text_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
-    return lambda batch: [(ids, NO_MASK) for ids in tokenizer.encode_documents([text for _, text in batch])]
+def _encoded_texts(batches: Iterator[Batch], tokenizer: Tokenizer) -> Iterator[tuple[Batch, list[Encoded]]]:
+    """Reads each batch while the other cores encode the one before."""
+    with ThreadPoolExecutor(1) as thread:
+        started = ((batch, thread.submit(tokenizer.encode_documents, [text for _, text in batch])) for batch in batches)
+        for (batch, encoding), _ in pairwise(chain(started, [([], Future())])):
+            yield batch, [(ids, NO_MASK) for ids in encoding.result()]
 
 
 def _chat_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
@@ -124,13 +130,22 @@ def _batches(documents: Iterable[tuple[str, Any]]) -> Iterator[Batch]:
         yield batch
 
 
+def _with_tokens(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[tuple[Batch, list[Encoded]]]:
+    batches = _batches(corpus.documents("tokenising"))
+    if (first := next(batches, None)) is None:
+        return
+    batches = chain([first], batches)
+    if corpus.kind == "text":  # the first document has decided that
+        yield from _encoded_texts(batches, tokenizer)
+    else:
+        encode = _chat_encoder(corpus, tokenizer)
+        yield from ((batch, encode(batch)) for batch in batches)
+
+
 def _encoded_batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[list[Encoded]]:
-    encode: Encoder | None = None
     tokens = unknown = 0
-    for batch in _batches(corpus.documents("tokenising")):
-        # The first document has decided the kind.
-        encode = encode or (_text_encoder if corpus.kind == "text" else _chat_encoder)(corpus, tokenizer)
-        yield (encoded := encode(batch))
+    for batch, encoded in _with_tokens(corpus, tokenizer):
+        yield encoded
         tokens += sum(len(ids) for ids, _ in encoded)
         unknown += sum(int(np.count_nonzero(ids == tokenizer.unknown_id)) for ids, _ in encoded)
         if tokenizer.drops_unknown_text:
