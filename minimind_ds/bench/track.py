@@ -47,8 +47,8 @@ class Track(NamedTuple):
 TRACKS = {
     "short": Track(PRESETS["demo"], 1_500_000, 3.56, 7e-4, 4, 3.1),
     "long": Track(ModelShape(64, 4, 1, 1, 64, 192, vocab_size=2048), 3_400_000, 3.59, 1e-3, 2, 2.2),
-    # Nothing has run on a card yet. So here the recipe is as MiniMind has it.
-    "26m": Track(PRESETS["26m"], 8_000_000, None, 5e-4, 16, 3.0),
+    # The target is the recipe's loss after one pass over the corpus.
+    "26m": Track(PRESETS["26m"], 3_400_000, 3.427, 5e-4, 4, 2.466),
 }
 
 

@@ -66,10 +66,12 @@ def first_step_errors(run: Path, own_objective: Objective | None = None) -> Erro
         sums = objective.sums_with_balance(model, alone)
         (objective.total_loss(sums) / objective.denominator(step)).backward()
         loss += sums[LOSS].detach() / objective.denominator(step)
-    norm = float(torch.nn.utils.clip_grad_norm_(model.parameters(), state.config.recipe.gradient_clipping or torch.inf))
     tensors, logged = checkpoint.tensors(), read_lines(run / METRICS)[0]
     trainable = [saved for saved in saved_tensors(model) if saved.trainable]
-    wanted = torch.cat([saved.gradient().flatten() for saved in trainable])
+    # In fp64, since a CPU's fp32 norm of a large tensor is off by more than the tolerance.
+    wanted = torch.cat([saved.gradient().flatten() for saved in trainable]).double()
+    norm = float(wanted.norm())
+    wanted *= min(1.0, (state.config.recipe.gradient_clipping or torch.inf) / (norm + 1e-6))  # as torch clips
     got = torch.cat([recorded_gradient(checkpoint, saved.name, tensors).flatten() for saved in trainable])
     return Errors(
         gradient=float((got - wanted).norm() / wanted.norm()),

@@ -76,7 +76,7 @@ def step_time(
         passes += frozen.layers / shape.layers / 3
     pass_seconds = COMPILED_PASS_SECONDS if compiled else UNCOMPILED_PASS_SECONDS
     return StepTime(
-        device_seconds=flops / (card.peak_tflops * 1e12 * ASSUMED_PEAK_SHARE),
+        device_seconds=flops / (card.peak_tflops * 1e12 * (card.measured_share or ASSUMED_PEAK_SHARE)),
         host_seconds=shape.layers * micro_batches * pass_seconds * passes,
         update_seconds=shape.layers * UPDATE_SECONDS,
     )

@@ -139,7 +139,11 @@ def make_plan(given: Stated, say: Say, machines: Machines) -> dict[str, Any]:
     elif card and objective.reply_budget:
         notes.append(f"there is no time for {objective.name}: it depends on how long the replies turn out")
     elif card:
-        notes.append(f"there is no measured speed for the {card_name}: assuming {ASSUMED_PEAK_SHARE:.0%} of its peak")
+        notes.append(
+            f"assuming {card.measured_share:.0%} of the {card_name}'s peak, which the 26M model has reached on it"
+            if card.measured_share
+            else f"there is no measured speed for the {card_name}: assuming {ASSUMED_PEAK_SHARE:.0%} of its peak"
+        )
         over_packed = fills.get("packed", 1) / fills.get(settings.batching, 1)
         timing = step_time(
             shape,

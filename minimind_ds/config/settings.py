@@ -387,8 +387,8 @@ class RunSettings(JobSettings):
 
     compile: bool = True
     """Compile the model's blocks with torch.compile."""
-    matmul: Literal["auto", "int8", "plain"] = "plain"
-    """Whether the blocks multiply 8-bit integers. auto does so if a timing at the start shows a gain."""
+    matmul: Literal["auto", "int8", "plain"] = "auto"
+    """Whether the blocks multiply 8-bit integers. auto does so in pretraining, if a timing shows a gain."""
     cuda_graphs: bool = True
     """On one GPU with memory to spare, record a step's kernels once and replay them, which spares the host."""
     save_every: Interval | None = None

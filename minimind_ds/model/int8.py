@@ -1,4 +1,4 @@
-"""A linear layer whose three matmuls take 8-bit integers, which much hardware multiplies faster than bf16.
+"""A linear layer whose matmuls take 8-bit integers, which much hardware multiplies faster than bf16.
 
 The input and the weight are rounded once, and kept in 8 bits for the backward pass. The output's gradient is rounded
 for each of its two uses. The master weights, the sums and all other kernels keep their precision.
@@ -16,6 +16,7 @@ from torch import Tensor
 LARGEST = 127
 TIMED_TOKENS = {"cpu": 128, "cuda": 8192}
 TIMED_WIDTH, TIMED_CALLS = 512, 8
+MIN_BARE_GAIN = 1.3  # with less, the rounding would take it all
 
 
 def _rounded(values: Tensor, dim: int) -> tuple[Tensor, Tensor]:
@@ -49,6 +50,8 @@ class _Int8Linear(torch.autograd.Function):
         for_x = (_product(gradients, weights) * gradient_scales).to(gradient.dtype)
         if not context.needs_input_grad[1]:
             return for_x, None
+        if gradient.is_cuda:  # a card's int8 kernel cannot divide so long a sum, and took 17 times as long on an H100
+            return for_x, (gradient.T @ (inputs * input_scales).to(gradient.dtype)).float()
         # Each output has its own scale here: the gradient of the queries is far smaller than that of the values.
         gradients, output_scales = _rounded(gradient * input_scales, 0)  # [tokens, outputs], [1, outputs]
         return for_x, _product(gradients.T, inputs) * output_scales.T
@@ -73,4 +76,4 @@ def is_faster_than(dtype: torch.dtype, device: torch.device) -> bool:
             timings.append(time.perf_counter() - began)
         return min(timings)
 
-    return seconds(_product, torch.int8) < seconds(torch.mm, dtype)
+    return MIN_BARE_GAIN * seconds(_product, torch.int8) < seconds(torch.mm, dtype)

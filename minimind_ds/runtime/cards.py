@@ -15,6 +15,7 @@ class Card:
     has_bf16: bool = True
     # What it sends to the other cards of its machine. Assumed: PCIe by way of the host, or two thirds of NVLink's rate.
     peer_bytes_per_second: float = 6e9
+    measured_share: float | None = None  # of its peak, for the 26M model in large steps (docs/performance.md)
 
 
 CARDS = {
@@ -29,7 +30,7 @@ CARDS = {
     "l4": Card(24, 121),
     "a100": Card(40, 312, peer_bytes_per_second=2e11),
     "h100-pcie": Card(80, 756),
-    "h100": Card(80, 989, peer_bytes_per_second=3e11),
+    "h100": Card(80, 989, peer_bytes_per_second=3e11, measured_share=0.25),
     "h200": Card(141, 989, peer_bytes_per_second=3e11),
 }
 

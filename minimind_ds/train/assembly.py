@@ -42,6 +42,8 @@ from minimind_ds.train.memory import MemoryGuard
 from minimind_ds.train.step import Stepper
 from minimind_ds.zero import engine_config
 
+MIN_WIDTH_TO_TRY_INT8 = 512  # the trial compiles a second time, which a narrower model's short run would not repay
+
 
 class Assembly:
     """What needs closing afterwards goes onto `cleanup`."""
@@ -84,7 +86,7 @@ class Assembly:
         preflight = Preflight(
             job.memory_estimate, objective, self.memory, cluster, self._console.say, self._warn_of_fallback, self._stop
         )
-        model, int8_on = self._ready_model(preflight, state.int8_on)
+        model, int8_on = self._ready_model(preflight, state)
         compression = job.compression or self._timed_compression(preflight, model, resumed)
         warm_up_seconds = round(time.monotonic() - began, 1)
 
@@ -169,11 +171,11 @@ class Assembly:
         path = self._call.out / "logs" / f"rank-{self._cluster.rank}.log"
         self._cleanup.enter_context(deepspeed_log(path, self._console))
 
-    def _ready_model(self, preflight: Preflight, int8_on: dict[str, bool]) -> tuple[Transformer, dict[str, bool]]:
-        """`int8_on` is what --matmul auto has found on each kind of device so far. It is returned up to date."""
+    def _ready_model(self, preflight: Preflight, state: RunState) -> tuple[Transformer, dict[str, bool]]:
+        """Also returns what --matmul auto has found on each kind of device so far."""
         config, compiled = self._spec.config, self._spec.config.settings.compile
         devices_name = ", ".join(sorted(set(self._cluster.gather(devices.name(self._cluster.device)))))
-        is_auto = config.settings.matmul == "auto" and config.precision != "fp32"
+        is_auto, int8_on = config.settings.matmul == "auto" and self._may_try_int8(state), state.int8_on
         wants_int8 = int8_on.get(devices_name, False) if is_auto else config.settings.matmul == "int8"
         if compiled and config.zero_stage == 3:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
@@ -193,6 +195,16 @@ class Assembly:
             preflight.take_int8_if_faster(model)
             int8_on = int8_on | {devices_name: model.path.int8}
         return model, int8_on
+
+    def _may_try_int8(self, state: RunState) -> bool:
+        """It is known to cost no loss only in the plain pretraining of a stock, dense model."""
+        spec, shape = self._spec, self._spec.config.shape
+        is_pretraining = (
+            type(self._objective) is NextToken and spec.data.main_kind == "text" and not spec.start.base_digest
+        )
+        suits = not shape.experts and not shape.code and shape.hidden_size >= MIN_WIDTH_TO_TRY_INT8
+        began_without = state.step and not state.int8_on and "matmul" not in self._call.given
+        return is_pretraining and suits and spec.config.precision != "fp32" and not began_without
 
     def _suits_cuda_graphs(self) -> bool:
         """A graph holds neither hooks, nor a loss scale, nor whatever another objective does on the host.

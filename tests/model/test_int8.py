@@ -9,6 +9,7 @@ from helpers import metrics, resolved, train
 
 from minimind_ds.errors import InputError
 from minimind_ds.model import int8
+from minimind_ds.train import assembly
 from minimind_ds.train.guards.preflight import PathCheck
 
 
@@ -31,6 +32,7 @@ def uncompiled(monkeypatch):
     """The choice does not depend on the compiler, which is slow. The rehearsal compiles these matmuls."""
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
     monkeypatch.setattr(int8, "is_faster_than", lambda dtype, device: True)
+    monkeypatch.setattr(assembly, "MIN_WIDTH_TO_TRY_INT8", 0)
     return {"compile": True, "precision": "bf16", "matmul": "auto", "steps": 4}
 
 
@@ -60,6 +62,17 @@ def test_a_wrong_product_is_not_trained_with(corpus, tmp_path, uncompiled, monke
         train(corpus, tmp_path / matmul, stop_after=1, **uncompiled | {"matmul": matmul})
         assert matmul_of(tmp_path / matmul) == "plain"
     assert capsys.readouterr().err.count("the int8 matmuls failed the check") == 1
+
+
+def test_auto_leaves_a_trained_model_and_a_run_that_began_plain_as_they_are(
+    corpus, trained_run, tmp_path, uncompiled, monkeypatch
+):
+    int8_takes(0.5, monkeypatch)
+    train(corpus, tmp_path / "tuned", init_from=trained_run, stop_after=1, **uncompiled)
+    del uncompiled["matmul"]
+    train(corpus, tmp_path / "begun", stop_after=1, **uncompiled | {"precision": "fp32"})
+    train(corpus, tmp_path / "begun", stop_after=2, **uncompiled)
+    assert matmul_of(tmp_path / "tuned") == matmul_of(tmp_path / "begun") == "plain"
 
 
 def test_fp32_is_never_rounded(corpus, tmp_path, uncompiled, monkeypatch):
