@@ -29,7 +29,8 @@ OURS, EARLIER, RECIPE = "minimind-ds", "the other checkout", "MiniMind's recipe"
 # A result is corrected only for a gap within NEAR.
 SLOPE, NEAR = 0.3, 0.025
 MAX_TRIES, NOISY_TRIES, MAX_CORRECTION = 4, 3, 3.0
-BENCHMARK_CORPUS = "9ec3ecd865659f50"  # the fingerprint of the corpus of docs/performance.md
+# The fingerprints of the corpus of docs/performance.md, with each vocabulary and its validation set.
+BENCHMARK_CORPUS = {2048: "9ec3ecd865659f50", 6400: "a6e62765fd3fd338"}
 
 
 class Track(NamedTuple):
@@ -37,7 +38,7 @@ class Track(NamedTuple):
 
     shape: ModelShape
     tokens: int
-    loss: float | None  # the target on the benchmark's corpus, if one has been fixed
+    loss: float  # the target on the benchmark's corpus
     # MiniMind's recipe, with the learning rate and the rows a step that did best, and how many times longer it needs.
     recipe_lr: float
     recipe_rows: int

@@ -88,7 +88,7 @@ MAX_EPOCHS = 4  # later passes over the same text add little (Muennighoff et al.
 START_UP_SECONDS = 180  # assumed, for compiling, evaluations and saves
 # Both measured on the benchmark corpus, with a trained tokenizer of 6,400 (docs/performance.md).
 BYTES_A_TOKEN = 3.3
-TOKENISED_A_SECOND = 775_000
+TOKENISED_A_SECOND = 1_700_000
 SAMPLED_BYTES = 1 << 22
 
 

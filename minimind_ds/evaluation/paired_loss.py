@@ -22,6 +22,9 @@ from minimind_ds.generation.loaded_model import LoadedModel
 from minimind_ds.objectives.log_probabilities import target_log_probabilities
 from minimind_ds.runtime import device as devices
 
+# Chat templates and normalisation make one text a little longer or shorter.
+TEMPLATE_BYTES, MAX_SIZE_GAP = 16, 0.05
+
 
 class DocumentLosses(NamedTuple):
     """Each document's summed loss, and the size of the text that it is for."""
@@ -54,7 +57,11 @@ def compared(first: DocumentLosses, second: DocumentLosses) -> dict[str, Any]:
     """The interval is that of a difference of two ratios, by the delta method."""
     if len(first.bits) != len(second.bits):
         raise InputError("the two tokenizers do not read the same documents from --data, so they cannot be paired")
-    in_both = (first.sizes > 0) & (second.sizes > 0)
+    # A reply that is cut off for only one model is not the same text for both.
+    shorter = np.minimum(first.sizes, second.sizes)
+    in_both = (shorter > 0) & (abs(first.sizes - second.sizes) <= TEMPLATE_BYTES + MAX_SIZE_GAP * shorter)
+    if not in_both.any():
+        raise InputError("no document is the same text for both models. Give a --max-seq-len that fits the replies.")
     (own, own_pulls), (other, other_pulls) = first.among(in_both), second.among(in_both)
     return {
         "examples": int(in_both.sum()),

@@ -46,7 +46,8 @@ OUR_KEY = "minimind_ds"
 TEMPLATES = "templates"  # under it: the flags by which the model's data was made from records
 LABELS, CALIBRATION = "labels", "calibration"  # under it: for a model of a table of labels
 STAGES = "stages"  # under it: the runs that made the model, each with its length and its scores
-LINEAGE = ("copy_of", "copied_from", "merged", "base_digest")  # under it: true of these very files, and of no export
+# Under it: what is true of these very files, and of no export.
+LINEAGE = ("copy_of", "copied_from", "copy_changes", "merged", "base_digest")
 
 
 @dataclass(frozen=True)

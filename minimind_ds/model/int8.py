@@ -50,7 +50,7 @@ class _Int8Linear(torch.autograd.Function):
         for_x = (_product(gradients, weights) * gradient_scales).to(gradient.dtype)
         if not context.needs_input_grad[1]:
             return for_x, None
-        if gradient.is_cuda:  # a card's int8 kernel cannot divide so long a sum, and took 17 times as long on an H100
+        if gradient.is_cuda:  # its int8 kernel cannot share so long a sum among its cores, and is far slower
             return for_x, (gradient.T @ (inputs * input_scales).to(gradient.dtype)).float()
         # Each output has its own scale here: the gradient of the queries is far smaller than that of the values.
         gradients, output_scales = _rounded(gradient * input_scales, 0)  # [tokens, outputs], [1, outputs]

@@ -73,7 +73,8 @@ class Comparison:
         }
         differing = [name for name in self.differences if name != "seed"]
         # A stated rate or length changes other settings with it. Those would only crowd the table and the plots.
-        self.stated = [name for name in differing if any(name in run.info.get("flags", {}) for run in runs)]
+        typed = {"matmul", "precision", *(name for run in runs for name in run.info.get("flags", {}))}
+        self.stated = [name for name in differing if name in typed]
         self.measure = _measure(runs)
 
         alike: dict[str, list[int]] = {}
@@ -87,9 +88,12 @@ class Comparison:
             losses = [run.summary()[self.measure] for run in members if run.info.get("status") == "finished"]
             own = {name: settings[numbers[0]].get(name) for name in differing}
             groups.append(Group(members, own, [loss for loss in losses if loss is not None]))
-        if len({_key([group.settings[name] for name in self.stated]) for group in groups}) < len(groups):
-            self.stated = differing
         self.groups = sorted(groups, key=lambda group: fmean(group.losses or [float("inf")]))
+        if not self._tell_groups_apart(self.stated):
+            self.stated = differing
+
+    def _tell_groups_apart(self, names: list[str]) -> bool:
+        return len({_key([group.settings[name] for name in names]) for group in self.groups}) == len(self.groups)
 
     def as_json(self) -> dict[str, Any]:
         groups = [group.as_json() for group in self.groups]
@@ -111,14 +115,14 @@ class Comparison:
     def sweeps(self) -> dict[str, dict[str, dict[float, list[float]]]]:
         """Returns the final losses by a numeric setting, by the other settings in words, and by the setting's value."""
         sweeps: dict[str, dict[str, dict[float, list[float]]]] = {}
-        for name in self.stated:
+        # Branches of several lengths make one line, unless only their starting points tell two of them apart.
+        names = [name for name in self.stated if name != "branch_from"]
+        names = names if self._tell_groups_apart(names) else self.stated
+        for name in names:
             lines: dict[str, dict[float, list[float]]] = {}
             for group in self.groups:
                 if group.losses and type(value := group.settings[name]) in (int, float):
-                    others = {other: group.settings[other] for other in self.stated if other != name}
-                    label = ", ".join(
-                        f"{other} {shown(one)}" for other, one in others.items() if other != "branch_from"
-                    )
+                    label = ", ".join(f"{other} {shown(group.settings[other])}" for other in names if other != name)
                     lines.setdefault(label, {}).setdefault(value, []).extend(group.losses)
             if len({value for line in lines.values() for value in line}) > 1:
                 sweeps[name] = lines

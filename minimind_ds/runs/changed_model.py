@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -29,13 +30,14 @@ def checked(shape: ModelShape, code: ModelCode) -> ModelShape:
     path, shape = file_of(code).path, replace(shape, code=code)
     with blamed_on(path):
         generator = torch.Generator().manual_seed(0)
-        # With noise, since a module that starts at zero would hide what it does.
-        weights = initial_weights(shape, seed=0)
-        for tensor in weights.values():
+        first = Transformer(shape.unchanged, initial_weights(shape.unchanged, seed=0))
+        first.change(code, seed=1)
+        weights = {saved.name: saved.view(saved.parameter) for saved in saved_tensors(first)}
+        for tensor in weights.values():  # a module that starts at zero would hide what it does
             tensor += torch.randn(tensor.shape, generator=generator) * INIT_STD
         model = Transformer(shape, weights)
         tokens = torch.randint(shape.vocab_size, (2, ROW_LENGTH), generator=generator)
-        if problem := next(_problems(model, tokens), None):
+        if problem := next(chain(_problems(model, tokens), _unsaved_state(first, model, tokens)), None):
             raise InputError(f"--model-code {path}: {problem}")
     added = sum(tensor.numel() for tensor in weights.values()) - shape.unchanged.parameters
     return replace(shape, code=ModelCode(code.digest, added, _can_decode(model)))
@@ -63,8 +65,8 @@ def _problems(model: Transformer, tokens: Tensor) -> Iterator[str]:
     for name, buffer in model.named_buffers():
         if name not in buffers or not torch.equal(buffer, buffers[name]):
             yield f"the buffer {name} changes as the model runs, and buffers are neither saved nor shared by ranks."
-    if not logits.isfinite().all() or logits.shape[-1] != model.shape.vocab_size:
-        yield f"the model must give {model.shape.vocab_size:,} finite logits for each token."
+    if logits.shape[-1] != model.shape.vocab_size:
+        yield f"the model must give {model.shape.vocab_size:,} logits for each token."
     model.requires_grad_(False)
     yield from _leaks(model, tokens, logits.detach()[0])
 
@@ -89,6 +91,19 @@ def _leaks(model: Transformer, tokens: Tensor, wanted: Tensor) -> Iterator[str]:
         yield "a token sees other documents. A row holds several, and bounds.positions is 0 where each begins."
     if differ(_logits(model, tokens[:1, second], second_document=0)[0], second):
         yield "a document's result depends on its place in the row. Take positions from bounds.positions."
+
+
+@torch.no_grad()
+def _unsaved_state(first: Transformer, loaded: Transformer, tokens: Tensor) -> Iterator[str]:
+    """Both have the same parameters. But the code has met `loaded` with another seed, and before it had weights."""
+    wanted = _logits(first, tokens)
+    if not wanted.isfinite().all():
+        yield "the model's logits are not finite."
+    if not (_logits(loaded, tokens) - wanted).abs().max() <= TOLERANCE * wanted.abs().max():
+        yield (
+            "it keeps something that is random, or computed from the weights, outside of its parameters. Only those "
+            "are saved, so make it an nn.Parameter."
+        )
 
 
 def _can_decode(model: Transformer) -> bool:

@@ -158,10 +158,14 @@ def records_of(run: Path, checkpoint: RunConfig | None, given: Stated) -> list[S
         if not (run / RUN).is_file():
             raise InputError(f"--data is required, since {run} holds no run to resume")
         return [recorded_in(run)]
-    layers = [_layer_of(checkpoint)]
-    with suppress(InputError):  # it may be lost. If not, it knows of changes since the checkpoint
-        layers.append(recorded_in(run))
-    return [*layers, settings_to_finish(checkpoint.reader_version)]
+    with suppress(InputError):  # run.json may be lost. If not, it knows of changes since the checkpoint
+        return records_in_checkpoint(checkpoint, recorded_in(run))
+    return records_in_checkpoint(checkpoint)
+
+
+def records_in_checkpoint(config: RunConfig, *later: Stated) -> list[Stated]:
+    """What going on from a checkpoint remembers. A new branch has nothing else."""
+    return [_layer_of(config), *later, settings_to_finish(config.reader_version)]
 
 
 def recorded_in(run: Path) -> Stated:

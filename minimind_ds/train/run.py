@@ -21,7 +21,7 @@ from minimind_ds.privacy import as_private_as, keep_private
 from minimind_ds.run_files import METRICS, RUN, as_columns, each_record, series
 from minimind_ds.runs.checkpoint import Checkpoint
 from minimind_ds.runs.inputs import lasting_name
-from minimind_ds.runs.merge import Invocation, Stated, merge, records_of
+from minimind_ds.runs.merge import Invocation, Stated, merge, records_in_checkpoint, records_of
 from minimind_ds.runs.spec import RunSpec, specify_run
 from minimind_ds.runs.state import RunState
 from minimind_ds.runtime.cluster import Cluster, link_failure
@@ -137,7 +137,7 @@ class Run:
         if branch_from := self._call.branch_from:
             if resumed is None:
                 trunk = open_branch_point(branch_from)
-                return trunk, records_of(out, trunk.state.config, self._call.given)
+                return trunk, records_in_checkpoint(trunk.state.config)
             if self._folder.info.get("branched_from") != lasting_name(branch_from):
                 raise InputError(
                     f"{place} holds a run that did not branch from {branch_from}. Choose another --out or, to resume "
@@ -153,7 +153,9 @@ class Run:
         if resumed.run == self._call.out:
             return resumed
         self._require_room_to_end(spec, resumed.state)
-        self._folder.update(branched_from=lasting_name(self._call.branch_from))
+        # The copy has the trunk's config, so a resume must find the branch's own from now on.
+        record = {"config": spec.config.model_dump(mode="json"), "settings": spec.config.flat()}
+        self._folder.update(branched_from=lasting_name(self._call.branch_from), **record)
         copy_curves(resumed, self._call.out)
         return self._checkpoints.adopt(resumed)
 

@@ -17,6 +17,12 @@ def test_the_interval_holds_the_true_difference_95_times_in_100():
     assert 925 < hits < 975
 
 
+def test_a_reply_that_one_model_sees_only_a_part_of_is_not_paired():
+    whole = DocumentLosses(np.array([100.0, 210, 900]), np.array([50.0, 100, 400]))
+    cut = DocumentLosses(np.array([100.0, 210, 100]), np.array([50.0, 100, 200]))
+    assert (compared(whole, cut)["examples"], compared(whole, cut)["difference"]) == (2, 0)
+
+
 def test_eval_pairs_documents_across_tokenizers(trained_run, corpus, chats, byte_level_tokenizer, cli, tmp_path):
     byte_level_tokenizer.save(tmp_path)
     other = train(corpus, tmp_path / "run", tokenizer=tmp_path, steps=2).out

@@ -12,7 +12,7 @@ class Gated(nn.Module):
         self.attention, self.gate = attention, nn.Linear(size, size)
         self.strength = nn.Parameter(torch.tensor(0.5))
         self.mixers = nn.Parameter(torch.randn(2, size, size) / size)
-        self.register_buffer("signs", torch.randn(size).sign(), persistent=False)
+        self.register_buffer("signs", torch.arange(size) % 2 * 2.0 - 1, persistent=False)
 
     def forward(self, x, *context):
         gate = self.gate(x) + x @ self.mixers.sum(0) * self.signs

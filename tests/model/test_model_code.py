@@ -151,6 +151,8 @@ def test_the_file_may_move_and_be_saved_on_windows(changed, corpus, cli, tmp_pat
         ("", "x * torch.arange(x.shape[1])[:, None]", "its place in the row"),
         ("self.drop = nn.Dropout()", "self.drop(x)", "random numbers"),
         ("self.norm = nn.BatchNorm1d(32)", "self.norm(x.mT).mT", "running_mean changes"),
+        ("self.register_buffer('noise', torch.randn(32))", "x * self.noise", "outside of its parameters"),
+        ("self.gain = float(mlp.down_proj.weight.std()) * 500", "x * self.gain", "outside of its parameters"),
         ("self.spare = nn.Linear(2, 2)", "x", r"spare\.weight gets no gradient"),
         ("", "x @ x", "line 12: RuntimeError"),
         ("nn.Nothing()", "x", "line 9: AttributeError"),

@@ -17,7 +17,7 @@ from minimind_ds.config.kinds import KINDS
 from minimind_ds.config.settings import templates_among
 from minimind_ds.data.tokenize.chat import stop_ids_of
 from minimind_ds.errors import InputError
-from minimind_ds.files import atomic_folder
+from minimind_ds.files import atomic_folder, json_digest
 from minimind_ds.model.adapters import merged
 from minimind_ds.model.folder import (
     BASE,
@@ -88,14 +88,19 @@ class ModelFiles:
             self._copy(self.spec.start.base, self.out / START)
 
     def _copy(self, base: SavedModel, path: Path) -> None:
-        start = self.spec.start
+        start, config = self.spec.start, self.spec.config
+        # An earlier start in this folder may have left a copy that other flags had changed in another way.
+        is_changed = config.settings.add_tokens or start.shape.code
+        changes = json_digest([start.shape.to_dict(), config.tokenizer, config.seed])[:16] if is_changed else ""
         with suppress(InputError):
-            if open_model(path).trained.get("copy_of") == start.base_digest:
+            there = open_model(path).trained
+            if (there.get("copy_of"), there.get("copy_changes", "")) == (start.base_digest, changes):
                 return
-        weights = start.weights(self.spec.config.seed, self.spec.config.recipe)
+        weights = start.weights(config.seed, config.recipe)
         if all(torch.equal(tensor, tensor.bfloat16().float()) for tensor in weights.values()):
             weights = {name: tensor.bfloat16() for name, tensor in weights.items()}  # as most published models are
-        origin = {"copy_of": start.base_digest, "copied_from": lasting_name(str(self.spec.config.settings.init_from))}
+        origin = {"copy_of": start.base_digest, "copied_from": lasting_name(str(config.settings.init_from))}
+        origin["copy_changes"] = changes
         if base.base:
             origin["merged"] = base.path.name
         with atomic_folder(path) as folder:

@@ -1,6 +1,7 @@
 """--add-tokens."""
 
 import random
+import shutil
 
 import pytest
 import torch
@@ -67,6 +68,8 @@ def test_under_lora_the_embedding_is_trained_and_peft_loads_it(trained_run, poem
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     options = {"init_from": trained_run, "model": None, "steps": 4, "add_tokens": 60, "lora_rank": 2}
+    train(poems, tmp_path / "run", stop_after=1, **options | {"add_tokens": 9})
+    shutil.rmtree(tmp_path / "run/checkpoints")  # as if that start had been killed, and had left its base
     for stop in (2, None):
         train(poems, tmp_path / "run", stop_after=stop, divergence_guard=False, **options)
     run, merged = tmp_path / "run", final_weights(tmp_path / "run")

@@ -1,5 +1,7 @@
 """Checkpoints that are kept for good, and runs that branch from them."""
 
+import shutil
+
 import pytest
 from helpers import built_once, metrics, same_weights, saved_steps, train
 from stages import stage_flags
@@ -27,6 +29,8 @@ def test_kept_checkpoints_outlive_pruning_and_a_new_interval(trunk):
 
 def test_a_branch_that_changes_nothing_is_the_trunk_and_leaves_it_alone(trunk, corpus, tmp_path):
     before = digests(trunk)
+    train(corpus, tmp_path, lr=1.0, stop_after=1)
+    shutil.rmtree(tmp_path / "checkpoints")  # as if another run had been killed there before it saved
     for stop in (6, None, None):
         train(corpus, tmp_path, branch_from=trunk / "checkpoints/step-4", stop_after=stop)
     assert metrics(tmp_path, "loss") == metrics(trunk, "loss")
@@ -37,7 +41,9 @@ def test_a_branch_that_changes_nothing_is_the_trunk_and_leaves_it_alone(trunk, c
 
 
 def test_a_cool_down_falls_from_the_trunks_rate(trunk, cli, tmp_path):
-    cli("train", "--branch-from", trunk / "checkpoints/step-8", "--steps", 12, "--schedule", "wsd", "--out", tmp_path)
+    changes = ["--steps", 12, "--schedule", "wsd", "--stop-after", 8]  # so it stops before a step of its own
+    cli("train", "--branch-from", trunk / "checkpoints/step-8", *changes, "--out", tmp_path)
+    cli("train", "--out", tmp_path)
     rate = metrics(trunk, "lr")[8]
     assert metrics(tmp_path, "lr")[8:] == pytest.approx([rate, rate * 3 / 4, rate / 2, rate / 4])
 
