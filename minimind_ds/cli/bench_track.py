@@ -66,9 +66,8 @@ def run(flags: Flags) -> int:
         data = flags.data or [str(write_library_source(cache.folder))]
         settings = JobSettings(**dict(flags.reading()), data=data, valid=flags.valid, model=str(model))
         work = workload.prepare(settings, cache, Path(scratch) / "workload")
-        target = flags.loss or (
-            chosen.loss if work.fingerprint == track.BENCHMARK_CORPUS[chosen.shape.vocab_size] else None
-        )
+        is_benchmark = work.fingerprint == track.BENCHMARK_CORPUS.get(chosen.shape.vocab_size)
+        target = flags.loss or (chosen.loss if is_benchmark else None)
         race = track.Race(
             chosen, runner.Runner(work, None, arithmetic, 0, Path(scratch), deadline, gpus), flags.checkout, note
         )

@@ -138,6 +138,7 @@ def test_the_help_of_train_has_examples_and_groups(capsys):
     assert re.findall(r"([a-z]+) options", re.sub(r"\x1b\[[\d;]*m", "", text)) == [
         "common",
         "data",
+        "model",
         "method",
         "batch",
         "recipe",

@@ -219,7 +219,7 @@ def test_chat_runs_tools(tool_files, cli, tmp_path):
         ("generate m --data a --out b.jsonl --keep pairs --reward think", "needs several replies"),
         ("generate m --max-turns 2", "no effect without --tools"),
         ("generate http://127.0.0.1:1/v1", "--api-model NAME go together"),
-        ("eval m --data a --against n", "--against has no effect without --reward"),
+        ("eval m --tasks a --against n", "--against and --reward are for --data"),
         ("eval m --data a --no-thinking", "--thinking has no effect without --reward"),
     ],
 )
