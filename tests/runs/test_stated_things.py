@@ -88,10 +88,9 @@ def test_a_key_that_would_have_no_effect_is_refused(corpus, tmp_path, key):
 
 @pytest.mark.parametrize("preset", ["tiny", "tiny-moe"])
 def test_the_initializer_range_is_applied_and_all_that_transformers_writes_is_taken(corpus, tmp_path, preset):
-    from transformers import AutoConfig
-
+    transformers = pytest.importorskip("transformers")
     usual = new_model(corpus, tmp_path, preset).first_weights()
-    written = json.loads(AutoConfig.from_pretrained(tmp_path).to_json_string())
+    written = json.loads(transformers.AutoConfig.from_pretrained(tmp_path).to_json_string())
     wide = new_model(corpus, tmp_path, preset, **written | {"initializer_range": 0.5}).first_weights()
     for name, tensor in usual.items():
         assert torch.allclose(wide[name], tensor * (1 if "norm" in name else 25)), name
