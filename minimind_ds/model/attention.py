@@ -6,6 +6,7 @@ document bounds. It returns the queries' shape.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -72,20 +73,29 @@ def matmul(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
     """Batched matmuls with each query group folded into the rows. Blocks of queries skip the keys after them."""
     rows, length, heads, dim = queries.shape
     kv_heads = keys.shape[2]
-    grouped = (queries * dim**-0.5).view(rows, length, kv_heads, -1, dim).transpose(1, 2)
+    # The scores are in powers of two, which a CPU takes faster than powers of e.
+    grouped = (queries * (dim**-0.5 / math.log(2))).view(rows, length, kv_heads, -1, dim).transpose(1, 2)
     keys, values = keys.transpose(1, 2).contiguous(), values.transpose(1, 2).contiguous()
     # Where the length changes from step to step, asking for it would compile the model anew in mid-run.
     blocks = MAX_QUERY_BLOCKS if statically_known_true(length >= MAX_QUERY_BLOCKS * QUERY_BLOCK) else 1
+    ends = [length * (block + 1) // blocks for block in range(blocks)]
+    places = list(zip([0, *ends[:-1]], ends, strict=True))
     outputs = []
-    for block in range(blocks):
-        first, end = length * block // blocks, length * (block + 1) // blocks
-        scores = grouped[:, :, first:end].flatten(2, 3) @ keys[:, :, :end].transpose(2, 3)
-        hidden = ~_visible(bounds, first, end)[:, None, :, None]
-        # Softmax sums in fp32 by itself. Widening the scores first would keep an fp32 copy for the backward pass.
-        weights = scores.view(rows, kv_heads, end - first, -1, end).masked_fill(hidden, -torch.inf).softmax(-1)
-        mixed = weights.flatten(2, 3) @ values[:, :, :end]
-        outputs.append(mixed.view(rows, kv_heads, end - first, -1, dim).transpose(1, 2))
+    for (first, end), block in zip(places, grouped.split([end - first for first, end in places], 2), strict=True):
+        scores = (block.flatten(2, 3) @ keys[:, :, :end].transpose(2, 3)).view(rows, kv_heads, end - first, -1, end)
+        scores = scores + _bias(bounds, first, end, scores.dtype)
+        # As in FlashAttention, the softmax's division waits for the output, which is far smaller than the scores.
+        weights = (scores - scores.detach().amax(-1, keepdim=True)).exp2()
+        mixed = (weights.flatten(2, 3) @ values[:, :, :end]).view(rows, kv_heads, end - first, -1, dim)
+        outputs.append((mixed / weights.sum(-1, keepdim=True, dtype=torch.float32)).to(mixed.dtype).transpose(1, 2))
     return torch.cat(outputs, dim=1).reshape(rows, length, heads, dim)
+
+
+def _bias(bounds: DocumentBounds, first: int, end: int, dtype: torch.dtype) -> Tensor:
+    """[rows, 1, end - first, 1, end]: 0 for the keys that a query may see, and minus infinity for the others."""
+    bias = torch.where(_visible(bounds, first, end), 0.0, -torch.inf).to(dtype)[:, None, :, None]
+    # This makes the compiler store it. Else it would work it out again for each head, which takes as long as softmax.
+    return bias.as_strided(bias.shape, bias.stride())
 
 
 def varlen(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds) -> Tensor:
