@@ -35,11 +35,13 @@ def chunk_losses_and_gradients(
     """Each token's cross-entropy, and the gradients of their sum for `hidden` and (over FP16_HEADROOM) `weight`."""
     counts = (targets != IGNORE)[:, None]  # [tokens, 1]
     targets = targets.clamp(min=0)[:, None]
-    log_probabilities = (hidden @ weight.T).log_softmax(-1, dtype=torch.float32)  # [tokens, vocabulary]
-    losses = -log_probabilities.gather(1, targets) * counts
+    logits = (hidden @ weight.T).float()  # [tokens, vocabulary]
+    of_targets = logits.sub_(logits.amax(-1, keepdim=True)).gather(1, targets)
+    totals = logits.exp_().sum(-1, keepdim=True)
+    losses = (totals.log() - of_targets) * counts
     # The gradient of cross-entropy for the logits: the probabilities, less one at the target.
-    is_target = torch.arange(len(weight), device=weight.device) == targets
-    logit_gradient = log_probabilities.exp_().add_(is_target, alpha=-1).to(hidden.dtype)
+    logit_gradient = logits.mul_(totals.reciprocal()).to(hidden.dtype)
+    logit_gradient.scatter_(1, targets, (of_targets.exp() / totals - 1).to(hidden.dtype))
     weight_gradient = losses.new_zeros(()) if frozen else logit_gradient.T @ (hidden * counts / FP16_HEADROOM)
     return losses, (logit_gradient @ weight) * counts, weight_gradient
 
