@@ -17,30 +17,36 @@ Round = tuple[float, float, float]
 
 def orthogonalise(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     """Push the singular values of each matrix in [count, rows, columns] towards 1, with matmuls in `dtype`."""
-    tall = matrices.shape[-2] > matrices.shape[-1]
     # Normalised first, in fp32: a raw gradient may be too small for fp16.
     norms = matrices.norm(dim=(-2, -1), keepdim=True).clamp_min(1e-12)
     x = torch.div(matrices, norms, out=torch.empty_like(matrices, dtype=dtype))
-    if tall:
-        x = x.mT  # so that the Gram matrix is the smaller one
 
-    gram = _symmetric_product(x, x.mT)  # [count, short side, short side]
+    gram = _gram(x)
     # The Gram matrix's norm bounds the largest singular value more tightly, which lifts the small ones for free.
     bounds = gram.norm(dim=(-2, -1), keepdim=True).clamp_min(1e-4)
     x, gram = x.mul_(bounds.rsqrt()), gram.div_(bounds)
     if dtype == torch.float32:  # in 16 bits the Gram matrix is too coarse to go on from
         x = _two_rounds(x, gram, *ROUNDS[:2])
-        x = _two_rounds(x, _symmetric_product(x, x.mT), *ROUNDS[2:])
-    else:
-        for number, coefficients in enumerate(ROUNDS):
-            x = _one_round(x, x @ x.mT if number else gram, coefficients)
-    return x.mT if tall else x
+        return _two_rounds(x, _gram(x), *ROUNDS[2:])
+    for number, coefficients in enumerate(ROUNDS):
+        x = _one_round(x, _gram(x) if number else gram, coefficients)
+    return x
+
+
+def _on_the_short_side(x: Tensor, factor: Tensor) -> tuple[Tensor, Tensor]:
+    """The order in which to multiply them. Transposing a tall `x` in place of this would cost a slow copy."""
+    return (x, factor) if x.shape[1] > x.shape[2] else (factor, x)
+
+
+def _gram(x: Tensor) -> Tensor:
+    """[count, short side, short side]"""
+    return _symmetric_product(*reversed(_on_the_short_side(x, x.mT)))
 
 
 def _one_round(x: Tensor, gram: Tensor, coefficients: Round) -> Tensor:
     a, b, c = coefficients
     polynomial = torch.baddbmm(gram, gram, gram, beta=b, alpha=c)  # b gram + c gram^2
-    return torch.baddbmm(x, polynomial, x, beta=a)  # a x + polynomial x
+    return torch.baddbmm(x, *_on_the_short_side(x, polynomial), beta=a)  # a x + polynomial x
 
 
 def _two_rounds(x: Tensor, gram: Tensor, first: Round, second: Round) -> Tensor:
@@ -57,7 +63,7 @@ def _two_rounds(x: Tensor, gram: Tensor, first: Round, second: Round) -> Tensor:
 
     factor = polynomial(gram, first)
     next_gram = _symmetric_product(factor, _symmetric_product(factor, gram))
-    return _symmetric_product(polynomial(next_gram, second), factor) @ x
+    return torch.bmm(*_on_the_short_side(x, _symmetric_product(polynomial(next_gram, second), factor)))
 
 
 def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:

@@ -151,15 +151,14 @@ class ShardOptimizer(torch.optim.Optimizer):
             rows, columns = stack[0].shape
             places = [part.in_shard(update) for part in stack]
             flat = torch.stack([assembled.get(part.name, place) for part, place in zip(stack, places, strict=True)])
-            matrices = flat.view(len(stack), rows, columns)
-            matrices.copy_(orthogonalise(matrices, self.muon_dtype))
-            tallness = math.sqrt(max(1, rows / columns))  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
-            factors = [tallness * self._rate_factor(part) for part in stack]
-            if set(factors) != {1.0}:
-                torch._foreach_mul_(list(flat), factors)
+            flat = orthogonalise(flat.view(len(stack), rows, columns), self.muon_dtype).flatten(1)
             # Of a divided matrix, this rank takes only its own part.
             own = [part.in_whole(row) if part.name in assembled else row for part, row in zip(stack, flat, strict=True)]
             torch._foreach_copy_(places, own)
+            tallness = math.sqrt(max(1, rows / columns))  # as in Jordan's Muon: the update's RMS is 1 / sqrt(columns)
+            factors = [tallness * self._rate_factor(part) for part in stack]
+            if set(factors) != {1.0}:
+                torch._foreach_mul_(places, factors)
         return update
 
     def _rate_factor(self, part: ShardSlice) -> float:
