@@ -14,7 +14,7 @@ from minimind_ds.errors import InputError
 from minimind_ds.recipe.link import Link, Load
 from minimind_ds.zero.deepspeed_file import DeepSpeedFile
 from minimind_ds.zero.engine_config import why_no_exchange
-from minimind_ds.zero.precision import stated_precision
+from minimind_ds.zero.precision import asks_for_fp32
 
 
 class Choice(BaseModel, frozen=True):
@@ -49,7 +49,7 @@ def stated_choice(settings: JobSettings, file: DeepSpeedFile, precision: Precisi
         return Choice(
             level="none" if wire == "fp32" else "bf16", reason=f"the file's communication_data_type is {wire}"
         )
-    if (settings.precision or stated_precision(file)) == "fp32":
+    if asks_for_fp32(settings.precision, file):
         return Choice(level="none", reason="a run that asks for fp32 stays exact")
     return None
 

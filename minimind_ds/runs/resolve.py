@@ -125,9 +125,10 @@ def resolve(rules: Rules, hardware: Hardware, saved: RunState | None = None) -> 
     can_emulate = hardware.device_type == "cpu"
     arithmetic, notice = precision.choose(settings.precision, file, hardware.native_formats, can_emulate)
     zero_stage = engine_config.effective_stage(file, arithmetic)
-    if settings.matmul == "int8" and (arithmetic == "fp32" or zero_stage == 3):
-        cause = "computes in fp32" if arithmetic == "fp32" else "has ZeRO stage 3, which is not compiled"
-        raise InputError(f"--matmul int8 needs a compiled run in bf16 or fp16, and this one {cause}")
+    if settings.matmul == "int8" and precision.asks_for_fp32(settings.precision, file):
+        raise InputError("--matmul int8 rounds, and a run that asks for fp32 stays exact; give --precision auto")
+    if settings.matmul == "int8" and zero_stage == 3:
+        raise InputError("--matmul int8 needs a compiled run, and this one has ZeRO stage 3, which is not compiled")
     is_own_reference = method.lora and not method.lora.trains_embeddings  # with its adapters turned off
     memory_estimate = MemoryEstimate(
         shape,

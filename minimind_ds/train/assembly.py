@@ -41,6 +41,7 @@ from minimind_ds.train.loop import Loop
 from minimind_ds.train.memory import MemoryGuard
 from minimind_ds.train.step import Stepper
 from minimind_ds.zero import engine_config
+from minimind_ds.zero.precision import asks_for_fp32
 
 MIN_WIDTH_TO_TRY_INT8 = 512  # the trial compiles a second time, which a narrower model's short run would not repay
 
@@ -204,7 +205,8 @@ class Assembly:
         )
         suits = not shape.experts and not shape.code and shape.hidden_size >= MIN_WIDTH_TO_TRY_INT8
         began_without = state.step and not state.int8_on and "matmul" not in self._call.given
-        return is_pretraining and suits and spec.config.precision != "fp32" and not began_without
+        is_exact = asks_for_fp32(spec.config.settings.precision, spec.config.file)
+        return is_pretraining and suits and not is_exact and not began_without
 
     def _suits_cuda_graphs(self) -> bool:
         """A graph holds neither hooks, nor a loss scale, nor whatever another objective does on the host.

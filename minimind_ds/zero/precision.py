@@ -23,6 +23,11 @@ def stated_precision(file: DeepSpeedFile) -> Precision | None:
     return "fp32" if sections and all(file.get(f"{name}.enabled") is False for name in sections) else None
 
 
+def asks_for_fp32(flag: PrecisionFlag | None, file: DeepSpeedFile) -> bool:
+    """Such a run stays exact. One that has fp32 only for lack of 16-bit units may take fewer bits to gain speed."""
+    return (flag or stated_precision(file)) == "fp32"
+
+
 def choose(
     flag: PrecisionFlag | None, file: DeepSpeedFile | None, native: Collection[str], can_emulate: bool
 ) -> tuple[Precision, str | None]:

@@ -1,6 +1,7 @@
 """Matmuls in 8 bits, and when a run takes them."""
 
 import json
+from functools import partial
 
 import pytest
 import torch
@@ -9,17 +10,22 @@ from helpers import metrics, resolved, train
 
 from minimind_ds.errors import InputError
 from minimind_ds.model import int8
+from minimind_ds.runtime import device as devices
 from minimind_ds.train import assembly
 from minimind_ds.train.guards.preflight import PathCheck
 
+rounded_linear = partial(int8.int8_linear, bits=int8.weight_bits(torch.device("cpu")))
 
-def test_all_three_products_are_within_rounding_for_rows_of_any_scale():
+
+@pytest.mark.parametrize(("has_vnni", "compiled"), [(False, False), (True, False), (True, True)])
+def test_all_three_products_are_within_rounding_for_rows_of_any_scale(monkeypatch, has_vnni, compiled):
+    monkeypatch.setattr(int8, "HAS_AVX512_VNNI", has_vnni)
     generator = torch.Generator().manual_seed(0)
     x, weight, upstream = (torch.randn(size, generator=generator) for size in ((2, 40, 64), (48, 64), (2, 40, 48)))
     upstream[..., :16] *= 1e-4  # as the queries' gradient beside the values'
     x[0, 0] = 0
     results = []
-    for linear in (F.linear, int8.int8_linear):
+    for linear in (F.linear, torch.compile(rounded_linear, disable=not compiled)):
         inputs = x.clone().requires_grad_(), weight.clone().requires_grad_()
         output = linear(*inputs)
         results.append([output.detach(), *torch.autograd.grad(output, inputs, upstream)])
@@ -27,11 +33,28 @@ def test_all_three_products_are_within_rounding_for_rows_of_any_scale():
         assert ((got - wanted).norm(dim=-1) <= 0.03 * wanted.norm(dim=-1)).all()
 
 
+@pytest.mark.parametrize("tokens", [1, 300])
+@pytest.mark.parametrize("sign", [1, -1])
+def test_no_sum_overflows_when_every_integer_is_the_largest(tokens, sign):
+    x, weight = torch.ones(tokens, 512, requires_grad=True), torch.full((768, 512), float(sign))
+    output = rounded_linear(x, weight)
+    output.sum().backward()
+    torch.testing.assert_close(output, torch.full_like(output, 512 * sign))
+    torch.testing.assert_close(x.grad, torch.full_like(x, 768 * sign))
+
+
+def test_auto_does_not_try_weights_of_7_bits(monkeypatch):
+    monkeypatch.setattr(int8, "MIN_BARE_GAIN", 0)
+    for is_exact in (True, False):
+        monkeypatch.setattr(int8, "_cpu_sums_exactly", lambda answer=is_exact: answer)
+        assert int8.is_worth_a_trial(torch.float32, torch.device("cpu")) == is_exact
+
+
 @pytest.fixture
 def uncompiled(monkeypatch):
     """The choice does not depend on the compiler, which is slow. The rehearsal compiles these matmuls."""
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    monkeypatch.setattr(int8, "is_faster_than", lambda dtype, device: True)
+    monkeypatch.setattr(int8, "is_worth_a_trial", lambda dtype, device: True)
     monkeypatch.setattr(assembly, "MIN_WIDTH_TO_TRY_INT8", 0)
     return {"compile": True, "precision": "bf16", "matmul": "auto", "steps": 4}
 
@@ -57,7 +80,8 @@ def test_auto_goes_by_the_timing_and_a_resume_keeps_it(corpus, tmp_path, uncompi
 
 def test_a_wrong_product_is_not_trained_with(corpus, tmp_path, uncompiled, monkeypatch, capsys):
     int8_takes(0.5, monkeypatch)
-    monkeypatch.setattr(int8, "_product", lambda left, right: 2 * torch._int_mm(left, right))
+    right_product = int8._product
+    monkeypatch.setattr(int8, "_product", lambda *operands: 2 * right_product(*operands))
     for matmul in ("auto", "int8"):
         train(corpus, tmp_path / matmul, stop_after=1, **uncompiled | {"matmul": matmul})
         assert matmul_of(tmp_path / matmul) == "plain"
@@ -75,9 +99,14 @@ def test_auto_leaves_a_trained_model_and_a_run_that_began_plain_as_they_are(
     assert matmul_of(tmp_path / "tuned") == matmul_of(tmp_path / "begun") == "plain"
 
 
-def test_fp32_is_never_rounded(corpus, tmp_path, uncompiled, monkeypatch):
+def test_fp32_is_rounded_only_in_a_run_that_did_not_ask_for_it(corpus, tmp_path, uncompiled, monkeypatch):
     int8_takes(0.5, monkeypatch)
     train(corpus, tmp_path / "auto", stop_after=1, **uncompiled | {"precision": "fp32"})
     assert matmul_of(tmp_path / "auto") == "plain"
-    with pytest.raises(InputError, match="computes in fp32"):
+    with pytest.raises(InputError, match="asks for fp32"):
         resolved(corpus, tmp_path / "int8", compile=True, matmul="int8")
+
+    monkeypatch.setattr(devices, "native_formats", lambda device: [])
+    train(corpus, tmp_path / "no bf16", stop_after=1, **uncompiled | {"precision": "auto"})
+    settings = json.loads((tmp_path / "no bf16" / "run.json").read_text())["settings"]
+    assert (settings["precision"], settings["matmul"]) == ("fp32", "int8")

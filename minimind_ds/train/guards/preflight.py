@@ -39,6 +39,7 @@ from minimind_ds.train.memory import NOTHING_LEFT, MemoryGuard
 SMALL_BATCH_TOKENS = 512
 # On 30 layers, rounding alone gives 5e-6, 0.009 and 0.08. Attention that leaks between documents gives over 0.8.
 TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.25}
+INT8_TOLERANCE = TOLERANCE["bf16"]
 TIMED_PASSES = 2
 MIN_INT8_GAIN = 0.05  # of a pass. Less could be the noise of the timing
 LOSS_SCALE = 4096.0  # keeps fp16's small gradients from vanishing
@@ -107,9 +108,10 @@ class PathCheck:
         heights = [rows]
         if model.path.compiled and not model.path.fixed_shape:
             heights.append(1)  # a single row is compiled apart, which should not happen unchecked in mid-run
+        tolerance = INT8_TOLERANCE if model.path.int8 else self._tolerance
         for height in heights:
             error = self.error(model, height)
-            if not error < self._tolerance:  # so that NaN fails too
+            if not error < tolerance:  # so that NaN fails too
                 return f"failed the check against the plain path on the CPU (relative error {error:.2g})"
         return None
 
@@ -209,7 +211,7 @@ class Preflight:
         """For --matmul auto. All ranks take it, or none."""
         plain, cluster = model.path, self.cluster
         dtype = devices.DTYPES[self.memory_estimate.precision]
-        if not all(cluster.gather(plain.compiled and int8.is_faster_than(dtype, cluster.device))):
+        if not all(cluster.gather(plain.compiled and int8.is_worth_a_trial(dtype, cluster.device))):
             return
         self.say("timing int8 matmuls (--matmul plain skips this)")
         before = self.step_seconds(model)
