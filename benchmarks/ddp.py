@@ -61,7 +61,8 @@ def train(args: Any, cluster: Cluster) -> peer.Recorder:
     config, schedule, objective = spec.config, spec.job.schedule, spec.begin_objective(cluster)
     model = Transformer(config.shape, spec.first_weights())
     wanted = ComputePath(compiled=True, overlaps=True)
-    model.use(paths_to_try(wanted, cluster.device, config.precision, config.shape.head_dim)[0])
+    length = spec.job.memory_estimate.max_seq_len
+    model.use(paths_to_try(wanted, cluster.device, config.precision, config.shape.head_dim, length)[0])
     # On gloo, PowerSGD's callbacks take their collectives in different orders if there are several buckets.
     bucket_mb = 1 if args.hook == "bf16" else 1000
     wrapped = DistributedDataParallel(WithObjective(model, objective, []), bucket_cap_mb=bucket_mb)

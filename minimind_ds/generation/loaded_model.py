@@ -17,7 +17,7 @@ from minimind_ds.data.tokenize.tokenizer_files import load_tokenizer
 from minimind_ds.errors import InputError
 from minimind_ds.generation.cache import require_cache_serves
 from minimind_ds.generation.decoding import Decoder
-from minimind_ds.model import code
+from minimind_ds.model import attention, code
 from minimind_ds.model.folder import SavedModel, open_model
 from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.runtime import device as devices
@@ -72,8 +72,8 @@ class LoadedModel:
         self.was_cut = False  # whether --max-new-tokens ended the latest text
         self.saved, self.tokenizer = open_with_tokenizer(name, tokenizer, warn)
         self.model = Transformer(self.saved.shape, self.saved.weights(), device or devices.pick())
-        self.model.use(ComputePath(chunked_head=True))
         on_cpu = self.model.device.type == "cpu"
+        self.model.use(ComputePath(attention.by_document if on_cpu else attention.plain, chunked_head=True))
         wanted = precision or ("fp32" if on_cpu else "auto")
         self.precision, notice = choose(wanted, None, devices.native_formats(self.model.device), can_emulate=on_cpu)
         if notice:

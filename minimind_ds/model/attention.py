@@ -1,4 +1,4 @@
-"""Causal attention that stays inside each document: a plain kernel, one for the CPU and one for CUDA.
+"""Causal attention that stays inside each document: a plain kernel, two for the CPU and one for CUDA.
 
 A kernel takes queries [rows, length, heads, dim], keys and values [rows, length, kv_heads, dim], and the
 document bounds. It returns the queries' shape.
@@ -15,6 +15,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from minimind_ds.model import document_attention
+
+# A kernel with a mask takes the square of a row's length, in time and compiled also in memory. On a CPU, in longer rows
+# than these, it is quicker to go document by document.
+LONGEST_MASKED_ROW, LONGEST_MASKED_ROW_COMPILED = 256, 512
 QUERY_BLOCK = 128
 MAX_QUERY_BLOCKS = 4
 MAX_FLASH_HEAD_DIM = 256
@@ -98,6 +103,22 @@ def _bias(bounds: DocumentBounds, first: int, end: int, dtype: torch.dtype) -> T
     return bias.as_strided(bias.shape, bias.stride())
 
 
+def by_document(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds) -> Tensor:
+    """FlashAttention over the documents themselves, on a CPU."""
+    if bounds.offsets is None:
+        return plain(queries, keys, values, bounds)
+    rows, length, heads, _ = queries.shape
+    # Repeated, since the backward pass gives each core a head of the keys.
+    keys, values = (tensor.repeat_interleave(heads // tensor.shape[2], dim=2) for tensor in (keys, values))
+    by_head = [tensor.flatten(0, 1).transpose(0, 1)[None] for tensor in (queries, keys, values)]
+    prompts = None
+    if bounds.prompts is not None:
+        columns, lengths = bounds.prompts.places
+        prompts = torch.stack([columns + torch.arange(rows)[:, None] * length, lengths]).flatten(1)
+    mixed, _ = document_attention.attend(*by_head, bounds.offsets, prompts)
+    return mixed[0].transpose(0, 1).reshape(queries.shape)
+
+
 def varlen(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds) -> Tensor:
     """FlashAttention over the documents themselves. CUDA only, in 16 bits."""
     if bounds.offsets is None:
@@ -116,9 +137,10 @@ def varlen(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
     return mixed.view(queries.shape)
 
 
-def fastest(device: torch.device, dtype: torch.dtype, compiled: bool, head_dim: int) -> Kernel:
-    """The kernel to try first."""
+def fastest(device: torch.device, dtype: torch.dtype, compiled: bool, head_dim: int, length: int) -> Kernel:
+    """The kernel to try first, for rows of up to that `length`."""
     if device.type == "cpu":
-        return matmul if compiled else plain
+        masked, longest = (matmul, LONGEST_MASKED_ROW_COMPILED) if compiled else (plain, LONGEST_MASKED_ROW)
+        return masked if length <= longest else by_document
     has_flash_attention = dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
     return varlen if has_flash_attention and head_dim % 8 == 0 and head_dim <= MAX_FLASH_HEAD_DIM else plain

@@ -62,12 +62,12 @@ class ComputePath:
 
     def uncompiled(self) -> ComputePath:
         """The nearest path without torch.compile, which the CPU's matmul kernel needs to be fast."""
-        kernel = attention.plain if self.kernel is attention.matmul else self.kernel
+        kernel = attention.by_document if self.kernel is attention.matmul else self.kernel
         return replace(self, kernel=kernel, compiled=False, int8=False)
 
     def describe(self) -> str:
         """Returns words for the first screen."""
-        words = [f"{self.kernel.__name__} attention", "compiled" if self.compiled else "not compiled"]
+        words = [f"{self.kernel.__name__.replace('_', '-')} attention", "compiled" if self.compiled else "not compiled"]
         options = {"int8 matmuls": self.int8, "CUDA graphs": self.cuda_graphs}
         return ", ".join([*words, *(name for name, is_on in options.items() if is_on)])
 
@@ -254,9 +254,9 @@ class Transformer(nn.Module):
     def _for_the_kernel(self, bounds: DocumentBounds) -> DocumentBounds:
         """Without what it does not read, which would only make the compiler meet more variants."""
         self._marked(bounds.positions)
-        if self.path.kernel is not attention.varlen:
-            if self.path.compiled and bounds.prompts:
-                torch._dynamo.maybe_mark_dynamic(bounds.prompts.places, [1, 2])
+        if self.path.compiled and bounds.prompts:
+            torch._dynamo.maybe_mark_dynamic(bounds.prompts.places, [1, 2])
+        if self.path.kernel not in (attention.varlen, attention.by_document):
             return bounds._replace(offsets=None, span=bounds.span if self.path.fixed_shape else 0)
         if self.path.compiled and bounds.offsets is not None:
             for tensor in (bounds.offsets, *(bounds.prompts or ())[1:]):

@@ -26,7 +26,7 @@ def activation_bytes(
 ) -> int:
     """The estimate is for compiled blocks.
 
-    `keeps_scores` is for the CPU kernel; FlashAttention recomputes its scores.
+    `keeps_scores` is for the CPU's kernel for short rows; FlashAttention recomputes its scores.
     """
     queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
     # The input and both normed streams, the stream after attention, attention's inputs and output, SwiGLU's three.
@@ -62,7 +62,8 @@ def head_bytes(shape: ModelShape, tokens: int, value_bytes: int, device_type: st
 def saved_bytes(shape: ModelShape, rows: int, length: int, device: torch.device, dtype: torch.dtype) -> int:
     """What autograd really keeps on this device's fast path, weights and their 16-bit copies aside."""
     model = Transformer(shape, initial_weights(shape, 0)).to(device)
-    model.use(ComputePath(attention.fastest(device, dtype, True, shape.head_dim), compiled=True, chunked_head=True))
+    kernel = attention.fastest(device, dtype, True, shape.head_dim, length)
+    model.use(ComputePath(kernel, compiled=True, chunked_head=True))
     weight_sizes = {tuple(sorted(parameter.shape)) for parameter in model.parameters()}
     storages: dict[int, int] = {}
 

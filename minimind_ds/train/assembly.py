@@ -189,7 +189,8 @@ class Assembly:
             int8=compiled and wants_int8,
             cuda_graphs=config.settings.cuda_graphs and fixed_shape and self._suits_cuda_graphs(),
         )
-        paths = paths_to_try(wanted, self._cluster.device, config.precision, config.shape.head_dim)
+        length = self._spec.job.memory_estimate.max_seq_len
+        paths = paths_to_try(wanted, self._cluster.device, config.precision, config.shape.head_dim, length)
         with self.memory.quietly() if self._spec.job.fits_micro_batch else nullcontext():
             model = preflight.ready_model(paths, self._styles())
         if is_auto and devices_name not in int8_on:

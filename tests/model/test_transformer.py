@@ -1,10 +1,13 @@
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
 from helpers import VARIANTS, lively
 
+from minimind_ds.data.sample.collate import LONGEST_PADDING, batch_of
+from minimind_ds.data.sample.examples import Segment
 from minimind_ds.errors import InputError
 from minimind_ds.model import attention
 from minimind_ds.model.folder import open_model, write_model_folder
@@ -59,6 +62,7 @@ def test_logits_are_transformers_in_both_directions(tmp_path, tokenizer, changes
     [
         (attention.plain, "cpu"),
         (attention.matmul, "cpu"),
+        (attention.by_document, "cpu"),
         pytest.param(attention.varlen, "cuda", marks=pytest.mark.gpu),
     ],
 )
@@ -72,6 +76,26 @@ def test_editing_a_document_leaves_its_neighbours_unchanged(kernel, device):
     edited[0, 100:300] = 7
     changed = (logits(model, inputs, positions, boundaries) != logits(model, edited, positions, boundaries)).any(-1)[0]
     assert changed.nonzero().flatten().tolist() == list(range(100, 300))
+
+
+@pytest.mark.parametrize("kernel", [attention.matmul, attention.by_document])
+@pytest.mark.parametrize(
+    ("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 0.02), (torch.float16, 0.003)]
+)
+def test_the_cpus_kernels_give_the_plain_ones_output_and_gradients(kernel, dtype, tolerance):
+    """One row is all padding, and another has a long stretch of it."""
+    rows = [[Segment(*np.zeros((2, length), int)) for length in row] for row in ([1, 700, 2, 397], [], [30, 5])]
+    batch, generator = batch_of(rows, 3, 1100), torch.Generator().manual_seed(0)
+    assert batch.offsets.diff()[4:].max() == LONGEST_PADDING
+    *inputs, upstream = (torch.randn(3, 1100, heads, 16, generator=generator).to(dtype) for heads in (4, 2, 2, 4))
+
+    def results(of, kind):
+        leaves = [tensor.to(kind, copy=True).requires_grad_() for tensor in inputs]
+        output = of(*leaves, attention.DocumentBounds(batch.positions, batch.offsets))
+        return output.detach(), *torch.autograd.grad(output, leaves, upstream.to(kind))
+
+    for got, wanted in zip(results(kernel, dtype), results(attention.plain, torch.float32), strict=True):
+        assert (got - wanted).norm() < tolerance * wanted.norm()
 
 
 @pytest.mark.parametrize("name", ["26m", "64m"])

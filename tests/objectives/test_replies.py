@@ -61,7 +61,7 @@ def as_flash_attention_does(queries, keys, values, offsets, key_offsets, *length
     return [torch.cat(parts, dim=1).transpose(0, 1).contiguous()]
 
 
-@pytest.mark.parametrize("kernel", [attention.plain, attention.matmul, attention.varlen])
+@pytest.mark.parametrize("kernel", [attention.plain, attention.matmul, attention.by_document, attention.varlen])
 @settings(max_examples=15)
 @given(lengths=GROUPS)
 def test_a_shared_prompt_gives_the_gradient_of_a_copy_for_each_reply(kernel, lengths):

@@ -33,7 +33,7 @@ def test_the_kernel_agrees_with_the_plain_one(tokenizer, name, precision, style)
     model = Transformer(shape, weights)
     check = PathCheck(model, NextToken(), 512, precision, style)
     model.to(device, torch.float16 if precision == "fp16" else torch.float32)
-    model.use(ComputePath(attention.fastest(device, DTYPES[precision], False, shape.head_dim), chunked_head=True))
+    model.use(ComputePath(attention.fastest(device, DTYPES[precision], False, shape.head_dim, 512), chunked_head=True))
     assert check.error(model, rows=2) < 0.04
 
 
@@ -42,7 +42,7 @@ def test_the_compiled_26m_model_agrees_at_a_real_micro_batch(tokenizer):
     shape, device = replace(PRESETS["26m"], layers=2), torch.device("cuda")
     model = Transformer(shape, initial_weights(shape, 0))
     check = PathCheck(model, NextToken(), 512, "bf16")
-    model.to(device).use(ComputePath(attention.fastest(device, torch.bfloat16, True, 64), True, chunked_head=True))
+    model.to(device).use(ComputePath(attention.fastest(device, torch.bfloat16, True, 64, 512), True, chunked_head=True))
     assert check.error(model, rows=64) < 0.04
 
 

@@ -18,6 +18,7 @@ from minimind_ds.data.sample.packing import each_piece, mixed, numbers_within
 
 # Lists whose length depends on the data are padded to a multiple of this, so that compiled code meets few lengths.
 LIST_BLOCK = 64
+LONGEST_PADDING = 512  # of one segment. More is cut up, since attention takes the square of a segment's length
 LISTS = ("offsets", "target_table", "segment_table")
 
 
@@ -26,7 +27,9 @@ class MicroBatch(NamedTuple):
 
     inputs: Tensor  # [rows, length]
     row_lengths: Tensor  # [rows]: where each row's padding begins
-    positions: Tensor  # [rows, length]: in each segment, from 0 or the end of its shared prompt. Padding is one more.
+    positions: (
+        Tensor  # [rows, length]: in each segment, from 0 or the end of its shared prompt. Padding has segments too.
+    )
     offsets: Tensor  # [segments + filler]: where segments start in the flattened rows, then the total, repeated
     target_table: Tensor  # [3, targets + filler]: the three lists below, which reach the device in one copy
     segment_table: Tensor  # [2, segments + filler]: the two weights below, then 0. Padding is no segment here.
@@ -110,7 +113,8 @@ def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int, style: 
     """The segments of each row side by side, padded to [height, width]."""
     inputs = np.zeros((height, width), np.int64)
     targets = np.full((height, width), IGNORE, np.int64)
-    positions = np.tile(np.arange(width), (height, 1))
+    padding = np.arange(width) % LONGEST_PADDING
+    positions = np.tile(padding, (height, 1))
     row_lengths = np.zeros(height, np.int64)
     segment_numbers = np.zeros((height, width), np.int64)
     keys = np.zeros((height, width), np.uint64)
@@ -123,13 +127,13 @@ def batch_of(rows: Sequence[Sequence[Segment]], height: int, width: int, style: 
             inputs[row, start:end], targets[row, start:end] = segment.inputs, segment.targets
             segment_numbers[row, start:end] = len(weights)
             weights.append((segment.weight, segment.replay_weight))
-            positions[row, end:] = np.arange(width - end)
+            positions[row, start:end] = np.arange(end - start)
             keys[row, start:end] = segment.key
             if segment.shared:
                 prompts[0, row, start:end], prompts[1, row, start:end] = prompt_start, segment.shared
             else:
                 prompt_start = start
-        row_lengths[row] = end
+        row_lengths[row], positions[row, end:] = end, padding[: width - end]
     starts = np.flatnonzero(positions == 0)
     if style.span and not _keeps_within(style.span, positions, row_lengths):
         style = style._replace(span=0)

@@ -220,7 +220,7 @@ class Engine:
             model = self._model.sharing_copy()
         else:  # by way of the host, so that the device never holds two copies
             model = Transformer(self._model.shape, self.weights(), self._cluster.device, self._model.lora)
-        # The checked kernel, but not compiled: the copy runs too little to repay a second compilation.
+        # The copy runs too little to repay a second compilation.
         model.use(self._model.path.uncompiled())
         return model
 

@@ -151,9 +151,11 @@ class PathCheck:
             model.zero_grad()
 
 
-def paths_to_try(wanted: ComputePath, device: torch.device, precision: Precision, head_dim: int) -> list[ComputePath]:
+def paths_to_try(
+    wanted: ComputePath, device: torch.device, precision: Precision, head_dim: int, length: int
+) -> list[ComputePath]:
     """Returns variants of the `wanted` path, from the one with the fastest kernels to the plain one."""
-    kernel = attention.fastest(device, devices.DTYPES[precision], wanted.compiled, head_dim)
+    kernel = attention.fastest(device, devices.DTYPES[precision], wanted.compiled, head_dim, length)
     fastest = replace(wanted, kernel=kernel, chunked_head=True)
     paths = [
         fastest,

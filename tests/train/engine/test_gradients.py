@@ -12,6 +12,7 @@ from reference import ERRORS, follows_plain_pytorch, orthogonalised
 from stages import stage_flags
 
 from minimind_ds.checks.check_worker import first_step_errors
+from minimind_ds.model import attention
 from minimind_ds.runs.checkpoint import read_checkpoint
 from minimind_ds.runtime.device import EMULATE_PRECISION
 from minimind_ds.train.engine.muon import orthogonalise
@@ -83,12 +84,17 @@ def test_muons_strips_give_the_textbooks_update(shape):
     assert (orthogonalise(matrix[None], torch.float32)[0] - wanted).norm() < 1e-4 * wanted.norm()
 
 
-@pytest.mark.parametrize("stage", ["lora", "dpo", "distillation", "grpo"])
-def test_compiled_later_stages(stage_files, tmp_path, capsys, stage):
+@pytest.mark.parametrize(
+    ("stage", "kernel"),
+    [("lora", "matmul"), ("dpo", "by-document"), ("distillation", "by-document"), ("grpo", "matmul")],
+)
+def test_compiled_later_stages(stage_files, tmp_path, capsys, monkeypatch, stage, kernel):
     """In step 2, when the adapters are no longer zero and the model has left its reference."""
+    if kernel == "by-document":
+        monkeypatch.setattr(attention, "LONGEST_MASKED_ROW_COMPILED", 0)
     for name in ("compiled", "plain"):
         train(out=tmp_path / name, **stage_flags(stage, stage_files), compile=name == "compiled")
-    assert "matmul attention, compiled" in capsys.readouterr().out
+    assert f"{kernel} attention, compiled" in capsys.readouterr().out
     compiled, plain = (
         read_checkpoint(tmp_path / name / "checkpoints/step-2").tensors() for name in ("compiled", "plain")
     )
