@@ -105,19 +105,23 @@ class PathCheck:
 
     def disagreement(self, model: Transformer, rows: int) -> str | None:
         """In words, if `model` is wrong on micro-batches of `rows`."""
-        heights = [rows]
+        shapes = [(rows, self._row_length)]
         if model.path.compiled and not model.path.fixed_shape:
-            heights.append(1)  # a single row is compiled apart, which should not happen unchecked in mid-run
+            # A single row is compiled apart from several, which should not happen unchecked in mid-run.
+            if rows > 1:
+                shapes.append((1, self._row_length))
+            elif self._row_length >= 2 * self._tokens:
+                shapes.append((2, self._row_length // 2))
         tolerance = INT8_TOLERANCE if model.path.int8 else self._tolerance
-        for height in heights:
-            error = self.error(model, height)
+        for height, length in shapes:
+            error = self.error(model, height, length)
             if not error < tolerance:  # so that NaN fails too
                 return f"failed the check against the plain path on the CPU (relative error {error:.2g})"
         return None
 
-    def error(self, model: Transformer, rows: int) -> float:
+    def error(self, model: Transformer, rows: int, length: int | None = None) -> float:
         """The largest relative error of `model` on a micro-batch of `rows`. It leaves no gradient behind."""
-        got = self._results(model, rows, self._row_length, self._precision)
+        got = self._results(model, rows, length or self._row_length, self._precision)
         errors = []
         for ours, wanted in zip(got, self._wanted, strict=True):
             wanted = wanted.to(model.device)
