@@ -91,7 +91,7 @@ def as_text(value: Any, what: str) -> str:
         raise BadRecord(f"{what} must be a string, not {type(value).__name__}")
     if len(value) > MAX_RECORD_CHARACTERS:
         raise BadRecord(TOO_LONG)
-    if _UNDECODED.search(value):
+    if not value.isascii() and _UNDECODED.search(value):
         raise BadRecord(NOT_UNICODE)
     return value.replace("\r\n", "\n") if value.strip() else ""
 

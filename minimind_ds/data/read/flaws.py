@@ -6,9 +6,12 @@ import re
 
 from minimind_ds.data.read.documents import Conversation, Document, texts_of
 
-# Lost bytes, and UTF-8 that was once read as GBK or as Latin-1.
+# Lost bytes, and UTF-8 that was once read as GBK or as Latin-1. Every alternative begins with one plain character,
+# since only then does `re` skip quickly through the text between them.
+TWO_MORE_BYTES = "[\x80-\xbf€-™Œ-ž]{2}"
+CHINESE_AS_LATIN = "|".join(f"{first}{TWO_MORE_BYTES}[ä-é]{TWO_MORE_BYTES}" for first in "äåæçèé")
 GARBLED_MARK = re.compile(
-    "\ufffd{2}|锟斤拷|烫烫烫|鐨[勬勫勭勪]|锛[屾屼屽岃]|銆[傘傛傚]|浣犲|鎴戜|â€[™œ“”]|(?:[ä-é][\x80-\xbf€-™Œ-ž]{2}){2}|Ã[©¨¤¶¼]|\0"
+    f"\ufffd\ufffd|锟斤拷|烫烫烫|鐨[勬勫勭勪]|锛[屾屼屽岃]|銆[傘傛傚]|浣犲|鎴戜|â€[™œ“”]|{CHINESE_AS_LATIN}|Ã[©¨¤¶¼]|\0"
 )
 LOST = re.compile("\ufffd|锟斤拷|烫烫烫|\0")
 MAX_MARKED_SHARE = 0.02  # of a text's characters. A long text is worth keeping in spite of a few

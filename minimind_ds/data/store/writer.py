@@ -31,42 +31,38 @@ LOST = {"lost tool call": "tool calls", "lost reasoning": "reasoning", "lost con
 NO_MASK = np.zeros(0, np.bool_)
 Batch = list[tuple[str, Any]]  # documents, each with where it stands
 Encoded = tuple[NDArray[np.int32], NDArray[np.bool_]]  # a document's ids, and which are targets
-Encoder = Callable[[Batch], list[Encoded]]
 
 
-def _encoded_texts(batches: Iterator[Batch], tokenizer: Tokenizer) -> Iterator[tuple[Batch, list[Encoded]]]:
-    """Reads each batch while the other cores encode the one before."""
+def _one_batch_ahead(
+    batches: Iterator[Batch], prepare: Callable[[Batch], list[Any]], encode: Callable[[list[Any]], list[Encoded]]
+) -> Iterator[tuple[Batch, list[Encoded]]]:
+    """Reads and prepares each batch while the other cores encode the one before."""
     with ThreadPoolExecutor(1) as thread:
-        started = ((batch, thread.submit(tokenizer.encode_documents, [text for _, text in batch])) for batch in batches)
+        started = ((batch, thread.submit(encode, prepare(batch))) for batch in batches)
         for (batch, encoding), _ in pairwise(chain(started, [([], Future())])):
-            yield batch, [(ids, NO_MASK) for ids in encoding.result()]
+            yield batch, encoding.result()
 
 
-def _chat_encoder(corpus: Corpus, tokenizer: Tokenizer) -> Encoder:
-    audit = ChatAudit(ChatFormat(tokenizer))
-
-    def rendered(batch: Batch) -> Iterator[Rendered]:
-        for place, document in batch:
-            try:
-                sides = [audit.render(conversation) for conversation in conversations_of(document)]
-            except BadRecord as problem:
-                corpus.reject(place, problem)
-                continue
-            for _, losses in sides:
-                corpus.tally.count_turns(losses, place)
-                for loss in filter(LOST.__contains__, losses):
-                    corpus.refuse(
-                        place,
-                        f"the chat template does not write this conversation's {LOST[loss]}. Start from a model whose "
-                        "template does, or take that out of the data",
-                    )
-            texts = [text for text, _ in sides if text]
-            if len(texts) == len(sides):  # a pair is stored whole or not at all
-                yield from texts
-            else:
-                corpus.tally.count("template", place)
-
-    return lambda batch: audit.chat.encode(list(rendered(batch)))
+def _rendered(batch: Batch, corpus: Corpus, audit: ChatAudit) -> Iterator[Rendered]:
+    for place, document in batch:
+        try:
+            sides = [audit.render(conversation) for conversation in conversations_of(document)]
+        except BadRecord as problem:
+            corpus.reject(place, problem)
+            continue
+        for _, losses in sides:
+            corpus.tally.count_turns(losses, place)
+            for loss in filter(LOST.__contains__, losses):
+                corpus.refuse(
+                    place,
+                    f"the chat template does not write this conversation's {LOST[loss]}. Start from a model whose "
+                    "template does, or take that out of the data",
+                )
+        texts = [text for text, _ in sides if text]
+        if len(texts) == len(sides):  # a pair is stored whole or not at all
+            yield from texts
+        else:
+            corpus.tally.count("template", place)
 
 
 def write_store(path: Path, corpus: Corpus, tokenizer: Tokenizer, source_key: str, sources: list[str]) -> None:
@@ -136,10 +132,14 @@ def _with_tokens(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[tuple[Batch, 
         return
     batches = chain([first], batches)
     if corpus.kind == "text":  # the first document has decided that
-        yield from _encoded_texts(batches, tokenizer)
+        yield from _one_batch_ahead(
+            batches,
+            prepare=lambda batch: [text for _, text in batch],
+            encode=lambda texts: [(ids, NO_MASK) for ids in tokenizer.encode_documents(texts)],
+        )
     else:
-        encode = _chat_encoder(corpus, tokenizer)
-        yield from ((batch, encode(batch)) for batch in batches)
+        audit = ChatAudit(ChatFormat(tokenizer))
+        yield from _one_batch_ahead(batches, lambda batch: list(_rendered(batch, corpus, audit)), audit.chat.encode)
 
 
 def _encoded_batches(corpus: Corpus, tokenizer: Tokenizer) -> Iterator[list[Encoded]]:
