@@ -60,8 +60,10 @@ class KeyValueCache:
     def decode(self, tokens: Tensor, positions: Tensor, longest: int) -> Tensor:
         """Add one token to each of the first rows, and return their last hidden states [rows, hidden size]."""
         visible = torch.arange(longest, device=tokens.device) <= positions[:, None, None, None]
+        # Attention would turn the mask into this, but anew in each layer.
+        bias = torch.where(visible, 0.0, -torch.inf).to(self._tensor.dtype)
         rows = torch.arange(len(tokens), device=tokens.device)
-        kernels = [partial(_attend_one, layer[:, : len(tokens), :, :longest], visible, rows) for layer in self._tensor]
+        kernels = [partial(_attend_one, layer[:, : len(tokens), :, :longest], bias, rows) for layer in self._tensor]
         return self._model.with_kernels(tokens[:, None], positions[:, None], kernels)[:, 0]
 
     def extend(self, stretches: Sequence[Stretch]) -> None:
@@ -96,14 +98,14 @@ class _Places(NamedTuple):
 
 
 def _attend_one(
-    cache: Tensor, visible: Tensor, rows: Tensor, queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
+    cache: Tensor, bias: Tensor, rows: Tensor, queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
 ) -> Tensor:
     """`cache` is one layer's [2, rows, kv_heads, positions, head_dim]."""
     # Not `scatter_`, which in 16 bits on a CPU copies the whole cache.
     cache[:, rows, :, bounds.positions[:, 0]] = torch.cat([keys, values], dim=1)
     # The query heads that share a key head go in as that head's rows.
     grouped = queries.reshape(len(keys), keys.shape[2], -1, keys.shape[3])
-    return F.scaled_dot_product_attention(grouped, cache[0], cache[1], visible).reshape(queries.shape)
+    return F.scaled_dot_product_attention(grouped, cache[0], cache[1], bias).reshape(queries.shape)
 
 
 def _attend_many(
