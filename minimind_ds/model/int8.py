@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+OFFSET = 128
 TIMED_TOKENS = {"cpu": 128, "cuda": 8192}
 TIMED_WIDTH, TIMED_CALLS = 512, 8
 MIN_BARE_GAIN = 1.3  # with less, the rounding would take it all
@@ -34,9 +35,10 @@ def _rounded(values: Tensor, dim: int, bits: int = 8) -> tuple[Tensor, Tensor]:
 def _onednn_product(left: Tensor, right: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     """oneDNN scales and converts each sum as it writes it. Compiled code would convert them one at a time."""
     packed = torch.ops.onednn.qlinear_prepack(right.contiguous(), left.shape)
+    unsigned = left.view(torch.uint8) ^ OFFSET  # which adds it. The weights are packed for inputs of that kind
     no_offsets = torch.zeros(len(right), dtype=torch.int64)
     product: Tensor = torch.ops.onednn.qlinear_pointwise(
-        left, 1.0, 0, packed, scales.flatten(), no_offsets, None, 1.0, 0, dtype, "none", [], ""
+        unsigned, 1.0, OFFSET, packed, scales.flatten(), no_offsets, None, 1.0, 0, dtype, "none", [], ""
     )
     return product
 
