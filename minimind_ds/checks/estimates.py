@@ -63,6 +63,7 @@ def step_time(
     checkpointing: bool,
     frozen: ModelShape | None = None,
     adapters_only: bool = False,
+    cuda_graphs: bool = False,
 ) -> StepTime:
     """Estimates the step for a rank that computes `positions` in 16 bits, each attending to `context` others.
 
@@ -77,7 +78,7 @@ def step_time(
     pass_seconds = COMPILED_PASS_SECONDS if compiled else UNCOMPILED_PASS_SECONDS
     return StepTime(
         device_seconds=flops / (card.peak_tflops * 1e12 * (card.measured_share or ASSUMED_PEAK_SHARE)),
-        host_seconds=shape.layers * micro_batches * pass_seconds * passes,
+        host_seconds=0.0 if cuda_graphs else shape.layers * micro_batches * pass_seconds * passes,
         update_seconds=shape.layers * UPDATE_SECONDS,
     )
 

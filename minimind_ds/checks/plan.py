@@ -152,6 +152,7 @@ def make_plan(given: Stated, say: Say, machines: Machines) -> dict[str, Any]:
             context=context,
             micro_batches=math.ceil(size.accumulation_steps * over_packed),
             compiled=job.config.zero_stage < 3,
+            cuda_graphs=job.suits_cuda_graphs(objective, memory_limit or 0),
             checkpointing=checkpointing,
             frozen=shape if objective.has_reference else job.memory_estimate.frozen,
             adapters_only=job.method.lora is not None,

@@ -104,8 +104,10 @@ def run(flags: Flags) -> int:
     ]
     if timing := plan["step_time"]:
         on_card, on_host, update = (timing[f"{part}_seconds"] * 1000 for part in ("device", "host", "update"))
-        passes = f"the longer of about {on_card:,.0f} ms on the card and {on_host:,.0f} ms on the host"
-        rows.append(("a step", f"{passes}, then {update:,.0f} ms for the update" if on_host else f"{on_card:,.0f} ms"))
+        passes = f"{on_card:,.0f} ms"
+        if on_host:
+            passes = f"the longer of about {passes} on the card and {on_host:,.0f} ms on the host"
+        rows.append(("a step", f"{passes}, then {update:,.0f} ms for the update" if update else passes))
     if link := plan["communication"]:
         rows.append(("link", _describe_link(link, has_timing=bool(timing))))
     if seconds := plan["estimated_seconds"]:

@@ -14,6 +14,8 @@ from minimind_ds.config.settings import RunSettings
 from minimind_ds.data.read.corpus import READER_VERSION
 from minimind_ds.data.sample.sampler import ORDER_VERSION
 from minimind_ds.errors import InputError
+from minimind_ds.objectives.next_token import NextToken
+from minimind_ds.objectives.objective import Objective
 from minimind_ds.recipe import sizing
 from minimind_ds.recipe.recipe import LENGTH_UNITS, Length
 from minimind_ds.runs.compression import Choice, stated_choice
@@ -67,6 +69,21 @@ class Job:
         """Returns the reasons for all that nobody stated."""
         fitted = ["the micro-batch suits the device's memory, and changes no result"]
         return self.config.reasons + fitted if self.fits_micro_batch else self.config.reasons
+
+    def suits_cuda_graphs(self, objective: Objective, memory_limit: int) -> bool:
+        """A graph has one shape. It holds neither hooks, nor a loss scale, nor what other objectives do on the host.
+
+        It keeps its activations for good, so it needs memory to spare. A pass that is too large for that is long
+        enough to hide its launches.
+        """
+        settings, estimate = self.config.settings, self.memory_estimate
+        has_hooks = self.size.ranks > 1 or engine_config.why_no_exchange(self.config.file, self.config.precision)
+        is_usual = (
+            type(objective) is NextToken and settings.batching == "packed" and not settings.gradient_checkpointing
+        )
+        activations = estimate.activation_bytes(self.size.micro_batch_size, False, "cuda")
+        has_room = 2 * (activations + sum(estimate.state_bytes().values())) < memory_limit
+        return settings.cuda_graphs and is_usual and has_room and not has_hooks
 
 
 def rules_for(merged: Merged, stats: RunStatistics, has_labels: bool = False) -> Rules:

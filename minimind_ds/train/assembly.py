@@ -174,7 +174,7 @@ class Assembly:
 
     def _ready_model(self, preflight: Preflight, state: RunState) -> tuple[Transformer, dict[str, bool]]:
         """Also returns what --matmul auto has found on each kind of device so far."""
-        config, compiled = self._spec.config, self._spec.config.settings.compile
+        job, config, compiled = self._spec.job, self._spec.config, self._spec.config.settings.compile
         devices_name = ", ".join(sorted(set(self._cluster.gather(devices.name(self._cluster.device)))))
         is_auto, int8_on = config.settings.matmul == "auto" and self._may_try_int8(state), state.int8_on
         wants_int8 = int8_on.get(devices_name, False) if is_auto else config.settings.matmul == "int8"
@@ -187,11 +187,12 @@ class Assembly:
             fixed_shape=fixed_shape,
             overlaps=self._cluster.size > 1 and not engine_config.why_no_exchange(config.file, config.precision),
             int8=compiled and wants_int8,
-            cuda_graphs=config.settings.cuda_graphs and fixed_shape and self._suits_cuda_graphs(),
+            cuda_graphs=self._cluster.device.type == "cuda"
+            and job.suits_cuda_graphs(self._objective, self.memory.limit),
         )
-        length = self._spec.job.memory_estimate.max_seq_len
+        length = job.memory_estimate.max_seq_len
         paths = paths_to_try(wanted, self._cluster.device, config.precision, config.shape.head_dim, length)
-        with self.memory.quietly() if self._spec.job.fits_micro_batch else nullcontext():
+        with self.memory.quietly() if job.fits_micro_batch else nullcontext():
             model = preflight.ready_model(paths, self._styles())
         if is_auto and devices_name not in int8_on:
             preflight.take_int8_if_faster(model)
@@ -208,20 +209,6 @@ class Assembly:
         began_without = state.step and not state.int8_on and "matmul" not in self._call.given
         is_exact = asks_for_fp32(spec.config.settings.precision, spec.config.file)
         return is_pretraining and suits and not is_exact and not began_without
-
-    def _suits_cuda_graphs(self) -> bool:
-        """A graph holds neither hooks, nor a loss scale, nor whatever another objective does on the host.
-
-        It keeps its activations for good, so it needs memory to spare. A pass that is too large for that is long
-        enough to hide its launches.
-        """
-        config, estimate, device = self._spec.config, self._spec.job.memory_estimate, self._cluster.device
-        has_hooks = self._cluster.size > 1 or engine_config.why_no_exchange(config.file, config.precision)
-        is_usual = type(self._objective) is NextToken and not self.memory.checkpointing
-        if device.type != "cuda" or has_hooks or not is_usual:
-            return False
-        activations = estimate.activation_bytes(self.memory.size.micro_batch_size, False, device.type)
-        return 2 * (activations + sum(estimate.state_bytes().values())) < self.memory.limit
 
     def _timed_compression(self, preflight: Preflight, model: Transformer, resumed: Checkpoint | None) -> Choice:
         cluster = self._cluster

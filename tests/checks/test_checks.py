@@ -83,10 +83,10 @@ def test_plan_foretells_the_run(cli, corpus, tmp_path):
 
 
 def test_plan_counts_the_host_and_says_where_it_has_no_rate(cli):
-    plans = {
-        card: cli("plan", "--card", card, "--steps", 1000, "--micro-batch-size", 8, "--json")
-        for card in ("3090", "h100")
-    }
+    small_steps = "--steps", 1000, "--micro-batch-size", 8, "--json"
+    replayed = cli("plan", "--card", "h100", *small_steps)
+    assert replayed["step_time"]["host_seconds"] == 0 and "wait for the host" not in " ".join(replayed["notes"])
+    plans = {card: cli("plan", "--card", card, "--batching", "bucketed", *small_steps) for card in ("3090", "h100")}
     for card, slower in (("h100", "host_seconds"), ("3090", "device_seconds")):
         timing = plans[card]["step_time"]
         assert plans[card]["estimated_seconds"] == 1000 * (timing[slower] + timing["update_seconds"]) > 20
