@@ -41,6 +41,12 @@ class DocumentBounds(NamedTuple):
     offsets: Tensor | None = None  # FlashAttention's cu_seqlens: the starts in the flattened rows, then the total
     span: int = 0  # if set, no document crosses a multiple of this many columns
     prompts: SharedPrompts | None = None
+    given_positions: Tensor | None = None  # for a user's code, which may put others in their place, as for a window
+
+    def offsets_hold(self) -> bool:
+        """Whether there are offsets, and they say what the positions say."""
+        is_unchanged = self.given_positions is None or self.given_positions is self.positions
+        return self.offsets is not None and is_unchanged
 
 
 Kernel = Callable[[Tensor, Tensor, Tensor, DocumentBounds], Tensor]
@@ -105,9 +111,11 @@ def _bias(bounds: DocumentBounds, first: int, end: int, dtype: torch.dtype) -> T
 
 def by_document(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds) -> Tensor:
     """FlashAttention over the documents themselves, on a CPU."""
-    if bounds.offsets is None:
+    if not bounds.offsets_hold():
         return plain(queries, keys, values, bounds)
     rows, length, heads, _ = queries.shape
+    # The operator follows no autocast, and reads each head as if it lay in one piece.
+    queries, keys = queries.to(values.dtype).contiguous(), keys.to(values.dtype)
     # Repeated, since the backward pass gives each core a head of the keys.
     keys, values = (tensor.repeat_interleave(heads // tensor.shape[2], dim=2) for tensor in (keys, values))
     by_head = [tensor.flatten(0, 1).transpose(0, 1)[None] for tensor in (queries, keys, values)]
@@ -121,7 +129,7 @@ def by_document(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentB
 
 def varlen(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds) -> Tensor:
     """FlashAttention over the documents themselves. CUDA only, in 16 bits."""
-    if bounds.offsets is None:
+    if not bounds.offsets_hold():
         return plain(queries, keys, values, bounds)
     length = queries.shape[1]
     tokens = [tensor.flatten(0, 1) for tensor in (queries, keys, values)]  # [rows x length, heads, dim]
@@ -140,7 +148,8 @@ def varlen(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
 def fastest(device: torch.device, dtype: torch.dtype, compiled: bool, head_dim: int, length: int) -> Kernel:
     """The kernel to try first, for rows of up to that `length`."""
     if device.type == "cpu":
-        masked, longest = (matmul, LONGEST_MASKED_ROW_COMPILED) if compiled else (plain, LONGEST_MASKED_ROW)
+        suits_matmul = compiled and dtype != torch.float16  # which its sums could overflow before their division
+        masked, longest = (matmul, LONGEST_MASKED_ROW_COMPILED) if suits_matmul else (plain, LONGEST_MASKED_ROW)
         return masked if length <= longest else by_document
     has_flash_attention = dtype != torch.float32 and torch.cuda.get_device_capability(device)[0] >= 8
     return varlen if has_flash_attention and head_dim % 8 == 0 and head_dim <= MAX_FLASH_HEAD_DIM else plain

@@ -261,7 +261,7 @@ class Transformer(nn.Module):
         if self.path.compiled and bounds.offsets is not None:
             for tensor in (bounds.offsets, *(bounds.prompts or ())[1:]):
                 torch._dynamo.maybe_mark_dynamic(tensor, 0)  # the number of documents varies
-        return bounds._replace(span=0)
+        return bounds._replace(span=0, given_positions=bounds.positions if self.shape.code else None)
 
     def with_kernels(
         self, inputs: Tensor, positions: Tensor, kernels: Sequence[Kernel], only_attention: bool = False

@@ -10,6 +10,7 @@ import torch
 
 from minimind_ds.data.sample.examples import Style
 from minimind_ds.data.store.token_store import StoreDamaged
+from minimind_ds.model import int8
 from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.objectives.objective import Objective
@@ -175,8 +176,8 @@ class Assembly:
     def _ready_model(self, preflight: Preflight, state: RunState) -> tuple[Transformer, dict[str, bool]]:
         """Also returns what --matmul auto has found on each kind of device so far."""
         job, config, compiled = self._spec.job, self._spec.config, self._spec.config.settings.compile
-        devices_name = ", ".join(sorted(set(self._cluster.gather(devices.name(self._cluster.device)))))
         is_auto, int8_on = config.settings.matmul == "auto" and self._may_try_int8(state), state.int8_on
+        devices_name = self._devices_for_int8() if is_auto else ""
         wants_int8 = int8_on.get(devices_name, False) if is_auto else config.settings.matmul == "int8"
         if compiled and config.zero_stage == 3:
             self._console.say("note: ZeRO stage 3 runs uncompiled, since it gathers weights inside each block")
@@ -197,7 +198,15 @@ class Assembly:
         if is_auto and devices_name not in int8_on:
             preflight.take_int8_if_faster(model)
             int8_on = int8_on | {devices_name: model.path.int8}
+        if model.path.int8 and (bits := int8.weight_bits(model.device)) < 8:
+            self._console.say(f"note: this CPU lacks VNNI, so its int8 matmuls round the weights to {bits} bits")
         return model, int8_on
+
+    def _devices_for_int8(self) -> str:
+        """The bits are part of it, since a virtual machine may give CPUs with and without VNNI the same name."""
+        device = self._cluster.device
+        kinds = self._cluster.gather(f"{devices.name(device)} ({int8.weight_bits(device)} bits)")
+        return ", ".join(sorted(set(kinds)))
 
     def _may_try_int8(self, state: RunState) -> bool:
         """It is known to cost no loss only in the plain pretraining of a stock, dense model."""

@@ -110,3 +110,16 @@ def test_fp32_is_rounded_only_in_a_run_that_did_not_ask_for_it(corpus, tmp_path,
     train(corpus, tmp_path / "no bf16", stop_after=1, **uncompiled | {"precision": "auto"})
     settings = json.loads((tmp_path / "no bf16" / "run.json").read_text())["settings"]
     assert (settings["precision"], settings["matmul"]) == ("fp32", "int8")
+
+
+def test_a_resume_on_a_cpu_of_the_same_name_without_vnni_does_not_take_7_bits(
+    corpus, tmp_path, uncompiled, monkeypatch
+):
+    int8_takes(0.5, monkeypatch)
+    monkeypatch.setattr(int8, "_cpu_sums_exactly", lambda: True)
+    train(corpus, tmp_path, stop_after=1, **uncompiled)
+    assert matmul_of(tmp_path) == "int8"
+    monkeypatch.setattr(int8, "_cpu_sums_exactly", lambda: False)
+    monkeypatch.setattr(int8, "is_worth_a_trial", lambda dtype, device: False)
+    train(corpus, tmp_path, **uncompiled)
+    assert matmul_of(tmp_path) == "plain"

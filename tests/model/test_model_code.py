@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,10 @@ from stages import stage_flags
 
 from minimind_ds.checks.check_worker import first_step_errors
 from minimind_ds.errors import InputError
+from minimind_ds.model import attention
+from minimind_ds.model.code import allow
 from minimind_ds.model.presets import PRESETS, resized
+from minimind_ds.model.transformer import ComputePath, Transformer, initial_weights
 
 EVERY_CHANGE = Path(__file__).with_name("every_change.py")
 GATE, RELU = ROOT / "examples/gated_attention.py", ROOT / "examples/squared_relu.py"
@@ -45,6 +49,20 @@ class Shifted(nn.Module):
 
 def modify(model):
     model.model.layers[0].self_attn = Shifted(model.model.layers[0].self_attn)
+"""
+WINDOW = """
+from torch import nn
+
+class Windowed(nn.Module):
+    def __init__(self, attention):
+        super().__init__()
+        self.attention = attention
+
+    def forward(self, x, rotation, bounds, kernel):
+        return self.attention(x, rotation, bounds._replace(positions=bounds.positions.clamp(max=4)), kernel)
+
+def modify(model):
+    model.model.layers[0].self_attn = Windowed(model.model.layers[0].self_attn)
 """
 
 
@@ -173,3 +191,15 @@ def test_a_change_that_the_cache_cannot_serve_trains_and_does_not_write(corpus, 
         cli("generate", tmp_path / "run", "--model-code", code)
     with pytest.raises(InputError, match="cannot write text"):
         resolved(corpus, tmp_path / "other", model_code=code, log_samples=True)
+
+
+def test_a_window_holds_also_for_a_kernel_that_goes_by_the_documents(tmp_path):
+    (tmp_path / "window.py").write_text(WINDOW)
+    shape, inputs = replace(PRESETS["tiny"], code=allow([tmp_path / "window.py"])[0]), torch.arange(40)[None]
+    bounds = attention.DocumentBounds(inputs % 20, torch.tensor([0, 20, 40]))
+    model = Transformer(shape, initial_weights(shape, 0))
+    wanted = model(inputs, bounds)
+    model.use(ComputePath(attention.by_document))
+    torch.testing.assert_close(model(inputs, bounds), wanted)
+    traced = torch.compile(model, backend="eager")
+    torch.testing.assert_close(traced(inputs, bounds), wanted)

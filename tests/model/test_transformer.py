@@ -148,3 +148,14 @@ def test_a_pth_is_read_strictly_and_runs_no_code(tmp_path, capsys):
         with pytest.raises(InputError, match=message):
             open_model(path).weights()
     assert not capsys.readouterr().out
+
+
+def test_attention_by_document_takes_mixed_types_and_any_strides():
+    """A user's code may hand it such tensors."""
+    generator = torch.Generator().manual_seed(0)
+    queries, keys, values = (torch.randn(1, 40, 16, 2, generator=generator).transpose(2, 3) for _ in range(3))
+    bounds = attention.DocumentBounds(torch.arange(40)[None] % 20, torch.tensor([0, 20, 40]))
+    wanted = attention.plain(queries, keys, values, bounds)
+    torch.testing.assert_close(attention.by_document(queries, keys, values, bounds), wanted)
+    rounded = attention.by_document(queries, keys, values.bfloat16(), bounds)
+    assert (rounded - wanted).norm() < 0.02 * wanted.norm()
