@@ -48,20 +48,21 @@ class Distillation(NextToken):
     def sums(self, model: Transformer, batch: MicroBatch) -> dict[str, Tensor]:
         _, teacher_states = self._teacher.at_targets(model, batch)
         states = states_at_targets(model, batch)
-        cross_entropy, kl = model.lm_head(states, batch.targets, self._both_terms, teacher_states).sum(0)
-        # T^2 keeps the gradient's size as the temperature changes.
-        loss = (1 - self.distill_weight) * cross_entropy + self.distill_weight * self.distill_temperature**2 * kl
+        loss, cross_entropy, kl = model.lm_head(states, batch.targets, self._terms, teacher_states, summed=True)
         return {LOSS: loss, "cross_entropy": cross_entropy, "kl": kl}
 
-    def _both_terms(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> Tensor:
-        """[tokens, 2], for one chunk. All of it is in fp32: in 16 bits the divergence can come out negative."""
+    def _terms(self, logits: Tensor, targets: Tensor, teacher_states: Tensor) -> Tensor:
+        """A chunk's loss and its two parts, [tokens, 3]. In fp32, since in 16 bits the divergence can be negative."""
         shared = min(self._teacher_rows, logits.shape[1])  # either model may have more rows, which stand for no text
         with torch.no_grad():
             teacher_logits = self._teacher.model.lm_head(teacher_states)[:, :shared]
             teacher = (teacher_logits / self.distill_temperature).log_softmax(-1)  # [tokens, shared]
         student = (logits / self.distill_temperature).log_softmax(-1)[:, :shared]
         kl = kl_divergence(teacher, student, targets)
-        return torch.stack([F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none"), kl], dim=1)
+        cross_entropy = F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="none")
+        # T^2 keeps the gradient's size as the temperature changes.
+        loss = (1 - self.distill_weight) * cross_entropy + self.distill_weight * self.distill_temperature**2 * kl
+        return torch.stack([loss, cross_entropy, kl], dim=1)
 
     def trial_loss(self, model: Transformer, batch: MicroBatch) -> Tensor:
         return super().trial_loss(model, batch._replace(inputs=batch.inputs % self._teacher_rows))

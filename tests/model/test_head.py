@@ -8,22 +8,28 @@ from minimind_ds.model import head
 from minimind_ds.model.head import Head, chunk_losses_and_gradients
 
 
-def loss_and_gradients(run_chunk, weight, hidden, targets, scale):
+def loss_and_gradients(run_chunk, weight, hidden, targets, scale, per_token=None):
     layer = Head(*weight.shape).to(weight.dtype)
     layer.weight.data.copy_(weight)
     layer.run_chunk = run_chunk
     hidden = hidden.clone().requires_grad_()
-    loss = layer(hidden, targets)
+    arguments = hidden, targets, per_token, torch.arange(len(targets))
+    loss = layer(*arguments, summed=True)
     with torch.no_grad():
-        torch.testing.assert_close(layer(hidden, targets), loss)
-    return loss, *torch.autograd.grad(loss * scale, (hidden, layer.weight))
+        torch.testing.assert_close(layer(*arguments, summed=True), loss)
+    return loss, *torch.autograd.grad(loss.sum() * scale, (hidden, layer.weight))
 
 
+def two_terms(logits, targets, places):
+    return torch.stack([logits.logsumexp(1) * places.cos(), logits[:, 0]], dim=1) * (targets != IGNORE)[:, None]
+
+
+@pytest.mark.parametrize("per_token", [None, two_terms])
 @given(tokens=st.integers(1, 40), chunk=st.integers(1, 50), ignored=st.floats(0, 1), seed=st.integers(0, 999))
-def test_any_chunking_gives_autograds_loss_and_gradients(tokens, chunk, ignored, seed):
+def test_any_chunking_gives_autograds_loss_and_gradients(per_token, tokens, chunk, ignored, seed):
     torch.manual_seed(seed)
     targets = torch.randint(11, (tokens,)).masked_fill(torch.rand(tokens) < ignored, IGNORE)
-    inputs = (torch.randn(11, 4), torch.randn(tokens, 4), targets, 0.37)
+    inputs = (torch.randn(11, 4), torch.randn(tokens, 4), targets, 0.37, per_token)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(head, "chunk_tokens", lambda *sizes: chunk)
         torch.testing.assert_close(
