@@ -151,6 +151,8 @@ class Transformer(nn.Module):
             if shape.tied_embeddings:
                 self.lm_head.weight = self.model.embed_tokens.weight
             if shape.code:
+                for parameter in self.parameters():  # else the code would read whatever the memory held before
+                    nn.init.zeros_(parameter)
                 self.change(shape.code, seed=0)
             if lora:
                 add_adapters(self, lora)
