@@ -80,7 +80,8 @@ class _Int8Linear(torch.autograd.Function):
         inputs, input_scales = _rounded(x, 1)  # [tokens, inputs], [tokens, 1]
         weights, weight_scales = _rounded(weight, 1, bits)  # [outputs, inputs], [outputs, 1]
         context.save_for_backward(inputs, input_scales, weights, weight_scales)
-        return (_product(inputs, weights, weight_scales, x.dtype) * input_scales).to(x.dtype)
+        # The copy compiles to nothing. Without it, torch 2.11's compiler gives zero gradients in fp32.
+        return (_product(inputs, weights, weight_scales, x.dtype) * input_scales).to(x.dtype, copy=True)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, Tensor | None, None]:  # type: ignore[override]
