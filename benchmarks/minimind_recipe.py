@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any
 
 import peer
@@ -73,3 +74,5 @@ def main() -> None:
 
 if __name__ == "__main__":
     main()
+    # The result is written. While Python shuts down, a thread of torch's that still wants the GIL aborts the process.
+    os._exit(0)
