@@ -75,10 +75,10 @@ class Linear(Layer):
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__(outputs, inputs)
         self.adapter: nn.Module | None = None
-        self.weight_bits = 0  # if set, the matmuls take integers
+        self.in_int8 = False
 
     def forward(self, x: Tensor) -> Tensor:
-        output = int8_linear(x, self.weight, self.weight_bits) if self.weight_bits else linear(x, self.weight)
+        output = int8_linear(x, self.weight) if self.in_int8 else linear(x, self.weight)
         return output if self.adapter is None else self.adapter(x, output)
 
 

@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from minimind_ds.config.lora import Lora
 from minimind_ds.errors import InputError
-from minimind_ds.model import attention, code, int8
+from minimind_ds.model import attention, code
 from minimind_ds.model.adapters import add_adapters, is_adapter
 from minimind_ds.model.attention import DocumentBounds, Kernel
 from minimind_ds.model.dropout import Dropout, multipliers
@@ -199,7 +199,7 @@ class Transformer(nn.Module):
         self.path = path
         for layer in self.modules():
             if isinstance(layer, Linear):
-                layer.weight_bits = int8.weight_bits(self.device) if path.int8 else 0
+                layer.in_int8 = path.int8
         self._run_norm = prepared(_run_norm, options)
         self._run_blocks = prepared(_run_blocks, options)
         self._blocks_per_graph = _blocks_per_graph(self.shape, self.device, path)

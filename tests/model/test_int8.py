@@ -1,12 +1,12 @@
 """Matmuls in 8 bits, and when a run takes them."""
 
 import json
-from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import metrics, resolved, train
+from torch._inductor.utils import run_and_get_code
 
 from minimind_ds.errors import InputError
 from minimind_ds.model import int8
@@ -14,18 +14,15 @@ from minimind_ds.runtime import device as devices
 from minimind_ds.train import assembly
 from minimind_ds.train.guards.preflight import PathCheck
 
-rounded_linear = partial(int8.int8_linear, bits=int8.weight_bits(torch.device("cpu")))
 
-
-@pytest.mark.parametrize(("has_vnni", "compiled"), [(False, False), (True, False), (True, True)])
-def test_all_three_products_are_within_rounding_for_rows_of_any_scale(monkeypatch, has_vnni, compiled):
-    monkeypatch.setattr(int8, "HAS_AVX512_VNNI", has_vnni)
+@pytest.mark.parametrize("compiled", [False, True])
+def test_all_three_products_are_within_rounding_for_rows_of_any_scale(compiled):
     generator = torch.Generator().manual_seed(0)
     x, weight, upstream = (torch.randn(size, generator=generator) for size in ((2, 40, 64), (48, 64), (2, 40, 48)))
     upstream[..., :16] *= 1e-4  # as the queries' gradient beside the values'
     x[0, 0] = 0
     results = []
-    for linear in (F.linear, torch.compile(rounded_linear, disable=not compiled)):
+    for linear in (F.linear, torch.compile(int8.int8_linear, disable=not compiled)):
         inputs = x.clone().requires_grad_(), weight.clone().requires_grad_()
         output = linear(*inputs)
         results.append([output.detach(), *torch.autograd.grad(output, inputs, upstream)])
@@ -37,24 +34,25 @@ def test_all_three_products_are_within_rounding_for_rows_of_any_scale(monkeypatc
 @pytest.mark.parametrize("sign", [1, -1])
 def test_no_sum_overflows_when_every_integer_is_the_largest(tokens, sign):
     x, weight = torch.ones(tokens, 512, requires_grad=True), torch.full((768, 512), float(sign))
-    output = rounded_linear(x, weight)
+    output = int8.int8_linear(x, weight)
     output.sum().backward()
     torch.testing.assert_close(output, torch.full_like(output, 512 * sign))
     torch.testing.assert_close(x.grad, torch.full_like(x, 768 * sign))
 
 
-def test_auto_does_not_try_weights_of_7_bits(monkeypatch):
-    monkeypatch.setattr(int8, "MIN_BARE_GAIN", 0)
-    for is_exact in (True, False):
-        monkeypatch.setattr(int8, "_cpu_sums_exactly", lambda answer=is_exact: answer)
-        assert int8.is_worth_a_trial(torch.float32, torch.device("cpu")) == is_exact
+def test_compiled_code_converts_whole_vectors_of_sums():
+    """torch has no vector code for converting two registers of integers at once, which a loop in bf16 would ask for."""
+    x, weight = torch.randn(64, 128, dtype=torch.bfloat16, requires_grad=True), torch.randn(96, 128, requires_grad=True)
+    _, sources = run_and_get_code(lambda: torch.compile(int8.int8_linear)(x, weight).sum().backward())
+    assert len(sources) == 2
+    assert not any("convert<float,2,int32_t,2>" in source for source in sources)
 
 
 @pytest.fixture
 def uncompiled(monkeypatch):
     """The choice does not depend on the compiler, which is slow. The rehearsal compiles these matmuls."""
     monkeypatch.setattr(torch, "compile", lambda function, **options: function)
-    monkeypatch.setattr(int8, "is_worth_a_trial", lambda dtype, device: True)
+    monkeypatch.setattr(int8, "is_faster_than", lambda dtype, device: True)
     monkeypatch.setattr(assembly, "MIN_WIDTH_TO_TRY_INT8", 0)
     return {"compile": True, "precision": "bf16", "matmul": "auto", "steps": 4}
 
@@ -112,14 +110,12 @@ def test_fp32_is_rounded_only_in_a_run_that_did_not_ask_for_it(corpus, tmp_path,
     assert (settings["precision"], settings["matmul"]) == ("fp32", "int8")
 
 
-def test_a_resume_on_a_cpu_of_the_same_name_without_vnni_does_not_take_7_bits(
-    corpus, tmp_path, uncompiled, monkeypatch
-):
+def test_a_resume_on_a_cpu_of_the_same_name_without_vnni_times_int8_again(corpus, tmp_path, uncompiled, monkeypatch):
     int8_takes(0.5, monkeypatch)
-    monkeypatch.setattr(int8, "_cpu_sums_exactly", lambda: True)
+    monkeypatch.setattr(devices, "lacks_vnni", lambda device: False)
     train(corpus, tmp_path, stop_after=1, **uncompiled)
     assert matmul_of(tmp_path) == "int8"
-    monkeypatch.setattr(int8, "_cpu_sums_exactly", lambda: False)
-    monkeypatch.setattr(int8, "is_worth_a_trial", lambda dtype, device: False)
+    monkeypatch.setattr(devices, "lacks_vnni", lambda device: True)
+    monkeypatch.setattr(int8, "is_faster_than", lambda dtype, device: False)
     train(corpus, tmp_path, **uncompiled)
     assert matmul_of(tmp_path) == "plain"

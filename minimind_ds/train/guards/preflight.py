@@ -217,7 +217,7 @@ class Preflight:
         """For --matmul auto. All ranks take it, or none."""
         plain, cluster = model.path, self.cluster
         dtype = devices.DTYPES[self.memory_estimate.precision]
-        if not all(cluster.gather(plain.compiled and int8.is_worth_a_trial(dtype, cluster.device))):
+        if not all(cluster.gather(plain.compiled and int8.is_faster_than(dtype, cluster.device))):
             return
         self.say("timing int8 matmuls (--matmul plain skips this)")
         before = self.step_seconds(model)
