@@ -1,5 +1,6 @@
 """Matmuls in 8 bits, and when a run takes them."""
 
+import itertools
 import json
 
 import pytest
@@ -74,6 +75,18 @@ def test_auto_goes_by_the_timing_and_a_resume_keeps_it(corpus, tmp_path, uncompi
     train(corpus, tmp_path / "stated", **uncompiled | {"matmul": chosen})
     assert matmul_of(tmp_path / "parts") == chosen
     assert metrics(tmp_path / "parts", "loss") == metrics(tmp_path / "stated", "loss")
+
+
+def test_a_busy_moment_does_not_decide(corpus, tmp_path, uncompiled, monkeypatch):
+    for first in range(0, 8, 2):
+        passes = itertools.count()
+
+        def seconds(check, model, rows, passes=passes, busy=range(first, first + 4)):
+            return (0.8 if model.path.int8 else 1.0) * (2 if next(passes) in busy else 1)
+
+        monkeypatch.setattr(PathCheck, "seconds", seconds)
+        train(corpus, tmp_path / str(first), stop_after=1, **uncompiled)
+        assert matmul_of(tmp_path / str(first)) == "int8"
 
 
 def test_a_wrong_product_is_not_trained_with(corpus, tmp_path, uncompiled, monkeypatch, capsys):

@@ -40,7 +40,7 @@ SMALL_BATCH_TOKENS = 512
 # On 30 layers, rounding alone gives 5e-6, 0.009 and 0.08. Attention that leaks between documents gives over 0.8.
 TOLERANCE = {"fp32": 1e-3, "fp16": 0.05, "bf16": 0.25}
 INT8_TOLERANCE = TOLERANCE["bf16"]
-TIMED_PASSES = 2
+TIMED_PASSES, TIMED_TURNS = 2, 2
 MIN_INT8_GAIN = 0.05  # of a pass. Less could be the noise of the timing
 LOSS_SCALE = 4096.0  # keeps fp16's small gradients from vanishing
 
@@ -220,15 +220,24 @@ class Preflight:
         if not all(cluster.gather(plain.compiled and int8.is_faster_than(dtype, cluster.device))):
             return
         self.say("timing int8 matmuls (--matmul plain skips this)")
-        before = self.step_seconds(model)
-        model.use(replace(plain, int8=True))
+        rounded = replace(plain, int8=True)
+        model.use(rounded)
         rows = self.memory.size.micro_batch_size
         try:
             is_sound = not any(check.disagreement(model, rows) for check in self._checks)
         except Exception:  # whatever stops them, the plain ones work
             is_sound = False
-        if not all(cluster.gather(is_sound)) or self.step_seconds(model) > before * (1 - MIN_INT8_GAIN):
-            model.use(plain)
+        model.use(rounded if all(cluster.gather(is_sound)) and self._is_faster(model, rounded, plain) else plain)
+
+    def _is_faster(self, model: Transformer, path: ComputePath, than: ComputePath) -> bool:
+        """They take turns, so that a busy moment of a shared machine does not decide for the whole run."""
+
+        def seconds(by: ComputePath) -> float:
+            model.use(by)
+            return self.step_seconds(model)
+
+        own, others = zip(*[(seconds(path), seconds(than)) for _ in range(TIMED_TURNS)], strict=True)
+        return bool(min(own) < min(others) * (1 - MIN_INT8_GAIN))
 
     def muon_dtype(self) -> torch.dtype:
         """The type for Muon's matmuls: the run's own, if it passes the check."""
