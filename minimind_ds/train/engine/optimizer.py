@@ -28,17 +28,20 @@ from minimind_ds.train.engine.zero_internals import ShardSlice
 ADAMW_UPDATE_RMS = 0.2
 QUERIES_AND_KEYS = ("q_proj.weight", "k_proj.weight")
 MAX_STACK_ELEMENTS = 1 << 24
+STACK_ELEMENTS_PER_CPU_THREAD = 1 << 20  # so that a stack stays in the cache
 AVERAGE = "average"
 
 
-def _stacks(slices: list[ShardSlice]) -> list[list[ShardSlice]]:
+def _stacks(slices: list[ShardSlice], device: torch.device) -> list[list[ShardSlice]]:
     """Matrices of one shape are orthogonalised together, up to a bound on the memory that takes."""
     by_shape: dict[torch.Size, list[ShardSlice]] = defaultdict(list)
     for part in slices:
         by_shape[part.shape].append(part)
-    stacks = []
+    stacks, most_elements = [], MAX_STACK_ELEMENTS
+    if device.type == "cpu":
+        most_elements = min(most_elements, STACK_ELEMENTS_PER_CPU_THREAD * torch.get_num_threads())
     for shape, alike in by_shape.items():
-        height = max(1, MAX_STACK_ELEMENTS // shape.numel())
+        height = max(1, most_elements // shape.numel())
         stacks += [alike[start : start + height] for start in range(0, len(alike), height)]
     return stacks
 
@@ -83,7 +86,7 @@ class ShardOptimizer(torch.optim.Optimizer):
             if part.count:
                 owned[part.shard].append(part)
         # Each rank orthogonalises only the matrices that it owns a part of.
-        self._stacks = {shard: _stacks(parts) for shard, parts in owned.items()}
+        self._stacks = {shard: _stacks(parts, self.device) for shard, parts in owned.items()}
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> None:  # type: ignore[override]
