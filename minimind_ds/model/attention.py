@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from minimind_ds.model import document_attention
+from minimind_ds.model.stored import stored
 
 # A kernel with a mask takes the square of a row's length, in time and compiled also in memory. On a CPU, in longer rows
 # than these, it is quicker to go document by document.
@@ -99,14 +100,15 @@ def matmul(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds
         weights = (scores - scores.detach().amax(-1, keepdim=True)).exp2()
         mixed = (weights.flatten(2, 3) @ values[:, :, :end]).view(rows, kv_heads, end - first, -1, dim)
         outputs.append((mixed / weights.sum(-1, keepdim=True, dtype=torch.float32)).to(mixed.dtype).transpose(1, 2))
-    return torch.cat(outputs, dim=1).reshape(rows, length, heads, dim)
+    # Else int8's rounding would gather a lone block's values one at a time.
+    joined = torch.cat(outputs, dim=1) if blocks > 1 else stored(outputs[0].contiguous())
+    return joined.reshape(rows, length, heads, dim)
 
 
 def _bias(bounds: DocumentBounds, first: int, end: int, dtype: torch.dtype) -> Tensor:
     """[rows, 1, end - first, 1, end]: 0 for the keys that a query may see, and minus infinity for the others."""
     bias = torch.where(_visible(bounds, first, end), 0.0, -torch.inf).to(dtype)[:, None, :, None]
-    # This makes the compiler store it. Else it would work it out again for each head, which takes as long as softmax.
-    return bias.as_strided(bias.shape, bias.stride())
+    return stored(bias)  # else it would be worked out again for each head, which takes as long as softmax
 
 
 def by_document(queries: Tensor, keys: Tensor, values: Tensor, bounds: DocumentBounds) -> Tensor:

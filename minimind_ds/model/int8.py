@@ -13,9 +13,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from minimind_ds.model.stored import stored
+
 LARGEST = 127
-TIMED_TOKENS = {"cpu": 128, "cuda": 8192}
-TIMED_WIDTH, TIMED_CALLS = 512, 8
+TIMED_TOKENS, TIMED_WIDTH, TIMED_CALLS = 8192, 512, 8
 MIN_BARE_GAIN = 1.3  # with less, the rounding would take it all
 
 
@@ -35,12 +36,9 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
 
 
 def _narrowed(scaled_sums: Tensor, dtype: torch.dtype) -> Tensor:
-    """Casts them from fp32, in the way that compiles best."""
-    if not scaled_sums.is_cuda:
-        # This view parts the cast from the scaling. Else the compiler would convert the sums to floats one at a time.
-        scaled_sums = scaled_sums.as_strided(scaled_sums.shape, scaled_sums.stride())
+    """Casts them from fp32. In one step with that, a CPU's compiled code would convert the integers one at a time."""
     # The copy compiles to nothing. Without it, torch 2.11's compiler gives zero gradients in fp32.
-    return scaled_sums.to(dtype, copy=True)
+    return stored(scaled_sums).to(dtype, copy=True)
 
 
 class _Int8Linear(torch.autograd.Function):
@@ -48,7 +46,8 @@ class _Int8Linear(torch.autograd.Function):
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor) -> Tensor:
-        inputs, input_scales = _rounded(x, 1)  # [tokens, inputs], [tokens, 1]
+        # Stored, since the rounding reads it twice.
+        inputs, input_scales = _rounded(stored(x), 1)  # [tokens, inputs], [tokens, 1]
         weights, weight_scales = _rounded(weight, 1)  # [outputs, inputs], [outputs, 1]
         context.save_for_backward(inputs, input_scales, weights, weight_scales)
         return _narrowed(_product(inputs, weights.T) * input_scales * weight_scales.T, x.dtype)
@@ -73,16 +72,23 @@ def int8_linear(x: Tensor, weight: Tensor) -> Tensor:
     return output.unflatten(0, x.shape[:-1])
 
 
+def lacks_vnni(device: torch.device) -> bool:
+    """Whether it is a CPU on which torch multiplies 8-bit integers with a slow, plain loop."""
+    return device.type == "cpu" and not torch.cpu._is_vnni_supported()
+
+
 def is_faster_than(dtype: torch.dtype, device: torch.device) -> bool:
-    """Times one bare matmul. Without the units for int8 it is so slow that trying the model would take minutes."""
+    """Whether a bare matmul is. Only then is a trial of the model worth its second compilation."""
+    if device.type == "cpu":  # a timing this short would often be wrong on a shared machine
+        return not lacks_vnni(device)
 
     def seconds(multiply: Callable[[Tensor, Tensor], Tensor], kind: torch.dtype) -> float:
-        left = torch.ones(TIMED_TOKENS[device.type], TIMED_WIDTH, dtype=kind, device=device)
+        left = torch.ones(TIMED_TOKENS, TIMED_WIDTH, dtype=kind, device=device)
         right = torch.ones(2 * TIMED_WIDTH, TIMED_WIDTH, dtype=kind, device=device).T
         timings = []
         for _ in range(TIMED_CALLS):
             began = time.perf_counter()
-            multiply(left, right)[0, 0].item()  # it waits for a GPU
+            multiply(left, right)[0, 0].item()  # it waits for the GPU
             timings.append(time.perf_counter() - began)
         return min(timings)
 

@@ -104,11 +104,6 @@ def native_formats(device: torch.device) -> list[str]:
     return ["bf16"] if re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", _cpu_info()) else []
 
 
-def lacks_vnni(device: torch.device) -> bool:
-    """Whether it is a CPU on which torch multiplies 8-bit integers with a slow, plain loop."""
-    return device.type == "cpu" and "avx512_vnni" not in _cpu_info()
-
-
 def autocast(device: torch.device, precision: Precision) -> torch.autocast:
     """Compute in `precision` over fp32 weights."""
     if precision == "fp32":

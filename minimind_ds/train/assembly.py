@@ -10,6 +10,7 @@ import torch
 
 from minimind_ds.data.sample.examples import Style
 from minimind_ds.data.store.token_store import StoreDamaged
+from minimind_ds.model import int8
 from minimind_ds.model.transformer import ComputePath, Transformer
 from minimind_ds.objectives.next_token import NextToken
 from minimind_ds.objectives.objective import Objective
@@ -197,14 +198,14 @@ class Assembly:
         if is_auto and devices_name not in int8_on:
             preflight.take_int8_if_faster(model)
             int8_on = int8_on | {devices_name: model.path.int8}
-        if model.path.int8 and devices.lacks_vnni(model.device):
+        if model.path.int8 and int8.lacks_vnni(model.device):
             self._console.say("note: this CPU lacks AVX-512 VNNI, so --matmul plain would be far faster")
         return model, int8_on
 
     def _devices_for_int8(self) -> str:
         """A virtual machine may give CPUs with and without VNNI the same name."""
         device = self._cluster.device
-        kinds = self._cluster.gather(devices.name(device) + (" without VNNI" if devices.lacks_vnni(device) else ""))
+        kinds = self._cluster.gather(devices.name(device) + (" without VNNI" if int8.lacks_vnni(device) else ""))
         return ", ".join(sorted(set(kinds)))
 
     def _may_try_int8(self, state: RunState) -> bool:

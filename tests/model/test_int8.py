@@ -49,6 +49,12 @@ def test_compiled_code_converts_whole_vectors_of_sums():
     assert not any("convert<float,2,int32_t,2>" in source for source in sources)
 
 
+@pytest.mark.parametrize("has_vnni", [True, False])
+def test_a_cpu_gets_a_trial_by_its_units_alone(monkeypatch, has_vnni):
+    monkeypatch.setattr(torch.cpu, "_is_vnni_supported", lambda: has_vnni)
+    assert int8.is_faster_than(torch.bfloat16, torch.device("cpu")) == has_vnni
+
+
 @pytest.fixture
 def uncompiled(monkeypatch):
     """The choice does not depend on the compiler, which is slow. The rehearsal compiles these matmuls."""
@@ -125,10 +131,10 @@ def test_fp32_is_rounded_only_in_a_run_that_did_not_ask_for_it(corpus, tmp_path,
 
 def test_a_resume_on_a_cpu_of_the_same_name_without_vnni_times_int8_again(corpus, tmp_path, uncompiled, monkeypatch):
     int8_takes(0.5, monkeypatch)
-    monkeypatch.setattr(devices, "lacks_vnni", lambda device: False)
+    monkeypatch.setattr(int8, "lacks_vnni", lambda device: False)
     train(corpus, tmp_path, stop_after=1, **uncompiled)
     assert matmul_of(tmp_path) == "int8"
-    monkeypatch.setattr(devices, "lacks_vnni", lambda device: True)
+    monkeypatch.setattr(int8, "lacks_vnni", lambda device: True)
     monkeypatch.setattr(int8, "is_faster_than", lambda dtype, device: False)
     train(corpus, tmp_path, **uncompiled)
     assert matmul_of(tmp_path) == "plain"
