@@ -27,7 +27,7 @@ from minimind_ds.runtime.launch_env import NO_STRAY_MODULES, child_environment, 
 from minimind_ds.zero import precision
 
 # The allocator settings that minimind-ds makes for itself on a CPU. The peers get them too.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40), "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def machine(wanted: PrecisionFlag) -> tuple[torch.device, Precision, list[str]]:

@@ -94,6 +94,7 @@ def main(arguments: list[str] | None = None) -> NoReturn:
         sys.stdout.reconfigure(errors="backslashreplace")
     # C++ stack traces from torch's networking would bury our own message.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")  # huge pages for large tensors make a CPU's step a little faster
     try:
         status = dispatch(sys.argv[1:] if arguments is None else arguments)
     except MinimindError as error:
